@@ -1,0 +1,3 @@
+//! The `hostpin` command.
+
+fn main() {}

@@ -1,0 +1,59 @@
+//! What can go wrong.
+
+use std::{io, path::PathBuf};
+
+use crate::ExpertId;
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, with its cause in the message.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The backend or the operating system failed.
+    #[error(transparent)]
+    Backend(#[from] hostpin_hal::Error),
+    /// A file could not be opened, read or written.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// The system's error.
+        cause: io::Error,
+    },
+    /// A file is not what it should be.
+    #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
+    Format {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// The source failed to give an expert's bytes.
+    #[error("reading {expert}: {cause}")]
+    #[non_exhaustive]
+    Read {
+        /// The expert.
+        expert: ExpertId,
+        /// The source's error.
+        cause: io::Error,
+    },
+    /// The model, or the part of it that was loaded, has no such expert.
+    #[error("there is no {0} here")]
+    UnknownExpert(ExpertId),
+    /// An argument or a setting cannot be honoured.
+    #[error("{0}")]
+    Invalid(String),
+    /// Pinning everything was required, and not possible.
+    #[error("not all of the complement could be pinned: {0}")]
+    NotPinned(String),
+    /// What is needed is in use. The same call can succeed once that is released.
+    #[error("busy: {0}")]
+    Busy(&'static str),
+    /// The progress callback asked to stop.
+    #[error("cancelled")]
+    Cancelled,
+}

@@ -1,0 +1,141 @@
+//! The traits that a vendor implements.
+//!
+//! Two rules hold for all of them. A length is never zero, because each vendor answers that
+//! differently. And a backend calls its driver only from the process that opened it: in a forked
+//! child every method fails and every destructor does nothing.
+
+use std::{ptr::NonNull, sync::Arc};
+
+use crate::{ChunkPolicy, DeviceInfo, Error, FreeVram, Result, Timeline, os};
+
+/// A source of pinned host memory.
+///
+/// # Safety
+///
+/// Memory from [`allocate`](Self::allocate) must be page-aligned, initialised, readable, writable
+/// and used by nothing else until it is freed. Registering must leave the bytes as they are.
+pub unsafe trait HostPinAllocator: Send + Sync {
+    /// How to cut memory for this driver.
+    fn policy(&self) -> ChunkPolicy;
+
+    /// Allocates `len` pinned bytes, or answers [`Error::Refused`].
+    fn allocate(&self, len: usize) -> Result<NonNull<u8>>;
+
+    /// Frees a chunk.
+    ///
+    /// # Safety
+    ///
+    /// `start` and `len` are one live result of [`allocate`](Self::allocate), and nothing uses it.
+    unsafe fn free(&self, start: NonNull<u8>, len: usize) -> Result<()>;
+
+    /// Pins existing pages, or answers [`Error::Refused`] or [`Error::Unsupported`].
+    ///
+    /// # Safety
+    ///
+    /// The range is whole pages, none of them pinned, and stays mapped until it is unregistered.
+    unsafe fn register(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        let _ = (start, len);
+        Err(Error::Unsupported("registering host memory"))
+    }
+
+    /// Unpins a registered chunk.
+    ///
+    /// # Safety
+    ///
+    /// `start` and `len` are one live [`register`](Self::register), and no copy uses it.
+    unsafe fn unregister(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        let _ = (start, len);
+        Err(Error::Unsupported("registering host memory"))
+    }
+
+    /// The address at which kernels see a chunk, or [`Error::Unsupported`].
+    ///
+    /// # Safety
+    ///
+    /// `start` is the start of a live chunk of this allocator.
+    unsafe fn device_alias(&self, start: NonNull<u8>) -> Result<u64>;
+
+    /// Bytes of RAM that the process can still take. A simulated machine has its own answer.
+    fn available_ram(&self) -> Result<u64> {
+        os::available_ram()
+    }
+}
+
+/// One device of one vendor.
+///
+/// # Safety
+///
+/// Device allocations must be disjoint, aligned to 256 bytes, and valid for every queue of this
+/// backend until they are freed.
+pub unsafe trait Backend: HostPinAllocator {
+    /// The device's identity.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Allocates `len` bytes on the device, or answers [`Error::Refused`]. The driver may commit
+    /// them only when they are first written.
+    fn allocate_device(&self, len: usize) -> Result<u64>;
+
+    /// Frees device memory.
+    ///
+    /// # Safety
+    ///
+    /// `address` and `len` are one live result of [`allocate_device`](Self::allocate_device), and
+    /// nothing uses it.
+    unsafe fn free_device(&self, address: u64, len: usize) -> Result<()>;
+
+    /// Free VRAM at this moment.
+    fn free_vram(&self) -> Result<FreeVram>;
+
+    /// Creates a queue, with enough events that ordinary use creates no more: a driver that has
+    /// refused a pin may refuse an event too. The queue may outlive `self`.
+    fn create_queue(&self) -> Result<Arc<dyn CopyQueue>>;
+}
+
+/// One copy between the host and the device, unchecked.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RawCopy {
+    /// Host memory: inside one pinned chunk, or wholly pageable.
+    pub host: NonNull<u8>,
+    /// Device memory, inside one allocation.
+    pub device: u64,
+    /// Bytes to copy.
+    pub len: usize,
+}
+
+impl RawCopy {
+    /// A copy of `len` bytes.
+    pub fn new(host: NonNull<u8>, device: u64, len: usize) -> Self {
+        Self { host, device, len }
+    }
+}
+
+/// A timeline that copies. Calls run in order; the copies of one call run in any order.
+///
+/// # Safety
+///
+/// Work must touch only the ranges that it names, and must be over when a fence recorded after it
+/// has passed. That holds after an error too, which may leave part of a batch enqueued.
+pub unsafe trait CopyQueue: Timeline {
+    /// Enqueues copies from the host to the device.
+    ///
+    /// # Safety
+    ///
+    /// `copies` is not empty. Until a later fence has passed, every range stays allocated, nothing
+    /// writes a source, and nothing else touches a destination.
+    unsafe fn upload(&self, copies: &[RawCopy]) -> Result<()>;
+
+    /// Enqueues copies from the device to the host.
+    ///
+    /// # Safety
+    ///
+    /// As for [`upload`](Self::upload).
+    unsafe fn download(&self, copies: &[RawCopy]) -> Result<()>;
+
+    /// Enqueues zeroing device memory, which makes a lazy driver commit it.
+    ///
+    /// # Safety
+    ///
+    /// As for the destination of an [`upload`](Self::upload).
+    unsafe fn zero(&self, address: u64, len: usize) -> Result<()>;
+}

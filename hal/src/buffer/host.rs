@@ -1,0 +1,162 @@
+//! Host memory: pageable, locked or pinned.
+
+use std::{
+    ops::{Deref, DerefMut},
+    ptr::NonNull,
+    slice,
+    sync::Arc,
+};
+
+use super::{
+    check_split, nonzero,
+    pages::{Owner, Pages},
+};
+use crate::{Error, HostPinAllocator, Result, os};
+
+/// How firmly host memory is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HostMemory {
+    /// Known to the driver, and copied by DMA.
+    Pinned,
+    /// Kept out of swap by the operating system. To a driver it is pageable.
+    Locked,
+    /// Ordinary memory.
+    Pageable,
+}
+
+/// An exclusive range of one mapping or one pinned chunk, which is released with its last range.
+pub struct HostBuffer {
+    pages: Arc<Pages>,
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a buffer is the only way to its bytes, like a `Box<[u8]>`.
+unsafe impl Send for HostBuffer {}
+// SAFETY: as above; a shared buffer gives only shared bytes.
+unsafe impl Sync for HostBuffer {}
+
+impl HostBuffer {
+    /// Maps `len` bytes of zeroed pageable memory, advising huge pages if asked.
+    pub fn map(len: usize, huge_pages: bool) -> Result<Self> {
+        let mapping = os::Mapping::new(nonzero(len)?, huge_pages)?;
+        // SAFETY: the mapping is at least `len` bytes from its start.
+        let pages =
+            unsafe { Pages::adopt(mapping.start(), len, Owner::Mapped { _mapping: mapping }) };
+        pages.map(Self::whole)
+    }
+
+    /// Allocates one pinned chunk of `len` bytes with unspecified contents.
+    pub fn allocate(allocator: &Arc<dyn HostPinAllocator>, len: usize) -> Result<Self> {
+        let start = allocator.allocate(nonzero(len)?)?;
+        let owner = Owner::Allocated { allocator: allocator.clone() };
+        // SAFETY: this is the chunk just allocated.
+        unsafe { Pages::adopt(start, len, owner) }.map(Self::whole)
+    }
+
+    /// Pins the first `len` bytes, whole pageable pages, and takes them as one chunk. On an error
+    /// the buffer is as it was.
+    pub fn register_front(
+        &mut self,
+        allocator: &Arc<dyn HostPinAllocator>,
+        len: usize,
+    ) -> Result<Self> {
+        self.check_pageable_front(len)?;
+        let owner = Owner::Registered { allocator: allocator.clone(), within: self.pages.clone() };
+        // SAFETY: the pages are whole, unpinned and ours alone, and `within` keeps them mapped.
+        let pages = unsafe {
+            allocator.register(self.start, len)?;
+            Pages::adopt(self.start, len, owner)?
+        };
+        Ok(Self { pages, ..self.split_front(len)? })
+    }
+
+    /// Locks the first `len` bytes, whole pageable pages, and takes them. On an error the buffer
+    /// is as it was.
+    pub fn lock_front(&mut self, len: usize) -> Result<Self> {
+        self.check_pageable_front(len)?;
+        let owner = Owner::Locked { _within: self.pages.clone() };
+        // SAFETY: the pages are whole and ours alone, and `_within` keeps them mapped.
+        let pages = unsafe {
+            os::lock(self.start, len)?;
+            Pages::adopt(self.start, len, owner)?
+        };
+        Ok(Self { pages, ..self.split_front(len)? })
+    }
+
+    /// Takes the first `len` bytes as a buffer of their own.
+    pub fn split_front(&mut self, len: usize) -> Result<Self> {
+        check_split(len, self.len)?;
+        let front = Self { pages: self.pages.clone(), start: self.start, len };
+        // SAFETY: `len` is inside the buffer.
+        self.start = unsafe { self.start.add(len) };
+        self.len -= len;
+        Ok(front)
+    }
+
+    /// Appends `next` if it directly follows in the same chunk, and gives it back otherwise.
+    pub fn join(&mut self, next: Self) -> Result<(), Self> {
+        let follows = self.start.addr().get() + self.len == next.start.addr().get();
+        if !(follows && Arc::ptr_eq(&self.pages, &next.pages)) {
+            return Err(next);
+        }
+        self.len += next.len;
+        Ok(())
+    }
+
+    /// How the memory is held.
+    pub fn memory(&self) -> HostMemory {
+        match self.pages.owner {
+            Owner::Mapped { .. } => HostMemory::Pageable,
+            Owner::Locked { .. } => HostMemory::Locked,
+            Owner::Allocated { .. } | Owner::Registered { .. } => HostMemory::Pinned,
+        }
+    }
+
+    /// The address at which kernels can read a pinned buffer in place.
+    pub fn device_alias(&self) -> Option<u64> {
+        let offset = self.start.addr().get() - self.pages.start.addr().get();
+        self.pages.alias.map(|alias| alias + offset as u64)
+    }
+
+    pub(crate) fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// The length, without making a reference to bytes that a copy may be writing.
+    pub(crate) fn size(&self) -> usize {
+        self.len
+    }
+
+    fn whole(pages: Arc<Pages>) -> Self {
+        Self { start: pages.start, len: pages.len, pages }
+    }
+
+    /// Two chunks must never share a page, and no page may be pinned twice.
+    fn check_pageable_front(&self, len: usize) -> Result<()> {
+        check_split(nonzero(len)?, self.len)?;
+        let whole_pages = (self.start.addr().get() | len).is_multiple_of(os::page_size());
+        if whole_pages && self.memory() == HostMemory::Pageable {
+            return Ok(());
+        }
+        Err(Error::Invalid("only whole pageable pages can be pinned or locked".into()))
+    }
+}
+
+impl Deref for HostBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range is live and initialised. A copy writes it only inside a `Transfer`,
+        // which lends no reference meanwhile.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for HostBuffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`; no other buffer overlaps, and a copy that reads holds a share.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+}

@@ -1,0 +1,24 @@
+//! Buffers: disjoint ranges of reference-counted allocations.
+
+mod device;
+mod host;
+mod pages;
+
+pub use device::DeviceBuffer;
+pub use host::{HostBuffer, HostMemory};
+
+use crate::{Error, Result};
+
+fn nonzero(len: usize) -> Result<usize> {
+    match len {
+        0 => Err(Error::Invalid("an allocation of zero bytes".into())),
+        _ => Ok(len),
+    }
+}
+
+fn check_split(len: usize, available: usize) -> Result<()> {
+    if len > available {
+        return Err(Error::Invalid(format!("taking {len} bytes from a buffer of {available}")));
+    }
+    Ok(())
+}

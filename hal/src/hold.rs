@@ -1,0 +1,108 @@
+//! Keeping values alive until a timeline has finished with them.
+
+use std::{any::Any, mem, sync::Arc};
+
+use parking_lot::Mutex;
+
+use crate::{Fence, Result, Timeline};
+
+/// Anything that a [`Hold`] can keep alive.
+pub type Held = Arc<dyn Any + Send + Sync>;
+
+/// Owns values until a timeline has passed the point at which the hold was made.
+///
+/// Clones share one hold. The first to see the fence done drops the values, so afterwards
+/// [`Arc::get_mut`] succeeds for their owner. Dropping the last clone waits; if that fails the
+/// values are leaked, since the device may still be using them.
+#[derive(Clone)]
+pub struct Hold(Arc<Shared>);
+
+struct Shared {
+    timeline: Arc<dyn Timeline>,
+    pending: Mutex<Option<Pending>>,
+}
+
+struct Pending {
+    /// Missing while recording fails. Any later fence of the same timeline serves as well.
+    fence: Option<Arc<dyn Fence>>,
+    values: Vec<Held>,
+}
+
+impl Hold {
+    /// Holds `values` until the work enqueued on `timeline` so far is over.
+    ///
+    /// If no fence can be recorded now, the next use of the hold tries again and reports the error.
+    pub fn new(timeline: Arc<dyn Timeline>, values: Vec<Held>) -> Self {
+        let fence = timeline.record().ok();
+        let pending = Mutex::new(Some(Pending { fence, values }));
+        Self(Arc::new(Shared { timeline, pending }))
+    }
+
+    /// Whether the fence has passed. Never waits for the device.
+    pub fn poll(&self) -> Result<bool> {
+        if self.0.fence()?.map_or(Ok(true), |fence| fence.is_done())? {
+            self.0.release();
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    /// Blocks until the fence has passed.
+    pub fn wait(&self) -> Result<()> {
+        self.0.wait()
+    }
+
+    /// Makes later work on `timeline` wait for this hold, without blocking the host.
+    pub fn order_before(&self, timeline: &Arc<dyn Timeline>) -> Result<()> {
+        if Arc::ptr_eq(&self.0.timeline, timeline) {
+            return Ok(());
+        }
+        self.0.fence()?.map_or(Ok(()), |fence| timeline.wait_for(&fence))
+    }
+
+    /// Whether some clone has seen the fence pass. Calls no driver.
+    pub fn is_released(&self) -> bool {
+        self.0.pending.lock().is_none()
+    }
+}
+
+impl PartialEq for Hold {
+    /// Whether the two are clones of one hold.
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Shared {
+    fn fence(&self) -> Result<Option<Arc<dyn Fence>>> {
+        let mut pending = self.pending.lock();
+        let Some(pending) = pending.as_mut() else {
+            return Ok(None);
+        };
+        if pending.fence.is_none() {
+            pending.fence = Some(self.timeline.record()?);
+        }
+        Ok(pending.fence.clone())
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.fence()?.map_or(Ok(()), |fence| fence.wait())?;
+        self.release();
+        Ok(())
+    }
+
+    /// Drops the values under the lock, so that whoever sees the hold released finds them gone.
+    fn release(&self) {
+        *self.pending.lock() = None;
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // One failed wait says little about the work behind it, so ask twice before leaking.
+        if let Err(error) = self.wait().or_else(|_| self.wait()) {
+            tracing::debug!(%error, "leaking buffers that the device may still be using");
+            mem::forget(self.pending.get_mut().take().map(|pending| pending.values));
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Linux.
+
+use std::{
+    fs,
+    ptr::{self, NonNull},
+};
+
+use crate::{Error, Result};
+
+/// The size of a page in bytes.
+pub fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Bytes of RAM that this process can still take without swapping or being killed.
+pub fn available_ram() -> Result<u64> {
+    let call = "/proc/meminfo";
+    let text = fs::read_to_string(call).map_err(|cause| Error::Os { call, cause })?;
+    text.lines()
+        .find_map(|line| line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB"))
+        .and_then(|kib| kib.parse::<u64>().ok())
+        .map(|kib| kib << 10)
+        .ok_or(Error::Unsupported("MemAvailable"))
+}
+
+pub(super) fn map(len: usize, huge_pages: bool) -> Result<NonNull<u8>> {
+    // Miri knows only plain anonymous mappings.
+    let lazy = if cfg!(miri) { 0 } else { libc::MAP_NORESERVE };
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | lazy;
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: a new anonymous mapping overlaps nothing.
+    let base = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) };
+    let start = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
+    let start = start.ok_or_else(|| Error::last_os("mmap"))?;
+    #[cfg(all(target_os = "linux", not(miri)))]
+    {
+        let advice = if huge_pages { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
+        // SAFETY: advice on our own mapping changes no byte. A kernel may decline it.
+        unsafe { libc::madvise(base, len, advice) };
+    }
+    #[cfg(not(all(target_os = "linux", not(miri))))]
+    let _ = huge_pages;
+    Ok(start)
+}
+
+/// # Safety
+///
+/// The range is one result of [`map`], and nothing uses it.
+pub(super) unsafe fn unmap(start: NonNull<u8>, len: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { libc::munmap(start.as_ptr().cast(), len) };
+}
+
+/// # Safety
+///
+/// The range is mapped.
+pub(crate) unsafe fn lock(start: NonNull<u8>, len: usize) -> Result<()> {
+    // SAFETY: the caller's promise; locking changes no byte.
+    match unsafe { libc::mlock(start.as_ptr().cast(), len) } {
+        0 => Ok(()),
+        _ => Err(Error::last_os("mlock")),
+    }
+}
+
+/// # Safety
+///
+/// The range is one live [`lock`].
+pub(crate) unsafe fn unlock(start: NonNull<u8>, len: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    match unsafe { libc::munlock(start.as_ptr().cast(), len) } {
+        0 => Ok(()),
+        _ => Err(Error::last_os("munlock")),
+    }
+}
+
+/// What limits locked memory here and how to raise it, as a sentence for a warning.
+pub fn lock_remedy() -> String {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is a valid place for the answer.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    match limit.rlim_cur {
+        libc::RLIM_INFINITY => "RLIMIT_MEMLOCK is unlimited, so RAM itself is short.".into(),
+        bytes => format!(
+            "RLIMIT_MEMLOCK is {} KiB; raise it with `ulimit -l unlimited`, \
+             or `--ulimit memlock=-1` for a container.",
+            bytes >> 10
+        ),
+    }
+}

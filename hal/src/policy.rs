@@ -1,0 +1,46 @@
+//! How a backend wants its pinned memory cut.
+
+use serde::{Deserialize, Serialize};
+
+/// The way memory becomes pinned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Route {
+    /// The driver allocates memory that is already pinned.
+    Allocate,
+    /// The driver pins pages that the process has mapped and filled.
+    Register,
+}
+
+/// The only thing in which pinning differs between backends. Sizes are in bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ChunkPolicy {
+    /// The largest chunk to ask for.
+    pub max_chunk: usize,
+    /// A refusal at or below this size ends pinning. A smaller `max_chunk` lowers it too.
+    pub min_chunk: usize,
+    /// Pinnable memory to leave for the engine.
+    pub reserve: usize,
+    /// The preferred route. Where registering is unsupported, memory is allocated.
+    pub route: Route,
+    /// The most to pin in all, for a driver that grants more than it can use.
+    pub max_total: Option<usize>,
+    /// The likely limit on pinning here and how to raise it, as a sentence for a warning.
+    pub remedy: String,
+}
+
+impl Default for ChunkPolicy {
+    /// Chunks of 32 MiB to 1 GiB, allocated by the driver, with 256 MiB in reserve.
+    fn default() -> Self {
+        Self {
+            max_chunk: 1 << 30,
+            min_chunk: 32 << 20,
+            reserve: 256 << 20,
+            route: Route::Allocate,
+            max_total: None,
+            remedy: "Close other programs that pin memory, or give the cache more VRAM.".into(),
+        }
+    }
+}

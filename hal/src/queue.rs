@@ -1,0 +1,164 @@
+//! Checked copies. All validation of a copy is here, for every backend.
+
+use std::{mem, sync::Arc};
+
+use crate::{
+    Backend, CopyQueue, DeviceBuffer, Error, Held, Hold, HostBuffer, RawCopy, Result, Timeline,
+    Transfer,
+};
+
+/// One copy of a batch, from the start of a shared source into an exclusive destination.
+pub struct CopyOp<'a, S, D> {
+    source: &'a Arc<S>,
+    target: &'a mut Transfer<D>,
+    offset: usize,
+    len: Option<usize>,
+}
+
+impl<'a, S, D> CopyOp<'a, S, D> {
+    /// Copies all of `source` to the start of `target`.
+    pub fn new(source: &'a Arc<S>, target: &'a mut Transfer<D>) -> Self {
+        Self { source, target, offset: 0, len: None }
+    }
+
+    /// Writes at `offset` in the destination.
+    pub fn at(self, offset: usize) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// Copies only the first `len` bytes of the source.
+    pub fn first(self, len: usize) -> Self {
+        Self { len: Some(len), ..self }
+    }
+
+    fn checked_len(&self, source_len: usize, target_len: usize) -> Result<usize> {
+        let (offset, len) = (self.offset, self.len.unwrap_or(source_len));
+        if len > source_len || offset.checked_add(len).is_none_or(|end| end > target_len) {
+            return Err(Error::Invalid(format!(
+                "a copy of {len} bytes from a buffer of {source_len} \
+                 to offset {offset} of a buffer of {target_len}"
+            )));
+        }
+        Ok(len)
+    }
+}
+
+/// An in-order queue of copies on one backend.
+///
+/// Each call returns a [`Hold`] on its sources and leaves a clone in each destination. After an
+/// error the destinations hold unspecified bytes, and every buffer can still be used.
+#[derive(Clone)]
+pub struct Queue {
+    raw: Arc<dyn CopyQueue>,
+    timeline: Arc<dyn Timeline>,
+    backend: Arc<dyn Backend>,
+}
+
+impl Queue {
+    /// Creates a queue on `backend`.
+    pub fn new(backend: &Arc<dyn Backend>) -> Result<Self> {
+        let raw = backend.create_queue()?;
+        Ok(Self { timeline: raw.clone(), raw, backend: backend.clone() })
+    }
+
+    /// The queue as a timeline.
+    pub fn timeline(&self) -> &Arc<dyn Timeline> {
+        &self.timeline
+    }
+
+    /// Enqueues one batch of copies to the device.
+    pub fn upload<'a>(
+        &self,
+        copies: impl IntoIterator<Item = CopyOp<'a, HostBuffer, DeviceBuffer>>,
+    ) -> Result<Hold> {
+        let describe = |copy: &CopyOp<HostBuffer, DeviceBuffer>| {
+            let device = self.ours(copy.target.in_flight())?;
+            let len = copy.checked_len(copy.source.len(), device.len())?;
+            Ok(RawCopy::new(copy.source.start(), device.address() + copy.offset as u64, len))
+        };
+        // SAFETY: `batch` passes checked ranges and keeps them as the trait requires.
+        self.batch(copies, describe, |raw| unsafe { self.raw.upload(raw) })
+    }
+
+    /// Enqueues one batch of copies to the host.
+    pub fn download<'a>(
+        &self,
+        copies: impl IntoIterator<Item = CopyOp<'a, DeviceBuffer, HostBuffer>>,
+    ) -> Result<Hold> {
+        let describe = |copy: &CopyOp<DeviceBuffer, HostBuffer>| {
+            let (device, host) = (self.ours(copy.source)?, copy.target.in_flight());
+            let len = copy.checked_len(device.len(), host.size())?;
+            // SAFETY: `checked_len` put the offset inside the buffer.
+            let start = unsafe { host.start().add(copy.offset) };
+            Ok(RawCopy::new(start, device.address(), len))
+        };
+        // SAFETY: `batch` passes checked ranges and keeps them as the trait requires.
+        self.batch(copies, describe, |raw| unsafe { self.raw.download(raw) })
+    }
+
+    /// Enqueues zeroing all of `target`.
+    pub fn zero(&self, target: &mut Transfer<DeviceBuffer>) -> Result<Hold> {
+        let buffer = self.ours(target.in_flight())?;
+        let (address, len) = (buffer.address(), buffer.len());
+        self.submit(Vec::new(), &mut [target], || match len {
+            0 => Ok(()),
+            // SAFETY: the range is one buffer of this backend, which `submit` keeps exclusive.
+            _ => unsafe { self.raw.zero(address, len) },
+        })
+    }
+
+    fn batch<'a, S: Send + Sync + 'static, D: 'a>(
+        &self,
+        copies: impl IntoIterator<Item = CopyOp<'a, S, D>>,
+        describe: impl Fn(&CopyOp<S, D>) -> Result<RawCopy>,
+        enqueue: impl FnOnce(&[RawCopy]) -> Result<()>,
+    ) -> Result<Hold> {
+        let (mut raw, mut sources, mut targets) = (Vec::new(), Vec::<Held>::new(), Vec::new());
+        for copy in copies {
+            let described = describe(&copy)?;
+            if described.len > 0 {
+                raw.push(described);
+                sources.push(copy.source.clone());
+                targets.push(copy.target);
+            }
+        }
+        self.submit(sources, &mut targets, || if raw.is_empty() { Ok(()) } else { enqueue(&raw) })
+    }
+
+    /// Runs `enqueue` after all earlier writes to `targets`, and fences it even if it fails,
+    /// because a failed batch may be partly enqueued.
+    fn submit<D>(
+        &self,
+        sources: Vec<Held>,
+        targets: &mut [&mut Transfer<D>],
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<Hold> {
+        for target in targets.iter() {
+            target.order_before(&self.timeline)?;
+        }
+        let unfenced = AbortOnUnwind;
+        let enqueued = enqueue();
+        let hold = Hold::new(self.timeline.clone(), sources);
+        for target in targets {
+            target.push(hold.clone());
+        }
+        mem::forget(unfenced);
+        enqueued.map(|()| hold)
+    }
+
+    fn ours<'b>(&self, buffer: &'b DeviceBuffer) -> Result<&'b DeviceBuffer> {
+        if Arc::ptr_eq(buffer.backend(), &self.backend) {
+            return Ok(buffer);
+        }
+        Err(Error::Invalid("a device buffer of another backend".into()))
+    }
+}
+
+/// A backend that panics between a copy and its fence would unwind into freeing live buffers.
+struct AbortOnUnwind;
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
+}

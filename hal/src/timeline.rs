@@ -1,0 +1,71 @@
+//! Ordering between streams of work.
+
+use std::{any::Any, sync::Arc};
+
+use crate::Result;
+
+/// A point on a [`Timeline`].
+///
+/// # Safety
+///
+/// A fence must not report success before all the work ahead of it is over and visible to the
+/// caller. Safe code frees and rewrites memory on its word.
+pub unsafe trait Fence: Any + Send + Sync {
+    /// Whether the point has been passed. Never blocks.
+    fn is_done(&self) -> Result<bool>;
+
+    /// Blocks until the point has been passed.
+    fn wait(&self) -> Result<()>;
+}
+
+/// Any in-order stream of work: a copy queue, or the stream on which an engine computes.
+///
+/// # Safety
+///
+/// A recorded fence must cover all work enqueued before it, and work enqueued after
+/// [`wait_for`](Self::wait_for) must not start before that fence has passed.
+pub unsafe trait Timeline: Send + Sync {
+    /// Marks the end of the work enqueued so far.
+    fn record(&self) -> Result<Arc<dyn Fence>>;
+
+    /// Makes later work wait for `fence`. The host does not block, unless the fence is of a kind
+    /// that this timeline's driver cannot wait for.
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()>;
+}
+
+/// The timeline of code that runs on the CPU: its work is over when it returns, and it waits by
+/// blocking.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct HostTimeline;
+
+impl HostTimeline {
+    /// The timeline, in the form that callers take.
+    pub fn shared() -> Arc<dyn Timeline> {
+        Arc::new(Self)
+    }
+}
+
+// SAFETY: nothing is ever pending on this timeline, and `wait_for` returns only after the fence.
+unsafe impl Timeline for HostTimeline {
+    fn record(&self) -> Result<Arc<dyn Fence>> {
+        Ok(Arc::new(Passed))
+    }
+
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        fence.wait()
+    }
+}
+
+struct Passed;
+
+// SAFETY: only `HostTimeline` makes this fence, and it has no work ahead of it.
+unsafe impl Fence for Passed {
+    fn is_done(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+}
