@@ -1,1 +1,4 @@
 //! Backends for hostpin.
+
+pub mod host;
+pub mod sim;

@@ -1,0 +1,120 @@
+//! The simulator behind the backend traits.
+
+use std::{ptr::NonNull, sync::Arc};
+
+use hostpin_hal::{
+    Backend, ChunkPolicy, CopyQueue, DeviceInfo, Error, FreeVram, HostPinAllocator, Result, Route,
+    os,
+};
+
+use super::{
+    Call, PinRequest, Sim, State,
+    faults::refused,
+    memory::{Memory, host_address, nonzero},
+    stream::Copier,
+};
+
+impl State {
+    fn admit_pin(&mut self, len: usize, route: Route) -> Result<()> {
+        let live = self.memory.live();
+        let (pinned_bytes, pinned_chunks) = (live.pinned_bytes(), live.pins.len());
+        self.faults.admit(&PinRequest { len, route, pinned_bytes, pinned_chunks })
+    }
+
+    fn release(
+        &mut self,
+        call: Call,
+        (address, len): (u64, usize),
+        release: impl FnOnce(&mut Memory) -> Result<(), String>,
+    ) -> Result<()> {
+        let fate = self.faults.enter(call);
+        let released = self.work.check_idle(address, len).and_then(|()| release(&mut self.memory));
+        self.police(released).and(fate)
+    }
+}
+
+// SAFETY: each chunk is a fresh zeroed mapping, and registering only takes note of a range.
+unsafe impl HostPinAllocator for Sim {
+    fn policy(&self) -> ChunkPolicy {
+        self.shared.state.lock().policy.clone()
+    }
+
+    fn allocate(&self, len: usize) -> Result<NonNull<u8>> {
+        let mut state = self.shared.state.lock();
+        state.faults.enter(Call::Allocate)?;
+        state.police(nonzero(len))?;
+        state.admit_pin(len, Route::Allocate)?;
+        let mapping = os::Mapping::new(len, false).map_err(|_| refused("the simulator's pin"))?;
+        let start = mapping.start();
+        state.memory.pin(start, len, Some(mapping));
+        Ok(start)
+    }
+
+    unsafe fn free(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        state.release(Call::Free, (host_address(start), len), |m| m.unpin(start, len, true))
+    }
+
+    unsafe fn register(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        state.faults.enter(Call::Register)?;
+        let checked = state.memory.check_registration(start, len);
+        state.police(checked)?;
+        state.admit_pin(len, Route::Register)?;
+        state.memory.pin(start, len, None);
+        Ok(())
+    }
+
+    unsafe fn unregister(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        state.release(Call::Unregister, (host_address(start), len), |m| m.unpin(start, len, false))
+    }
+
+    unsafe fn device_alias(&self, start: NonNull<u8>) -> Result<u64> {
+        let mut state = self.shared.state.lock();
+        state.faults.enter(Call::DeviceAlias)?;
+        let alias = state.memory.alias(start);
+        state.police(alias)?.ok_or(Error::Unsupported("a device alias"))
+    }
+
+    fn available_ram(&self) -> Result<u64> {
+        let set = self.shared.state.lock().available_ram;
+        // Miri has no host to ask.
+        set.or(cfg!(miri).then_some(64 << 30)).map_or_else(os::available_ram, Ok)
+    }
+}
+
+// SAFETY: device addresses are multiples of 256 that only grow, and all queues share them.
+unsafe impl Backend for Sim {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate_device(&self, len: usize) -> Result<u64> {
+        let mut state = self.shared.state.lock();
+        state.faults.enter(Call::AllocateDevice)?;
+        state.police(nonzero(len))?;
+        let free = self.info.total_bytes - state.memory.device_bytes();
+        if len as u64 > free.min(self.info.max_allocation_bytes) {
+            return Err(refused("the simulator's device allocation"));
+        }
+        Ok(state.memory.allocate_device(len))
+    }
+
+    unsafe fn free_device(&self, address: u64, len: usize) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        state.release(Call::FreeDevice, (address, len), |memory| memory.free_device(address, len))
+    }
+
+    fn free_vram(&self) -> Result<FreeVram> {
+        let mut state = self.shared.state.lock();
+        state.faults.enter(Call::FreeVram)?;
+        let free = self.info.total_bytes - state.memory.device_bytes();
+        Ok(FreeVram::new(free, Ok(free)))
+    }
+
+    fn create_queue(&self) -> Result<Arc<dyn CopyQueue>> {
+        self.shared.state.lock().faults.enter(Call::CreateQueue)?;
+        Ok(Arc::new(Copier::new(self.shared.clone())))
+    }
+}

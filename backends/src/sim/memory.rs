@@ -1,0 +1,222 @@
+//! Who owns which memory. A method's `Err` is a breach of the contract, in words.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+    ptr::NonNull,
+    slice,
+};
+
+use hostpin_hal::{RawCopy, os};
+
+use super::{POISON, sparse::Sparse};
+
+/// Far from any pointer, so that using a device address or an alias as one faults.
+const FIRST_DEVICE_ADDRESS: u64 = 0xD0 << 48;
+const ALIAS_OFFSET: u64 = 0xA0 << 48;
+
+/// Freed chunks stay mapped and poisoned up to this many bytes. Older ones fault when touched.
+const QUARANTINE_BYTES: usize = 16 << 20;
+
+/// What a simulator has handed out and not got back.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Live {
+    /// The addresses of each pinned chunk, by either route.
+    pub pins: Vec<Range<usize>>,
+    /// The addresses of each device allocation.
+    pub device: Vec<Range<u64>>,
+    /// Copy queues.
+    pub queues: usize,
+}
+
+impl Live {
+    /// Whether everything was given back.
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// The bytes of all pinned chunks.
+    pub fn pinned_bytes(&self) -> usize {
+        self.pins.iter().map(Range::len).sum()
+    }
+
+    /// The bytes of all device allocations.
+    pub fn device_bytes(&self) -> u64 {
+        self.device.iter().map(|range| range.end - range.start).sum()
+    }
+}
+
+struct Pin {
+    start: NonNull<u8>,
+    len: usize,
+    alias: Option<u64>,
+    /// Missing for registered memory.
+    mapping: Option<os::Mapping>,
+    /// The length of each range that a copy has used, by offset. Only those pages are poisoned.
+    used: BTreeMap<usize, usize>,
+}
+
+// SAFETY: the pointer is to memory that any thread may use while it is pinned.
+unsafe impl Send for Pin {}
+
+pub(super) struct Memory {
+    pins: BTreeMap<usize, Pin>,
+    quarantine: VecDeque<Pin>,
+    device: BTreeMap<u64, usize>,
+    next_device_address: u64,
+    pub contents: Sparse,
+    pub alias_offset: Option<u64>,
+}
+
+pub(super) fn nonzero(len: usize) -> Result<(), String> {
+    if len == 0 { Err("a length of zero".into()) } else { Ok(()) }
+}
+
+pub(super) fn overlap(a: u64, a_len: usize, b: u64, b_len: usize) -> bool {
+    a < b.saturating_add(b_len as u64) && b < a.saturating_add(a_len as u64)
+}
+
+fn inside(address: u64, len: usize, start: u64, outer_len: usize) -> bool {
+    let end = address.checked_sub(start).and_then(|offset| offset.checked_add(len as u64));
+    end.is_some_and(|end| end <= outer_len as u64)
+}
+
+pub(super) fn host_address(start: NonNull<u8>) -> u64 {
+    start.addr().get() as u64
+}
+
+impl Memory {
+    pub fn new() -> Self {
+        Self {
+            pins: BTreeMap::new(),
+            quarantine: VecDeque::new(),
+            device: BTreeMap::new(),
+            next_device_address: FIRST_DEVICE_ADDRESS,
+            contents: Sparse::default(),
+            alias_offset: Some(ALIAS_OFFSET),
+        }
+    }
+
+    pub fn live(&self) -> Live {
+        Live {
+            pins: self.pins.iter().map(|(&start, pin)| start..start + pin.len).collect(),
+            device: self.device.iter().map(|(&start, &len)| start..start + len as u64).collect(),
+            queues: 0,
+        }
+    }
+
+    pub fn check_registration(&self, start: NonNull<u8>, len: usize) -> Result<(), String> {
+        nonzero(len)?;
+        if !(start.addr().get() | len).is_multiple_of(os::page_size()) {
+            return Err(format!("registering {len} bytes at {start:p}, which are not whole pages"));
+        }
+        match self.last_pin_under(start, len) {
+            Some(_) => Err(format!("registering {len} bytes at {start:p}, which overlap a pin")),
+            None => Ok(()),
+        }
+    }
+
+    pub fn pin(&mut self, start: NonNull<u8>, len: usize, mapping: Option<os::Mapping>) {
+        let alias = self.alias_offset.map(|offset| host_address(start).wrapping_add(offset));
+        self.pins.insert(start.addr().get(), Pin { start, len, alias, mapping, used: [].into() });
+    }
+
+    pub fn alias(&self, start: NonNull<u8>) -> Result<Option<u64>, String> {
+        let pin = self.pins.get(&start.addr().get());
+        pin.map(|pin| pin.alias).ok_or_else(|| format!("the alias of {start:p}, which is no chunk"))
+    }
+
+    pub fn unpin(&mut self, start: NonNull<u8>, len: usize, allocated: bool) -> Result<(), String> {
+        let key = start.addr().get();
+        if !self.pins.get(&key).is_some_and(|p| p.len == len && p.mapping.is_some() == allocated) {
+            let kind = if allocated { "allocated" } else { "registered" };
+            return Err(format!("releasing {len} bytes at {start:p}, which are no {kind} chunk"));
+        }
+        if let Some(pin) = self.pins.remove(&key).filter(|_| allocated && len <= QUARANTINE_BYTES) {
+            for (&offset, &len) in &pin.used {
+                // SAFETY: the range lies in the pin's own mapping, which its user has given up.
+                unsafe { pin.start.add(offset).write_bytes(POISON, len) };
+            }
+            self.quarantine.push_back(pin);
+            while self.quarantine.iter().map(|pin| pin.len).sum::<usize>() > QUARANTINE_BYTES {
+                self.quarantine.pop_front();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn device_bytes(&self) -> u64 {
+        self.device.values().map(|&len| len as u64).sum()
+    }
+
+    pub fn allocate_device(&mut self, len: usize) -> u64 {
+        let address = self.next_device_address;
+        // The gap turns an overrun into a violation, and leaves no more alignment than is promised.
+        self.next_device_address += (len as u64).next_multiple_of(256) + 256;
+        self.device.insert(address, len);
+        address
+    }
+
+    pub fn free_device(&mut self, address: u64, len: usize) -> Result<(), String> {
+        if self.device.get(&address) != Some(&len) {
+            return Err(format!("freeing {len} bytes at {address:#x}, which are no allocation"));
+        }
+        self.device.remove(&address);
+        self.contents.poison(address, len);
+        Ok(())
+    }
+
+    pub fn check_device(&self, address: u64, len: usize) -> Result<(), String> {
+        nonzero(len)?;
+        match self.device.range(..=address).next_back() {
+            Some((&start, &outer)) if inside(address, len, start, outer) => Ok(()),
+            _ => Err(format!("{len} bytes at {address:#x} are not inside one device allocation")),
+        }
+    }
+
+    /// Checks both ends of a copy, and notes the host pages that it uses.
+    pub fn admit(&mut self, copy: &RawCopy) -> Result<(), String> {
+        let (host, len) = (host_address(copy.host), copy.len);
+        self.check_device(copy.device, len)?;
+        if self.quarantine.iter().any(|pin| overlap(host, len, host_address(pin.start), pin.len)) {
+            return Err(format!("a copy uses freed memory at {host:#x}"));
+        }
+        let key = self.last_pin_under(copy.host, len);
+        if let Some(pin) = key.and_then(|key| self.pins.get_mut(&key)) {
+            if !inside(host, len, host_address(pin.start), pin.len) {
+                return Err(format!("a copy of {len} bytes at {host:#x} crosses a chunk's edge"));
+            }
+            let used = pin.used.entry((host - host_address(pin.start)) as usize).or_default();
+            *used = len.max(*used);
+        }
+        Ok(())
+    }
+
+    /// The host memory behind an alias.
+    pub fn behind(&self, alias: u64, len: usize) -> Option<NonNull<u8>> {
+        self.pins.values().find_map(|pin| {
+            let start = pin.alias.filter(|&start| inside(alias, len, start, pin.len))?;
+            // SAFETY: the offset is inside the chunk.
+            Some(unsafe { pin.start.add((alias - start) as usize) })
+        })
+    }
+
+    /// Reads device memory, or pinned memory by its alias.
+    pub fn read(&self, address: u64, len: usize) -> Result<Vec<u8>, String> {
+        if let Err(violation) = self.check_device(address, len) {
+            let host = self.behind(address, len).ok_or(violation)?;
+            // SAFETY: the range is inside a live chunk.
+            return Ok(unsafe { slice::from_raw_parts(host.as_ptr(), len) }.to_vec());
+        }
+        let mut bytes = vec![0; len];
+        self.contents.read(address, &mut bytes);
+        Ok(bytes)
+    }
+
+    /// The key of the last pin that overlaps a range.
+    fn last_pin_under(&self, start: NonNull<u8>, len: usize) -> Option<usize> {
+        let (&key, pin) = self.pins.range(..start.addr().get().saturating_add(len)).next_back()?;
+        (key + pin.len > start.addr().get()).then_some(key)
+    }
+}

@@ -1,0 +1,191 @@
+//! Streams, copy queues and their fences.
+
+use std::{
+    any::Any,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use hostpin_hal::{CopyQueue, Fence, RawCopy, Result, Timeline};
+
+use super::{
+    Call, Shared,
+    memory::host_address,
+    work::{Checked, Op, Point},
+};
+
+/// How often a fence with work ahead of it answers "not yet" before that work runs.
+const SLOW_POLLS: u32 = 3;
+
+/// The stream of a simulated engine. Its kernels run only when a fence that covers them is driven.
+pub struct Stream {
+    shared: Arc<Shared>,
+    id: u64,
+}
+
+impl Stream {
+    pub(super) fn new(shared: Arc<Shared>) -> Self {
+        let id = shared.state.lock().work.tick();
+        Self { shared, id }
+    }
+
+    /// Enqueues a kernel that reads device memory, or pinned memory by its alias, and hands the
+    /// bytes to `reader`.
+    ///
+    /// `reader` runs on the thread that drives the fence, perhaps inside a destructor, so it
+    /// should note what it finds and not panic.
+    pub fn read(
+        &self,
+        address: u64,
+        len: usize,
+        reader: impl FnOnce(&[u8]) + Send + 'static,
+    ) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        state.faults.check_device()?;
+        let host = match state.memory.check_device(address, len) {
+            Ok(()) => Ok(None),
+            Err(outside) => state.memory.behind(address, len).map(Some).ok_or(outside),
+        };
+        let host = state.police(host)?.map(host_address);
+        state.work.push(self.id, Op::Read { address, len, host, reader: Box::new(reader) });
+        Ok(())
+    }
+
+    /// Enqueues a kernel that writes device memory.
+    pub fn write(&self, address: u64, bytes: Vec<u8>) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        state.faults.check_device()?;
+        let checked = state.memory.check_device(address, bytes.len());
+        state.police(checked)?;
+        state.work.push(self.id, Op::Write { address, bytes });
+        Ok(())
+    }
+
+    /// Runs every kernel enqueued so far, and what they wait for. It is not a call and cannot fail.
+    pub fn synchronize(&self) {
+        let end = self.shared.state.lock().work.end(self.id);
+        self.shared.run_to(end);
+    }
+}
+
+// SAFETY: a fence passes only when `run_to` has run all that was enqueued before it, and `run_to`
+// never steps over a wait.
+unsafe impl Timeline for Stream {
+    fn record(&self) -> Result<Arc<dyn Fence>> {
+        let mut state = self.shared.state.lock();
+        state.faults.enter(Call::Record)?;
+        let point = state.work.end(self.id);
+        Ok(Arc::new(LazyFence { shared: self.shared.clone(), point, polls: AtomicU32::new(0) }))
+    }
+
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        self.shared.state.lock().faults.enter(Call::WaitFor)?;
+        match (&**fence as &dyn Any).downcast_ref::<LazyFence>() {
+            Some(ours) if Arc::ptr_eq(&ours.shared, &self.shared) => {
+                self.shared.state.lock().work.push(self.id, Op::WaitFor(ours.point));
+                Ok(())
+            }
+            _ => fence.wait(),
+        }
+    }
+}
+
+struct LazyFence {
+    shared: Arc<Shared>,
+    point: Point,
+    polls: AtomicU32,
+}
+
+impl LazyFence {
+    fn drive(&self) -> Result<()> {
+        self.shared.run_to(self.point);
+        self.shared.state.lock().faults.check_device()
+    }
+}
+
+// SAFETY: success always follows `run_to`, which returns once the work is over on any thread.
+unsafe impl Fence for LazyFence {
+    fn is_done(&self) -> Result<bool> {
+        let mut state = self.shared.state.lock();
+        state.faults.enter(Call::IsDone)?;
+        if !state.work.has_passed(self.point)
+            && self.polls.fetch_add(1, Ordering::Relaxed) < SLOW_POLLS
+        {
+            return Ok(false);
+        }
+        drop(state);
+        self.drive().map(|()| true)
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.shared.state.lock().faults.enter(Call::Wait)?;
+        self.drive()
+    }
+}
+
+/// A stream that copies, and counts as live.
+pub(super) struct Copier(Stream);
+
+impl Copier {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        shared.state.lock().queues += 1;
+        Self(Stream::new(shared))
+    }
+
+    fn enqueue(&self, call: Call, copies: &[RawCopy], op: fn(Checked) -> Op) -> Result<()> {
+        let mut state = self.0.shared.state.lock();
+        let fate = state.faults.enter(call);
+        state.faults.check_device()?;
+        let checked = match copies {
+            [] => Err("an empty batch".into()),
+            _ => copies.iter().try_for_each(|copy| state.memory.admit(copy)),
+        };
+        state.police(checked)?;
+        let mut copies = copies.to_vec();
+        fastrand::Rng::with_seed(state.work.tick()).shuffle(&mut copies);
+        if fate.is_err() {
+            copies.truncate(copies.len().div_ceil(2));
+        }
+        copies.into_iter().for_each(|copy| state.work.push(self.0.id, op(Checked(copy))));
+        fate
+    }
+}
+
+impl Drop for Copier {
+    fn drop(&mut self) {
+        self.0.shared.state.lock().queues -= 1;
+    }
+}
+
+// SAFETY: the stream keeps these promises.
+unsafe impl Timeline for Copier {
+    fn record(&self) -> Result<Arc<dyn Fence>> {
+        self.0.record()
+    }
+
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        self.0.wait_for(fence)
+    }
+}
+
+// SAFETY: each copy becomes one operation of the stream, over exactly its ranges.
+unsafe impl CopyQueue for Copier {
+    unsafe fn upload(&self, copies: &[RawCopy]) -> Result<()> {
+        self.enqueue(Call::Upload, copies, Op::Upload)
+    }
+
+    unsafe fn download(&self, copies: &[RawCopy]) -> Result<()> {
+        self.enqueue(Call::Download, copies, Op::Download)
+    }
+
+    unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {
+        let mut state = self.0.shared.state.lock();
+        state.faults.enter(Call::Zero)?;
+        let checked = state.memory.check_device(address, len);
+        state.police(checked)?;
+        state.work.push(self.0.id, Op::Zero { address, len });
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+//! Pending work, and running no more of it than a fence needs.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    slice,
+};
+
+use hostpin_hal::RawCopy;
+
+use super::{
+    Shared,
+    memory::{Memory, host_address, overlap},
+};
+
+/// The point after the operations of one stream that are numbered up to `position`.
+#[derive(Clone, Copy)]
+pub(super) struct Point {
+    stream: u64,
+    position: u64,
+}
+
+pub(super) type Reader = Box<dyn FnOnce(&[u8]) + Send>;
+
+pub(super) enum Op {
+    Upload(Checked),
+    Download(Checked),
+    Zero { address: u64, len: usize },
+    Read { address: u64, len: usize, host: Option<u64>, reader: Reader },
+    Write { address: u64, bytes: Vec<u8> },
+    WaitFor(Point),
+}
+
+/// A copy whose host range stays valid until it has run.
+pub(super) struct Checked(pub RawCopy);
+
+// SAFETY: whoever enqueues a copy lends its host range to the device, whichever thread that is.
+unsafe impl Send for Checked {}
+
+impl Op {
+    /// Host and device addresses never coincide, so one question serves for both.
+    fn touches(&self, start: u64, len: usize) -> bool {
+        let hit = |address, bytes| overlap(start, len, address, bytes);
+        match self {
+            Self::Upload(Checked(copy)) | Self::Download(Checked(copy)) => {
+                hit(host_address(copy.host), copy.len) || hit(copy.device, copy.len)
+            }
+            Self::Zero { address, len } => hit(*address, *len),
+            Self::Read { address, len, host, .. } => hit(host.unwrap_or(*address), *len),
+            Self::Write { address, bytes } => hit(*address, bytes.len()),
+            Self::WaitFor(_) => false,
+        }
+    }
+
+    /// Does the work. A kernel's reader is returned with its bytes, to be called unlocked.
+    fn run(self, memory: &mut Memory) -> Option<(Reader, Vec<u8>)> {
+        match self {
+            Self::Upload(Checked(RawCopy { host, device, len, .. })) => {
+                // SAFETY: whoever enqueued the copy keeps its source allocated and unwritten.
+                memory.contents.write(device, unsafe { slice::from_raw_parts(host.as_ptr(), len) });
+            }
+            Self::Download(Checked(RawCopy { host, device, len, .. })) => {
+                // SAFETY: whoever enqueued the copy keeps its destination allocated and untouched.
+                let target = unsafe { slice::from_raw_parts_mut(host.as_ptr(), len) };
+                memory.contents.read(device, target);
+            }
+            Self::Zero { address, len } => memory.contents.zero(address, len),
+            Self::Write { address, bytes } => memory.contents.write(address, &bytes),
+            // The range was checked at the launch, and cannot be freed with work pending.
+            Self::Read { address, len, reader, .. } => {
+                return Some((reader, memory.read(address, len).unwrap_or_default()));
+            }
+            Self::WaitFor(_) => {}
+        }
+        None
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Work {
+    /// Each stream's pending operations with their positions. An idle stream has no entry.
+    pending: BTreeMap<u64, VecDeque<(u64, Op)>>,
+    /// Numbers both streams and operations.
+    clock: u64,
+}
+
+impl Work {
+    pub fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    pub fn push(&mut self, stream: u64, op: Op) {
+        let position = self.tick();
+        self.pending.entry(stream).or_default().push_back((position, op));
+    }
+
+    pub fn end(&self, stream: u64) -> Point {
+        Point { stream, position: self.clock }
+    }
+
+    pub fn ends(&self) -> Vec<Point> {
+        self.pending.keys().map(|&stream| self.end(stream)).collect()
+    }
+
+    pub fn has_passed(&self, point: Point) -> bool {
+        self.head(point).is_none()
+    }
+
+    pub fn check_idle(&self, start: u64, len: usize) -> Result<(), String> {
+        if self.pending.values().flatten().any(|(_, op)| op.touches(start, len)) {
+            return Err(format!("releasing {len} bytes at {start:#x} with work pending on them"));
+        }
+        Ok(())
+    }
+
+    pub fn abandon(&mut self) -> Vec<(u64, Op)> {
+        std::mem::take(&mut self.pending).into_values().flatten().collect()
+    }
+
+    fn head(&self, point: Point) -> Option<&Op> {
+        let (position, op) = self.pending.get(&point.stream)?.front()?;
+        (*position <= point.position).then_some(op)
+    }
+
+    /// Takes the next operation that `point` depends on. A wait names an earlier point, so the
+    /// walk ends.
+    fn next_for(&mut self, mut point: Point) -> Option<Op> {
+        while let &Op::WaitFor(other) = self.head(point)? {
+            if self.has_passed(other) {
+                break;
+            }
+            point = other;
+        }
+        let ops = self.pending.get_mut(&point.stream)?;
+        let (_, op) = ops.pop_front()?;
+        if ops.is_empty() {
+            self.pending.remove(&point.stream);
+        }
+        Some(op)
+    }
+}
+
+impl Shared {
+    pub(super) fn run_to(&self, point: Point) {
+        let _running = self.running.lock();
+        loop {
+            let mut state = self.state.lock();
+            let Some(op) = state.work.next_for(point) else { return };
+            let report = op.run(&mut state.memory);
+            drop(state);
+            if let Some((reader, bytes)) = report {
+                reader(&bytes);
+            }
+        }
+    }
+}
