@@ -1,8 +1,20 @@
 //! Which experts are hot.
 
-use std::collections::BTreeMap;
+mod imatrix;
+mod strata;
+mod table;
 
-use crate::{Catalog, Error, ExpertId, Result};
+use std::{
+    collections::BTreeMap,
+    io::{self, BufWriter},
+    path::Path,
+};
+
+use crate::{
+    Catalog, Error, ExpertId, Result, Trace,
+    files::{self, At, fault, refuse},
+    input::{self, Form},
+};
 
 /// How much each expert is used. Only the proportions matter.
 ///
@@ -25,6 +37,47 @@ impl Profile {
             }
         }
         Ok(profile)
+    }
+
+    /// Reads a table of `layer,expert,count`, llama.cpp's importance matrix, Strata's profile, or
+    /// any [`Trace`], which is counted. The content tells which, and it may be gzipped. A profile
+    /// of a model with other layers or experts than `catalog` is refused.
+    pub fn open(path: impl AsRef<Path>, catalog: &Catalog) -> Result<Self> {
+        Self::read(path.as_ref(), catalog).at(path.as_ref())
+    }
+
+    /// Writes a table from which [`open`](Self::open) reads exactly this profile. The file is
+    /// replaced in one step, so a crash leaves the old profile or the new.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        files::replace(path.as_ref(), |file| {
+            table::write(self, BufWriter::new(file.as_file()))?;
+            file.as_file().sync_all()
+        })
+    }
+
+    fn read(path: &Path, catalog: &Catalog) -> io::Result<Self> {
+        let (form, bytes) = input::open(path)?;
+        let counts = match form {
+            Form::Table => table::read(bytes, catalog)?,
+            Form::Gguf => imatrix::read(bytes, catalog)?,
+            Form::StrataProfile => strata::read(bytes, catalog)?,
+            Form::JsonLines | Form::StrataDump => {
+                return Ok(Trace::read(form, bytes, catalog)?.profile());
+            }
+            Form::OldImatrix => refuse!(
+                "this importance matrix is in the old .dat form, which has no counts for each \
+                 expert; run llama-imatrix again with GGUF output"
+            ),
+        };
+        Self::from_counts(counts).map_err(|error| fault!("{error}"))
+    }
+
+    pub(crate) fn from_uses(uses: &[ExpertId]) -> Self {
+        let mut counts = BTreeMap::new();
+        for &id in uses {
+            *counts.entry(id).or_default() += 1.0;
+        }
+        Self { counts }
     }
 
     /// The experts that the profile names and their counts, in (layer, expert) order.

@@ -1,11 +1,13 @@
 //! Memory from the operating system.
 
+mod file;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
 
 use std::ptr::NonNull;
 
+pub use file::DataFile;
 pub use sys::{available_ram, lock_remedy, page_size};
 pub(crate) use sys::{lock, unlock};
 

@@ -1,0 +1,127 @@
+//! What a router chose, token by token.
+
+mod json_lines;
+mod strata;
+
+use std::{
+    io::{self, BufRead, BufWriter, Write},
+    path::Path,
+};
+
+use flate2::{Compression, write::GzEncoder};
+
+use crate::{
+    Catalog, Error, ExpertId, Profile, Result,
+    files::{self, At, refuse},
+    input::{self, Form},
+};
+
+/// The most routed experts of a trace, which then takes 2 GiB, and the most layers of all tokens.
+const MAX_LOOKUPS: usize = 1 << 28;
+
+/// The experts that each token was routed to, in every layer that has experts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Trace {
+    /// The model's numbers for the layers.
+    layers: Vec<u32>,
+    experts: Vec<ExpertId>,
+    /// Where each layer of each token begins in `experts`, and where the last one ends.
+    bounds: Vec<u32>,
+}
+
+impl Trace {
+    /// Reads JSON Lines or Strata's routing dump, plain or gzipped. A trace of a model with other
+    /// layers or experts than `catalog` is refused.
+    pub fn open(path: impl AsRef<Path>, catalog: &Catalog) -> Result<Self> {
+        let path = path.as_ref();
+        input::open(path).and_then(|(form, bytes)| Self::read(form, bytes, catalog)).at(path)
+    }
+
+    /// A trace with no tokens yet, to record the routing of the model of `catalog`.
+    pub fn empty(catalog: &Catalog) -> Self {
+        Self { layers: input::layer_numbers(catalog).collect(), experts: vec![], bounds: vec![0] }
+    }
+
+    /// Adds a token that was routed to `experts`, whose layers may come in any order.
+    pub fn push_token(&mut self, experts: &[ExpertId]) -> Result<()> {
+        if let Some(&id) = experts.iter().find(|id| self.layers.binary_search(&id.layer).is_err()) {
+            return Err(Error::UnknownExpert(id));
+        }
+        self.expect_room(experts.len(), self.layers.len())
+            .map_err(|cause| Error::Invalid(cause.to_string()))?;
+        let start = self.experts.len();
+        self.experts.extend(experts);
+        let token = &mut self.experts[start..];
+        token.sort_by_key(|id| id.layer);
+        let end = |layer: &u32| (start + token.partition_point(|id| id.layer <= *layer)) as u32;
+        self.bounds.extend(self.layers.iter().map(end));
+        Ok(())
+    }
+
+    /// Each token, as the routed experts of each layer in turn.
+    pub fn tokens(
+        &self,
+    ) -> impl ExactSizeIterator<Item = impl ExactSizeIterator<Item = &[ExpertId]>> {
+        let layers = self.layers.len();
+        (0..(self.bounds.len() - 1) / layers).map(move |token| {
+            let bounds = self.bounds[token * layers..][..=layers].windows(2);
+            bounds.map(|pair| &self.experts[pair[0] as usize..pair[1] as usize])
+        })
+    }
+
+    /// The routed experts of all tokens and layers, counted.
+    pub fn lookups(&self) -> usize {
+        self.experts.len()
+    }
+
+    /// How often each expert was chosen.
+    pub fn profile(&self) -> Profile {
+        Profile::from_uses(&self.experts)
+    }
+
+    /// Writes JSON Lines, gzipped if the name ends in `.gz`. The file is replaced in one step.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let write = |to: &mut dyn Write| {
+            let mut to = BufWriter::new(to);
+            json_lines::write(self, &mut to)?;
+            to.flush()
+        };
+        files::replace(path, |file| {
+            if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz")) {
+                let mut gzip = GzEncoder::new(file.as_file(), Compression::default());
+                write(&mut gzip)?;
+                gzip.finish()?;
+            } else {
+                write(&mut file.as_file())?;
+            }
+            file.as_file().sync_all()
+        })
+    }
+
+    pub(crate) fn read(form: Form, bytes: impl BufRead, catalog: &Catalog) -> io::Result<Self> {
+        match form {
+            Form::JsonLines => json_lines::read(bytes, catalog),
+            Form::StrataDump => strata::read(bytes, catalog),
+            Form::Gguf | Form::OldImatrix | Form::StrataProfile | Form::Table => refuse!(
+                "this is not a trace, which has a line like {{\"experts\": [[1, 5], [0, 2]]}} \
+                 for each token or is Strata's routing dump"
+            ),
+        }
+    }
+
+    /// Adds the next layer of the current token.
+    pub(crate) fn push(&mut self, layer: &[ExpertId]) -> io::Result<()> {
+        self.expect_room(layer.len(), 1)?;
+        self.experts.extend(layer);
+        self.bounds.push(self.experts.len() as u32);
+        Ok(())
+    }
+
+    fn expect_room(&self, experts: usize, layers: usize) -> io::Result<()> {
+        if (self.experts.len() + experts).max(self.bounds.len() - 1 + layers) > MAX_LOOKUPS {
+            refuse!("the trace has more routed experts than the limit of {MAX_LOOKUPS}");
+        }
+        Ok(())
+    }
+}
