@@ -1,4 +1,34 @@
-//! Backends for hostpin.
+//! The backends of hostpin, chosen at run time.
+//!
+//! No build needs a vendor's SDK and no binary links a vendor's library. The features `cuda`, `hip`
+//! and `level-zero` choose what is compiled in; each backend loads its driver when it is opened,
+//! and answers [`Unavailable`](hostpin_hal::Error::Unavailable) with the reason if it cannot.
+//!
+//! | To | Call |
+//! |---|---|
+//! | use whatever this machine has | [`open_best`] |
+//! | list or open one vendor's devices | [`devices`], [`open`] |
+//! | work inside an engine's context | [`adopt`], then [`adopt_stream`](hostpin_hal::Backend::adopt_stream) |
+//! | load a driver from a given path | [`Libraries`] |
+//!
+//! ```
+//! use hostpin_backends::{DeviceSelector, open_best};
+//!
+//! let backend = open_best(&DeviceSelector::default())?;
+//! println!("{} on {}", backend.info().name, backend.info().backend);
+//! # Ok::<(), hostpin_hal::Error>(())
+//! ```
 
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "hip")]
+mod hip;
 pub mod host;
+#[cfg(any(feature = "cuda", feature = "hip", feature = "level-zero"))]
+mod native;
+mod open;
+mod select;
 pub mod sim;
+
+pub use open::{Libraries, NativeDevice, adopt, devices, open, open_best};
+pub use select::{BackendKind, DeviceSelector};

@@ -4,9 +4,9 @@
 //! differently. And a backend calls its driver only from the process that opened it: in a forked
 //! child every method fails and every destructor does nothing.
 
-use std::{ptr::NonNull, sync::Arc};
+use std::{ffi::c_void, ptr::NonNull, sync::Arc};
 
-use crate::{ChunkPolicy, DeviceInfo, Error, FreeVram, Result, Timeline, os};
+use crate::{ChunkPolicy, DeviceInfo, Error, FreeVram, Held, Result, Timeline, os};
 
 /// A source of pinned host memory.
 ///
@@ -89,6 +89,23 @@ pub unsafe trait Backend: HostPinAllocator {
     /// Creates a queue, with enough events that ordinary use creates no more: a driver that has
     /// refused a pin may refuse an event too. The queue may outlive `self`.
     fn create_queue(&self) -> Result<Arc<dyn CopyQueue>>;
+
+    /// Wraps an engine's own stream, which is never destroyed here. `keep_alive` is dropped with
+    /// the timeline. This is cheap, and the timeline may outlive `self`.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a native stream of this backend's vendor, device and context, and stays valid
+    /// for as long as the timeline lives. Where the vendor forbids using a stream from two threads
+    /// at once, a call on the timeline counts as a use.
+    unsafe fn adopt_stream(
+        &self,
+        stream: *mut c_void,
+        keep_alive: Option<Held>,
+    ) -> Result<Arc<dyn Timeline>> {
+        let _ = (stream, keep_alive);
+        Err(Error::Unsupported("adopting a native stream"))
+    }
 }
 
 /// One copy between the host and the device, unchecked.

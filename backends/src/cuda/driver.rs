@@ -1,0 +1,240 @@
+//! The calls on one CUDA context.
+
+use std::{
+    path::PathBuf,
+    ptr::NonNull,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use hostpin_hal::{ChunkPolicy, DeviceInfo, Error, HostPinAllocator, PciAddress, RawCopy, Result};
+
+use super::{card::Card, policy::policy, sys::*};
+use crate::{
+    Libraries,
+    native::{Direction, Driver, Handle, host_memory, out, ready},
+};
+
+pub(super) struct Context {
+    pub handle: CUcontext,
+    /// The device whose primary context this is, unless it is the engine's to release.
+    pub retained_on: Option<CUdevice>,
+}
+
+impl Context {
+    pub fn enter<T>(&self, api: &Api, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the answer goes to a handle.
+        if out(Handle::NULL, |current| unsafe { api.cuCtxGetCurrent(current) })? == self.handle {
+            return calls();
+        }
+        // SAFETY: the context is retained, or its engine vouches for it.
+        unsafe { api.cuCtxPushCurrent_v2(self.handle) }?;
+        let result = calls();
+        // SAFETY: this undoes the push. Its failure must not hide what `calls` acquired.
+        let _ = out(Handle::NULL, |popped| unsafe { api.cuCtxPopCurrent_v2(popped) });
+        result
+    }
+}
+
+pub(super) struct Cuda {
+    api: Api,
+    context: Context,
+    policy: ChunkPolicy,
+    batches: AtomicBool,
+    /// Opened at first need: NVML is slow to start, and pinning has no use for it.
+    card: OnceLock<Result<Card, String>>,
+    nvml: Option<PathBuf>,
+    pci: Option<PciAddress>,
+}
+
+impl Cuda {
+    pub fn new(api: Api, context: Context, libraries: &Libraries, info: &DeviceInfo) -> Self {
+        Self {
+            api,
+            context,
+            policy: policy(),
+            batches: AtomicBool::new(true),
+            card: OnceLock::new(),
+            nvml: libraries.nvml.clone(),
+            pci: info.pci,
+        }
+    }
+
+    /// One call for all the copies, or `Unsupported` from a driver that has no such call.
+    unsafe fn batch(&self, stream: Handle, way: Direction, copies: &[RawCopy]) -> Result<()> {
+        let (mut to, mut from): (Vec<_>, Vec<_>) = (copies.iter().map(|copy| way.ends(copy)))
+            .map(|(to, from)| (to as CUdeviceptr, from as CUdeviceptr))
+            .unzip();
+        let mut lens: Vec<_> = copies.iter().map(|copy| copy.len).collect();
+        let (to, from, lens, n) =
+            (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr(), lens.len());
+        let how = &mut CUmemcpyAttributes {
+            srcAccessOrder: CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            ..Default::default()
+        };
+        // SAFETY: the three arrays have `n` entries, and the one attribute starts at the first.
+        // The caller vouches for the ranges and the stream, which is never the null one.
+        unsafe {
+            match self.api.cuMemcpyBatchAsync_v2(to, from, lens, n, how, &mut 0, 1, stream) {
+                Err(Error::Unsupported(_)) => {
+                    self.api.cuMemcpyBatchAsync(to, from, lens, n, how, &mut 0, 1, &mut 0, stream)
+                }
+                result => result,
+            }
+        }
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        if let Some(device) = self.context.retained_on {
+            // SAFETY: this pairs with the retain in `open`.
+            let _ = unsafe { self.api.cuDevicePrimaryCtxRelease_v2(device) };
+        }
+    }
+}
+
+// SAFETY: CUDA's host allocations are mapped memory of their own, and registering changes no byte.
+unsafe impl HostPinAllocator for Cuda {
+    fn policy(&self) -> ChunkPolicy {
+        self.policy.clone()
+    }
+
+    fn allocate(&self, len: usize) -> Result<NonNull<u8>> {
+        let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
+        // The driver packs small allocations together. Whole pages keep each one aligned.
+        let len = len.checked_next_multiple_of(hostpin_hal::os::page_size()).unwrap_or(len);
+        // SAFETY: the answer goes to a pointer.
+        host_memory(|start| unsafe { self.api.cuMemHostAlloc(start, len, flags) })
+    }
+
+    unsafe fn free(&self, start: NonNull<u8>, _len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuMemFreeHost(start.as_ptr().cast()) }
+    }
+
+    unsafe fn register(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuMemHostRegister_v2(start.as_ptr().cast(), len, flags) }
+    }
+
+    unsafe fn unregister(&self, start: NonNull<u8>, _len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuMemHostUnregister(start.as_ptr().cast()) }
+    }
+
+    unsafe fn device_alias(&self, start: NonNull<u8>) -> Result<u64> {
+        let start = start.as_ptr().cast();
+        // SAFETY: the caller's promise.
+        out(0, |alias| unsafe { self.api.cuMemHostGetDevicePointer_v2(alias, start, 0) })
+    }
+}
+
+// SAFETY: streams run in order, device memory is aligned to 256 bytes, and a wait captures the
+// event as it is at the call, so that recording it again changes nothing.
+unsafe impl Driver for Cuda {
+    const TRACKS_PENDING_WORK: bool = true;
+
+    type Stream = CUstream;
+
+    fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.context.enter(&self.api, calls)
+    }
+
+    fn allocate_device(&self, len: usize) -> Result<u64> {
+        // SAFETY: the answer goes to an address.
+        out(0, |address| unsafe { self.api.cuMemAlloc_v2(address, len) })
+    }
+
+    unsafe fn free_device(&self, address: u64, _len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuMemFree_v2(address) }
+    }
+
+    fn runtime_free_bytes(&self) -> Result<u64> {
+        // SAFETY: both answers go to sizes.
+        Ok(out(0, |free| unsafe { self.api.cuMemGetInfo_v2(free, &mut 0) })? as u64)
+    }
+
+    fn card_free_bytes(&self) -> Result<u64, String> {
+        let card = self.card.get_or_init(|| Card::open(self.nvml.as_deref(), self.pci));
+        card.as_ref()?.free_bytes()
+    }
+
+    fn create_stream(&self) -> Result<CUstream> {
+        // SAFETY: the answer goes to a handle.
+        out(Handle::NULL, |to| unsafe { self.api.cuStreamCreate(to, CU_STREAM_NON_BLOCKING) })
+    }
+
+    fn adopt_stream(&self, handle: Handle) -> Result<CUstream> {
+        match handle.0.addr() {
+            // It names another stream on each thread, and a timeline is shared between threads.
+            CU_STREAM_PER_THREAD => Err(Error::Unsupported("adopting the per-thread stream")),
+            _ => Ok(handle),
+        }
+    }
+
+    unsafe fn destroy_stream(&self, stream: &CUstream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuStreamDestroy_v2(*stream) }
+    }
+
+    unsafe fn copy(&self, &stream: &CUstream, way: Direction, copies: &[RawCopy]) -> Result<()> {
+        if copies.len() > 1 && self.batches.load(Ordering::Relaxed) {
+            // SAFETY: the caller's promise.
+            match unsafe { self.batch(stream, way, copies) } {
+                Err(Error::Unsupported(_)) => self.batches.store(false, Ordering::Relaxed),
+                result => return result,
+            }
+        }
+        copies.iter().try_for_each(|&RawCopy { host, device, len, .. }| {
+            let host = host.as_ptr().cast();
+            // SAFETY: the caller's promise.
+            unsafe {
+                match way {
+                    Direction::Upload => self.api.cuMemcpyHtoDAsync_v2(device, host, len, stream),
+                    Direction::Download => self.api.cuMemcpyDtoHAsync_v2(host, device, len, stream),
+                }
+            }
+        })
+    }
+
+    unsafe fn zero(&self, stream: &CUstream, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuMemsetD8Async(address, 0, len, *stream) }
+    }
+
+    unsafe fn record(&self, stream: &CUstream, event: Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuEventRecord(event, *stream) }
+    }
+
+    unsafe fn wait_on(&self, stream: &CUstream, event: Handle, _receipt: Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuStreamWaitEvent(*stream, event, 0) }
+    }
+
+    fn create_event(&self) -> Result<Handle> {
+        let flags = CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC;
+        // SAFETY: the answer goes to a handle.
+        out(Handle::NULL, |event| unsafe { self.api.cuEventCreate(event, flags) })
+    }
+
+    unsafe fn destroy_event(&self, event: Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuEventDestroy_v2(event) }
+    }
+
+    unsafe fn is_signalled(&self, event: Handle) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        ready(unsafe { self.api.cuEventQuery(event) }, CUDA_ERROR_NOT_READY)
+    }
+
+    unsafe fn sleep_until(&self, event: Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.cuEventSynchronize(event) }
+    }
+}

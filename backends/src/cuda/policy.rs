@@ -1,0 +1,24 @@
+//! How CUDA wants its pinned memory cut.
+
+use hostpin_hal::{ChunkPolicy, Route};
+
+use crate::native::wddm_remedy;
+
+pub(super) fn policy() -> ChunkPolicy {
+    let mut policy = ChunkPolicy::default();
+    if let Some(remedy) = wddm_remedy() {
+        policy.remedy = remedy.into();
+        if cfg!(windows) {
+            policy.reserve = 512 << 20;
+        }
+        return policy;
+    }
+    // Registering filled pages is ten times faster than having the driver allocate, and small
+    // chunks keep the registering close behind the readers.
+    policy.route = Route::Register;
+    policy.max_chunk = 256 << 20;
+    policy.remedy = "On Linux, CUDA pins until RAM or the container's memory limit runs out; \
+                     free some RAM or raise that limit."
+        .into();
+    policy
+}

@@ -1,0 +1,187 @@
+//! The part of `cuda.h` that we call. The `_v2` names are the ones that take 64-bit sizes.
+
+#![allow(non_camel_case_types, non_snake_case, clippy::upper_case_acronyms)]
+
+use std::{
+    ffi::{c_char, c_int, c_uchar, c_uint, c_void},
+    path::Path,
+};
+
+use hostpin_hal::{Error, Result};
+
+use crate::native::{
+    Handle,
+    declare::declare,
+    library::{Library, Names},
+};
+
+/// Never `libcuda.so`, which may be the toolkit's stub.
+const NAMES: Names =
+    Names { linux: &["libcuda.so.1"], windows: &["nvcuda.dll"], redistributed: false };
+
+declare! {
+    result CUresult;
+    types {
+        CUdevice = c_int;
+        CUdeviceptr = u64;
+        CUcontext = Handle;
+        CUstream = Handle;
+        CUevent = Handle;
+        CUdevice_attribute = c_uint;
+        CUmemLocationType = c_uint;
+        CUmemcpySrcAccessOrder = c_uint;
+    }
+    constants {
+        CUDA_SUCCESS: CUresult = 0;
+        CUDA_ERROR_INVALID_VALUE: CUresult = 1;
+        CUDA_ERROR_OUT_OF_MEMORY: CUresult = 2;
+        CUDA_ERROR_DEINITIALIZED: CUresult = 4;
+        CUDA_ERROR_STUB_LIBRARY: CUresult = 34;
+        CUDA_ERROR_NO_DEVICE: CUresult = 100;
+        CUDA_ERROR_ECC_UNCORRECTABLE: CUresult = 214;
+        CUDA_ERROR_NVLINK_UNCORRECTABLE: CUresult = 220;
+        CUDA_ERROR_CONTAINED: CUresult = 226;
+        CUDA_ERROR_OPERATING_SYSTEM: CUresult = 304;
+        CUDA_ERROR_NOT_READY: CUresult = 600;
+        CUDA_ERROR_ILLEGAL_ADDRESS: CUresult = 700;
+        CUDA_ERROR_LAUNCH_TIMEOUT: CUresult = 702;
+        CUDA_ERROR_CONTEXT_IS_DESTROYED: CUresult = 709;
+        CUDA_ERROR_ASSERT: CUresult = 710;
+        CUDA_ERROR_HARDWARE_STACK_ERROR: CUresult = 714;
+        CUDA_ERROR_ILLEGAL_INSTRUCTION: CUresult = 715;
+        CUDA_ERROR_MISALIGNED_ADDRESS: CUresult = 716;
+        CUDA_ERROR_INVALID_ADDRESS_SPACE: CUresult = 717;
+        CUDA_ERROR_INVALID_PC: CUresult = 718;
+        CUDA_ERROR_LAUNCH_FAILED: CUresult = 719;
+        CUDA_ERROR_TENSOR_MEMORY_LEAK: CUresult = 721;
+        CUDA_ERROR_NOT_PERMITTED: CUresult = 800;
+        CUDA_ERROR_NOT_SUPPORTED: CUresult = 801;
+        CUDA_ERROR_SYSTEM_DRIVER_MISMATCH: CUresult = 803;
+        CUDA_ERROR_MPS_CLIENT_TERMINATED: CUresult = 810;
+        CUDA_ERROR_EXTERNAL_DEVICE: CUresult = 911;
+        CU_DEVICE_ATTRIBUTE_INTEGRATED: CUdevice_attribute = 18;
+        CU_MEMHOSTALLOC_PORTABLE: c_uint = 1;
+        CU_MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
+        CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
+        CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
+        CU_STREAM_NON_BLOCKING: c_uint = 1;
+        CU_STREAM_PER_THREAD: usize = 2;
+        CU_EVENT_BLOCKING_SYNC: c_uint = 1;
+        CU_EVENT_DISABLE_TIMING: c_uint = 2;
+        CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: CUmemcpySrcAccessOrder = 1;
+    }
+    structs {
+        CUmemLocation {
+            r#type: CUmemLocationType,
+            id: c_int,
+        }
+        CUmemcpyAttributes {
+            srcAccessOrder: CUmemcpySrcAccessOrder,
+            srcLocHint: CUmemLocation,
+            dstLocHint: CUmemLocation,
+            flags: c_uint,
+        }
+    }
+    required {
+        fn cuInit(flags: c_uint);
+        fn cuDeviceGetCount(count: *mut c_int);
+        fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
+        fn cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
+        fn cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: CUdevice);
+        fn cuDeviceGetAttribute(value: *mut c_int, which: CUdevice_attribute, device: CUdevice);
+        fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
+        fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
+        fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
+        fn cuCtxGetCurrent(context: *mut CUcontext);
+        fn cuCtxPushCurrent_v2(context: CUcontext);
+        fn cuCtxPopCurrent_v2(context: *mut CUcontext);
+        fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+        fn cuMemAlloc_v2(address: *mut CUdeviceptr, len: usize);
+        fn cuMemFree_v2(address: CUdeviceptr);
+        fn cuMemHostAlloc(start: *mut *mut c_void, len: usize, flags: c_uint);
+        fn cuMemFreeHost(start: *mut c_void);
+        fn cuMemHostRegister_v2(start: *mut c_void, len: usize, flags: c_uint);
+        fn cuMemHostUnregister(start: *mut c_void);
+        fn cuMemHostGetDevicePointer_v2(alias: *mut CUdeviceptr, start: *mut c_void, flags: c_uint);
+        fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, len: usize, stream: CUstream);
+        fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream);
+        fn cuMemsetD8Async(address: CUdeviceptr, value: c_uchar, len: usize, stream: CUstream);
+        fn cuStreamCreate(stream: *mut CUstream, flags: c_uint);
+        fn cuStreamDestroy_v2(stream: CUstream);
+        fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
+        fn cuEventCreate(event: *mut CUevent, flags: c_uint);
+        fn cuEventDestroy_v2(event: CUevent);
+        fn cuEventRecord(event: CUevent, stream: CUstream);
+        fn cuEventQuery(event: CUevent);
+        fn cuEventSynchronize(event: CUevent);
+    }
+    optional {
+        // Only adoption calls this.
+        fn cuCtxGetDevice(device: *mut CUdevice);
+        // CUDA 13.
+        fn cuMemcpyBatchAsync_v2(
+            to: *mut CUdeviceptr, from: *mut CUdeviceptr, lens: *mut usize, count: usize,
+            attributes: *mut CUmemcpyAttributes, starts: *mut usize, attribute_count: usize,
+            stream: CUstream
+        );
+        // CUDA 12.8.
+        fn cuMemcpyBatchAsync(
+            to: *mut CUdeviceptr, from: *mut CUdeviceptr, lens: *mut usize, count: usize,
+            attributes: *mut CUmemcpyAttributes, starts: *mut usize, attribute_count: usize,
+            failed: *mut usize, stream: CUstream
+        );
+    }
+}
+
+impl Api {
+    /// Loads and initialises the driver, or says why it cannot be used.
+    pub fn load(path: Option<&Path>) -> Result<Self, String> {
+        let api = Self::resolve(&Library::load(path, &NAMES)?)?;
+        // SAFETY: `cuInit` may be called at any time and any number of times.
+        let code = unsafe { (api.cuInit)(0) };
+        let cause = match code {
+            CUDA_SUCCESS => return Ok(api),
+            CUDA_ERROR_NO_DEVICE => "no device is visible",
+            CUDA_ERROR_STUB_LIBRARY => "the library is the toolkit's stub and not a driver",
+            CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
+                "the library and the kernel module differ in version"
+            }
+            _ => "the driver does not start",
+        };
+        Err(format!("{cause} (cuInit returned {code})"))
+    }
+
+    fn translate(&self, call: &'static str, result: CUresult) -> Result<()> {
+        let code = result.into();
+        Err(match result {
+            CUDA_SUCCESS => return Ok(()),
+            CUDA_ERROR_OUT_OF_MEMORY => Error::Refused { call, code },
+            // After any of these, every later call in the context fails too.
+            CUDA_ERROR_DEINITIALIZED
+            | CUDA_ERROR_ECC_UNCORRECTABLE
+            | CUDA_ERROR_NVLINK_UNCORRECTABLE
+            | CUDA_ERROR_CONTAINED
+            | CUDA_ERROR_ILLEGAL_ADDRESS
+            | CUDA_ERROR_LAUNCH_TIMEOUT
+            | CUDA_ERROR_CONTEXT_IS_DESTROYED
+            | CUDA_ERROR_ASSERT
+            | CUDA_ERROR_HARDWARE_STACK_ERROR
+            | CUDA_ERROR_ILLEGAL_INSTRUCTION
+            | CUDA_ERROR_MISALIGNED_ADDRESS
+            | CUDA_ERROR_INVALID_ADDRESS_SPACE
+            | CUDA_ERROR_INVALID_PC
+            | CUDA_ERROR_LAUNCH_FAILED
+            | CUDA_ERROR_TENSOR_MEMORY_LEAK
+            | CUDA_ERROR_MPS_CLIENT_TERMINATED
+            | CUDA_ERROR_EXTERNAL_DEVICE => Error::DeviceLost { call, code },
+            CUDA_ERROR_NOT_PERMITTED | CUDA_ERROR_NOT_SUPPORTED => Error::Unsupported(call),
+            // This memory, or any, cannot be registered here. Allocating may still work.
+            CUDA_ERROR_INVALID_VALUE | CUDA_ERROR_OPERATING_SYSTEM
+                if call == "cuMemHostRegister_v2" =>
+            {
+                Error::Unsupported(call)
+            }
+            _ => Error::Driver { call, code },
+        })
+    }
+}

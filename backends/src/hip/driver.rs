@@ -1,0 +1,162 @@
+//! The calls on one HIP device.
+
+use std::{
+    ffi::c_int,
+    ptr::{self, NonNull},
+};
+
+use hostpin_hal::{ChunkPolicy, Error, HostPinAllocator, RawCopy, Result};
+
+use super::{card::Card, sys::*};
+use crate::native::{Direction, Driver, Handle, host_memory, out, pointer, ready};
+
+pub(super) struct Hip {
+    pub api: Api,
+    pub device: c_int,
+    pub card: Card,
+    pub policy: ChunkPolicy,
+}
+
+// SAFETY: HIP's host allocations are mapped memory of their own, and registering changes no byte.
+unsafe impl HostPinAllocator for Hip {
+    fn policy(&self) -> ChunkPolicy {
+        self.policy.clone()
+    }
+
+    fn allocate(&self, len: usize) -> Result<NonNull<u8>> {
+        let flags = hipHostMallocPortable | hipHostMallocMapped;
+        // SAFETY: the answer goes to a pointer.
+        host_memory(|start| unsafe { self.api.hipHostMalloc(start, len, flags) })
+    }
+
+    unsafe fn free(&self, start: NonNull<u8>, _len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.hipHostFree(start.as_ptr().cast()) }
+    }
+
+    unsafe fn register(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        let flags = hipHostRegisterPortable | hipHostRegisterMapped;
+        // SAFETY: the caller's promise.
+        unsafe { self.api.hipHostRegister(start.as_ptr().cast(), len, flags) }
+    }
+
+    unsafe fn unregister(&self, start: NonNull<u8>, _len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.hipHostUnregister(start.as_ptr().cast()) }
+    }
+
+    unsafe fn device_alias(&self, start: NonNull<u8>) -> Result<u64> {
+        let start = start.as_ptr().cast();
+        // SAFETY: the caller's promise.
+        let query = |alias| unsafe { self.api.hipHostGetDevicePointer(alias, start, 0) };
+        Ok(out(ptr::null_mut(), query)? as u64)
+    }
+}
+
+// SAFETY: streams run in order, device memory is aligned to 256 bytes, and a wait captures the
+// event as it is at the call, so that recording it again changes nothing.
+unsafe impl Driver for Hip {
+    const TRACKS_PENDING_WORK: bool = true;
+
+    type Stream = hipStream_t;
+
+    fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the answer goes to an integer.
+        let previous = out(0, |device| unsafe { self.api.hipGetDevice(device) })?;
+        if previous == self.device {
+            return calls();
+        }
+        // SAFETY: the device was listed, and the choice holds for this thread alone.
+        unsafe { self.api.hipSetDevice(self.device) }?;
+        let result = calls();
+        // SAFETY: as above. Its failure must not hide what `calls` acquired.
+        let _ = unsafe { self.api.hipSetDevice(previous) };
+        result
+    }
+
+    fn allocate_device(&self, len: usize) -> Result<u64> {
+        // SAFETY: the answer goes to a pointer.
+        Ok(out(ptr::null_mut(), |address| unsafe { self.api.hipMalloc(address, len) })? as u64)
+    }
+
+    unsafe fn free_device(&self, address: u64, _len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.hipFree(pointer(address)) }
+    }
+
+    fn runtime_free_bytes(&self) -> Result<u64> {
+        // SAFETY: both answers go to sizes.
+        Ok(out(0, |free| unsafe { self.api.hipMemGetInfo(free, &mut 0) })? as u64)
+    }
+
+    fn card_free_bytes(&self) -> Result<u64, String> {
+        self.card.free_bytes()
+    }
+
+    fn create_stream(&self) -> Result<hipStream_t> {
+        // SAFETY: the answer goes to a handle.
+        let create = |to| unsafe { self.api.hipStreamCreateWithFlags(to, hipStreamNonBlocking) };
+        out(Handle::NULL, create)
+    }
+
+    fn adopt_stream(&self, handle: Handle) -> Result<hipStream_t> {
+        // It names another stream on each thread, and a timeline is shared between threads.
+        if handle.0.addr() == hipStreamPerThread {
+            return Err(Error::Unsupported("adopting the per-thread stream"));
+        }
+        Ok(handle)
+    }
+
+    unsafe fn destroy_stream(&self, stream: &hipStream_t) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.hipStreamDestroy(*stream) }
+    }
+
+    unsafe fn copy(&self, stream: &hipStream_t, way: Direction, copies: &[RawCopy]) -> Result<()> {
+        let kind = match way {
+            Direction::Upload => hipMemcpyHostToDevice,
+            Direction::Download => hipMemcpyDeviceToHost,
+        };
+        copies.iter().try_for_each(|copy| {
+            let (to, from) = way.ends(copy);
+            // SAFETY: the caller's promise.
+            unsafe { self.api.hipMemcpyAsync(to, from, copy.len, kind, *stream) }
+        })
+    }
+
+    unsafe fn zero(&self, stream: &hipStream_t, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.hipMemsetAsync(pointer(address), 0, len, *stream) }
+    }
+
+    unsafe fn record(&self, stream: &hipStream_t, event: Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.hipEventRecord(event, *stream) }
+    }
+
+    unsafe fn wait_on(&self, stream: &hipStream_t, event: Handle, _receipt: Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.hipStreamWaitEvent(*stream, event, 0) }
+    }
+
+    fn create_event(&self) -> Result<Handle> {
+        let flags = hipEventDisableTiming | hipEventBlockingSync;
+        // SAFETY: the answer goes to a handle.
+        out(Handle::NULL, |event| unsafe { self.api.hipEventCreateWithFlags(event, flags) })
+    }
+
+    unsafe fn destroy_event(&self, event: Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.hipEventDestroy(event) }
+    }
+
+    unsafe fn is_signalled(&self, event: Handle) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        ready(unsafe { self.api.hipEventQuery(event) }, hipErrorNotReady)
+    }
+
+    unsafe fn sleep_until(&self, event: Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.api.hipEventSynchronize(event) }
+    }
+}

@@ -1,0 +1,133 @@
+//! The part of `hip_runtime_api.h` that we call: only what is the same in HIP 5, 6 and 7, which
+//! `hipDeviceProp_t` and `hipMemoryType` are not.
+
+#![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
+
+use std::{
+    ffi::{c_char, c_int, c_uint, c_void},
+    path::Path,
+};
+
+use hostpin_hal::{Error, Result};
+
+use crate::native::{
+    Handle,
+    declare::declare,
+    library::{Library, Names},
+};
+
+const NAMES: Names = Names {
+    linux: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
+    windows: &["amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"],
+    redistributed: true,
+};
+
+declare! {
+    result hipError_t;
+    types {
+        hipDevice_t = c_int;
+        hipStream_t = Handle;
+        hipEvent_t = Handle;
+        hipDeviceAttribute_t = c_uint;
+        hipMemcpyKind = c_uint;
+    }
+    constants {
+        hipSuccess: hipError_t = 0;
+        hipErrorInvalidValue: hipError_t = 1;
+        hipErrorOutOfMemory: hipError_t = 2;
+        hipErrorDeinitialized: hipError_t = 4;
+        hipErrorNoDevice: hipError_t = 100;
+        hipErrorInvalidDevice: hipError_t = 101;
+        hipErrorECCNotCorrectable: hipError_t = 214;
+        hipErrorNotReady: hipError_t = 600;
+        hipErrorIllegalAddress: hipError_t = 700;
+        hipErrorLaunchTimeOut: hipError_t = 702;
+        hipErrorContextIsDestroyed: hipError_t = 709;
+        hipErrorAssert: hipError_t = 710;
+        hipErrorLaunchFailure: hipError_t = 719;
+        hipErrorNotSupported: hipError_t = 801;
+        hipDeviceAttributeIntegrated: hipDeviceAttribute_t = 16;
+        hipMemcpyHostToDevice: hipMemcpyKind = 1;
+        hipMemcpyDeviceToHost: hipMemcpyKind = 2;
+        hipHostMallocPortable: c_uint = 1;
+        hipHostMallocMapped: c_uint = 2;
+        hipHostRegisterPortable: c_uint = 1;
+        hipHostRegisterMapped: c_uint = 2;
+        hipStreamNonBlocking: c_uint = 1;
+        hipStreamPerThread: usize = 2;
+        hipEventBlockingSync: c_uint = 1;
+        hipEventDisableTiming: c_uint = 2;
+    }
+    structs {}
+    required {
+        fn hipInit(flags: c_uint);
+        fn hipGetLastError();
+        fn hipGetDeviceCount(count: *mut c_int);
+        fn hipGetDevice(device: *mut c_int);
+        fn hipSetDevice(device: c_int);
+        fn hipDeviceGetName(name: *mut c_char, len: c_int, device: hipDevice_t);
+        fn hipDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: c_int);
+        fn hipDeviceGetAttribute(value: *mut c_int, which: hipDeviceAttribute_t, device: c_int);
+        fn hipDeviceTotalMem(bytes: *mut usize, device: hipDevice_t);
+        fn hipMemGetInfo(free: *mut usize, total: *mut usize);
+        fn hipMalloc(address: *mut *mut c_void, len: usize);
+        fn hipFree(address: *mut c_void);
+        fn hipHostMalloc(start: *mut *mut c_void, len: usize, flags: c_uint);
+        fn hipHostFree(start: *mut c_void);
+        fn hipHostRegister(start: *mut c_void, len: usize, flags: c_uint);
+        fn hipHostUnregister(start: *mut c_void);
+        fn hipHostGetDevicePointer(alias: *mut *mut c_void, start: *mut c_void, flags: c_uint);
+        fn hipMemcpyAsync(
+            to: *mut c_void, from: *const c_void, len: usize, kind: hipMemcpyKind,
+            stream: hipStream_t
+        );
+        fn hipMemsetAsync(address: *mut c_void, value: c_int, len: usize, stream: hipStream_t);
+        fn hipStreamCreateWithFlags(stream: *mut hipStream_t, flags: c_uint);
+        fn hipStreamDestroy(stream: hipStream_t);
+        fn hipStreamWaitEvent(stream: hipStream_t, event: hipEvent_t, flags: c_uint);
+        fn hipEventCreateWithFlags(event: *mut hipEvent_t, flags: c_uint);
+        fn hipEventDestroy(event: hipEvent_t);
+        fn hipEventRecord(event: hipEvent_t, stream: hipStream_t);
+        fn hipEventQuery(event: hipEvent_t);
+        fn hipEventSynchronize(event: hipEvent_t);
+    }
+    optional {}
+}
+
+impl Api {
+    /// Loads and initialises the runtime, or says why it cannot be used.
+    pub fn load(path: Option<&Path>) -> Result<Self, String> {
+        let api = Self::resolve(&Library::load(path, &NAMES)?)?;
+        // SAFETY: `hipInit` may be called at any time and any number of times.
+        let code = unsafe { (api.hipInit)(0) };
+        let cause = match code {
+            hipSuccess => return Ok(api),
+            hipErrorNoDevice | hipErrorInvalidDevice => "no device is visible",
+            _ => "the runtime does not start",
+        };
+        Err(format!("{cause} (hipInit returned {code})"))
+    }
+
+    fn translate(&self, call: &'static str, result: hipError_t) -> Result<()> {
+        if !matches!(result, hipSuccess | hipErrorNotReady) {
+            // SAFETY: it takes nothing. From HIP 7 an error stays until it is read, and the
+            // engine's next check would take ours for its own.
+            unsafe { (self.hipGetLastError)() };
+        }
+        let code = result.into();
+        Err(match result {
+            hipSuccess => return Ok(()),
+            hipErrorOutOfMemory => Error::Refused { call, code },
+            hipErrorInvalidValue if call == "hipHostRegister" => Error::Refused { call, code },
+            hipErrorDeinitialized
+            | hipErrorECCNotCorrectable
+            | hipErrorIllegalAddress
+            | hipErrorLaunchTimeOut
+            | hipErrorContextIsDestroyed
+            | hipErrorAssert
+            | hipErrorLaunchFailure => Error::DeviceLost { call, code },
+            hipErrorNotSupported => Error::Unsupported(call),
+            _ => Error::Driver { call, code },
+        })
+    }
+}

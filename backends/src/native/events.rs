@@ -1,0 +1,167 @@
+//! Pooled events, and the fences made of them.
+
+use std::{
+    collections::VecDeque,
+    hint, mem,
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use hostpin_hal::{Fence, Result};
+use parking_lot::Mutex;
+
+use super::{Driver, Handle, gpu::Device};
+
+/// How many events are made ahead of need.
+const STOCK: usize = 256;
+
+/// How long a wait polls before it sleeps. Waking costs tens of microseconds, which is much of a
+/// small copy; but on two cores, polling takes one from the threads that are being waited for.
+static POLL: LazyLock<Duration> = LazyLock::new(|| match thread::available_parallelism() {
+    Ok(cores) if cores.get() > 2 => Duration::from_millis(1),
+    _ => Duration::ZERO,
+});
+
+/// The events of one device that no fence holds.
+#[derive(Default)]
+pub(super) struct Events {
+    idle: Mutex<Vec<Handle>>,
+    /// Events that streams may still signal or wait for, where the driver does not track that.
+    ///
+    /// They leave strictly in order. A wait's receipt enters while the awaited fence is still
+    /// alive, so the awaited event is behind it and is not reset until the wait is over.
+    retiring: Mutex<VecDeque<Handle>>,
+}
+
+impl Events {
+    pub fn stock<D: Driver>(&self, driver: &D) -> Result<()> {
+        while self.idle.lock().len() < STOCK {
+            let event = driver.create_event()?;
+            self.idle.lock().push(event);
+        }
+        Ok(())
+    }
+
+    /// Takes an event and has `enqueue` put it on a stream.
+    pub fn signal<D: Driver>(
+        &self,
+        driver: &D,
+        enqueue: impl FnOnce(Handle) -> Result<()>,
+    ) -> Result<Handle> {
+        if !D::TRACKS_PENDING_WORK {
+            self.reclaim(driver)?;
+        }
+        let idle = self.idle.lock().pop();
+        let event = idle.map_or_else(|| driver.create_event(), Ok)?;
+        enqueue(event).inspect_err(|_| self.idle.lock().push(event))?;
+        Ok(event)
+    }
+
+    /// Takes back an event that [`signal`](Self::signal) gave out.
+    pub fn retire<D: Driver>(&self, event: Handle) {
+        match D::TRACKS_PENDING_WORK {
+            true => self.idle.lock().push(event),
+            false => self.retiring.lock().push_back(event),
+        }
+    }
+
+    /// Two for each one taken: enough to catch up, and no call pays for a whole backlog.
+    fn reclaim<D: Driver>(&self, driver: &D) -> Result<()> {
+        let mut retiring = self.retiring.lock();
+        for _ in 0..2 {
+            let Some(&event) = retiring.front() else { break };
+            // SAFETY: the event is ours, and by the queue's order no stream still waits for it.
+            unsafe {
+                if !driver.is_signalled(event)? {
+                    break;
+                }
+                driver.reset_event(event)?;
+            }
+            retiring.pop_front();
+            self.idle.lock().push(event);
+        }
+        Ok(())
+    }
+
+    pub fn destroy<D: Driver>(&self, driver: &D) -> Result<()> {
+        let retiring = mem::take(&mut *self.retiring.lock());
+        for &event in &retiring {
+            // SAFETY: the event is ours and was enqueued.
+            unsafe { driver.sleep_until(event) }?;
+        }
+        let mut result = Ok(());
+        for event in mem::take(&mut *self.idle.lock()).into_iter().chain(retiring) {
+            // SAFETY: the event is ours, and no stream needs it any more.
+            result = result.and(unsafe { driver.destroy_event(event) });
+        }
+        result
+    }
+}
+
+/// One recording of a pooled event.
+pub(super) struct EventFence<D: Driver> {
+    device: Arc<Device<D>>,
+    event: Handle,
+    done: AtomicBool,
+}
+
+impl<D: Driver> EventFence<D> {
+    /// `event` comes from [`Events::signal`] on `device`.
+    pub fn new(device: Arc<Device<D>>, event: Handle) -> Self {
+        Self { device, event, done: AtomicBool::new(false) }
+    }
+
+    /// The event, if streams of `device` can wait for it.
+    pub fn event_on(&self, device: &Arc<Device<D>>) -> Option<Handle> {
+        Arc::ptr_eq(&self.device, device).then_some(self.event)
+    }
+
+    pub fn was_seen_done(&self) -> bool {
+        self.done.load(Ordering::Acquire)
+    }
+
+    fn poll(&self, driver: &D) -> Result<bool> {
+        // SAFETY: the event is this fence's until it drops.
+        let done = self.was_seen_done() || unsafe { driver.is_signalled(self.event) }?;
+        if done {
+            self.done.store(true, Ordering::Release);
+        }
+        Ok(done)
+    }
+}
+
+// SAFETY: the event was recorded once for this fence, and only the driver's word sets `done`.
+unsafe impl<D: Driver> Fence for EventFence<D> {
+    fn is_done(&self) -> Result<bool> {
+        self.device.call(|driver| self.poll(driver))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.device.call(|driver| {
+            let start = Instant::now();
+            while !self.poll(driver)? {
+                if start.elapsed() >= *POLL {
+                    // SAFETY: the event is this fence's until it drops.
+                    unsafe { driver.sleep_until(self.event) }?;
+                    self.done.store(true, Ordering::Release);
+                    break;
+                }
+                // A query takes locks in the driver that other threads' copies need.
+                (0..16).for_each(|_| hint::spin_loop());
+            }
+            Ok(())
+        })
+    }
+}
+
+impl<D: Driver> Drop for EventFence<D> {
+    fn drop(&mut self) {
+        if !self.device.is_forked() {
+            self.device.events.retire::<D>(self.event);
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Everything that the vendors' backends share.
+//!
+//! A vendor declares its C interface with [`declare`] and implements [`Driver`], whose methods are
+//! bare driver calls. [`Gpu`] makes a backend of that, and is the one place that pools events,
+//! waits on fences, orders destruction and keeps a forked child away from the driver.
+
+pub(crate) mod declare;
+mod events;
+mod gpu;
+pub(crate) mod library;
+mod stream;
+
+use std::{
+    ffi::{c_char, c_void},
+    ptr::{self, NonNull},
+};
+
+pub(crate) use gpu::Gpu;
+use hostpin_hal::{Error, HostPinAllocator, RawCopy, Result};
+
+/// An opaque object of a driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct Handle(pub *mut c_void);
+
+// SAFETY: we never dereference a handle, and every vendor lets any thread pass one back.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    pub const NULL: Self = Self(ptr::null_mut());
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Upload,
+    Download,
+}
+
+impl Direction {
+    /// The destination and the source of `copy`.
+    pub fn ends(self, copy: &RawCopy) -> (*mut c_void, *mut c_void) {
+        let (host, device) = (copy.host.as_ptr().cast(), pointer(copy.device));
+        match self {
+            Self::Upload => (device, host),
+            Self::Download => (host, device),
+        }
+    }
+}
+
+/// One open device of one vendor. Every other method, those of [`HostPinAllocator`] too, is called
+/// inside [`enter`](Self::enter) and only by the process that opened the device.
+///
+/// # Safety
+///
+/// Each method must keep the promise of the HAL method that it serves. In return a caller passes
+/// only live streams and events of this driver, and ranges as the HAL requires them.
+pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
+    /// Whether the driver keeps alive what pending work needs, so that an event may be recorded
+    /// anew, or a stream destroyed, at any time.
+    const TRACKS_PENDING_WORK: bool;
+
+    type Stream: Send + Sync;
+
+    /// Runs `calls` with the device current, and leaves the thread as it was.
+    fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T>;
+
+    fn allocate_device(&self, len: usize) -> Result<u64>;
+    unsafe fn free_device(&self, address: u64, len: usize) -> Result<()>;
+    fn runtime_free_bytes(&self) -> Result<u64>;
+    /// The whole card's figure, or why there is none.
+    fn card_free_bytes(&self) -> Result<u64, String>;
+
+    fn create_stream(&self) -> Result<Self::Stream>;
+    fn adopt_stream(&self, handle: Handle) -> Result<Self::Stream>;
+    unsafe fn destroy_stream(&self, stream: &Self::Stream) -> Result<()>;
+    unsafe fn copy(&self, stream: &Self::Stream, way: Direction, copies: &[RawCopy]) -> Result<()>;
+    unsafe fn zero(&self, stream: &Self::Stream, address: u64, len: usize) -> Result<()>;
+    /// Signals `event` after the work so far.
+    unsafe fn record(&self, stream: &Self::Stream, event: Handle) -> Result<()>;
+    /// Holds later work back until `event`. A driver that does not track pending work is given a
+    /// `receipt`, to signal once the stream has no more use for `event`.
+    unsafe fn wait_on(&self, stream: &Self::Stream, event: Handle, receipt: Handle) -> Result<()>;
+
+    fn create_event(&self) -> Result<Handle>;
+    unsafe fn destroy_event(&self, event: Handle) -> Result<()>;
+    unsafe fn is_signalled(&self, event: Handle) -> Result<bool>;
+    /// Waits for `event` without keeping a core busy.
+    unsafe fn sleep_until(&self, event: Handle) -> Result<()>;
+    /// Makes a signalled event fit to be recorded again, where that takes a call.
+    unsafe fn reset_event(&self, _event: Handle) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Runs a call that answers through a pointer.
+pub(crate) fn out<T>(mut value: T, call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+    call(&raw mut value)?;
+    Ok(value)
+}
+
+/// Runs a call that answers with host memory.
+pub(crate) fn host_memory(
+    call: impl FnOnce(*mut *mut c_void) -> Result<()>,
+) -> Result<NonNull<u8>> {
+    let start = out(ptr::null_mut(), call)?;
+    NonNull::new(start.cast()).ok_or(Error::Refused { call: "the host allocator", code: 0 })
+}
+
+/// Reads the answer of a query that reports "not yet" as the error `not_ready`.
+pub(crate) fn ready(answer: Result<()>, not_ready: i32) -> Result<bool> {
+    match answer {
+        Err(Error::Driver { code, .. }) if code == i64::from(not_ready) => Ok(false),
+        answer => answer.map(|()| true),
+    }
+}
+
+/// A device address in the form that drivers take. The host never dereferences it.
+pub(crate) fn pointer(address: u64) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+/// The text in a driver's buffer, up to its terminator.
+pub(crate) fn text(buffer: &[c_char]) -> String {
+    let bytes = buffer.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0);
+    String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
+}
+
+/// Whether Windows' display driver model manages the GPU's memory, as it does under WSL2 too.
+pub(crate) fn wddm_remedy() -> Option<&'static str> {
+    if cfg!(windows) {
+        return Some(
+            "Windows lets GPUs pin about half of RAM (Task Manager's shared GPU memory), and a \
+             second GPU can lower that; close other GPU programs, disable an unused GPU or add RAM.",
+        );
+    }
+    std::path::Path::new("/dev/dxg").exists().then_some(
+        "WSL2 limits pinned memory, often to about 1 GiB in all; \
+         run on Windows itself or on Linux to pin more.",
+    )
+}

@@ -1,0 +1,113 @@
+//! A driver's stream as a timeline and a copy queue.
+
+use std::{any::Any, mem, sync::Arc};
+
+use hostpin_hal::{CopyQueue, Fence, Held, RawCopy, Result, Timeline};
+
+use super::{Direction, Driver, Handle, events::EventFence, gpu::Device};
+
+pub(super) struct Stream<D: Driver> {
+    raw: D::Stream,
+    owner: Owner,
+    device: Arc<Device<D>>,
+}
+
+enum Owner {
+    Us,
+    Engine { keep_alive: Option<Held> },
+}
+
+impl<D: Driver> Stream<D> {
+    pub fn create(device: &Arc<Device<D>>) -> Result<Self> {
+        let raw = device.call(|driver| {
+            device.events.stock(driver)?;
+            driver.create_stream()
+        })?;
+        Ok(Self { raw, owner: Owner::Us, device: device.clone() })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Backend::adopt_stream`](hostpin_hal::Backend::adopt_stream).
+    pub unsafe fn adopt(
+        device: &Arc<Device<D>>,
+        handle: Handle,
+        keep_alive: Option<Held>,
+    ) -> Result<Self> {
+        let raw = device.call(|driver| driver.adopt_stream(handle))?;
+        Ok(Self { raw, owner: Owner::Engine { keep_alive }, device: device.clone() })
+    }
+
+    fn destroy(&self) -> Result<()> {
+        if !D::TRACKS_PENDING_WORK {
+            let drain = || self.record()?.wait();
+            drain().or_else(|_| drain())?;
+        }
+        // SAFETY: the stream is ours, and it is idle or the driver waits until it is.
+        self.device.call(|driver| unsafe { driver.destroy_stream(&self.raw) })
+    }
+}
+
+// SAFETY: `Driver::record` and `Driver::wait_on` make these promises, and so does a host wait.
+unsafe impl<D: Driver> Timeline for Stream<D> {
+    fn record(&self) -> Result<Arc<dyn Fence>> {
+        let event = self.device.call(|driver| {
+            // SAFETY: the stream is live, and the pool gives an event that nothing else uses.
+            self.device.events.signal(driver, |event| unsafe { driver.record(&self.raw, event) })
+        })?;
+        Ok(Arc::new(EventFence::new(self.device.clone(), event)))
+    }
+
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        let ours = (&**fence as &dyn Any).downcast_ref::<EventFence<D>>();
+        let pending = ours.filter(|fence| !fence.was_seen_done());
+        let Some(event) = pending.and_then(|fence| fence.event_on(&self.device)) else {
+            return fence.wait();
+        };
+        self.device.call(|driver| {
+            // SAFETY: the stream is live and `fence` holds the event. Afterwards the driver or the
+            // receipt keeps it from being reused too soon.
+            let wait = |receipt| unsafe { driver.wait_on(&self.raw, event, receipt) };
+            if D::TRACKS_PENDING_WORK {
+                return wait(Handle::NULL);
+            }
+            let events = &self.device.events;
+            events.signal(driver, wait).map(|receipt| events.retire::<D>(receipt))
+        })
+    }
+}
+
+// SAFETY: `Driver::copy` and `Driver::zero` make these promises.
+unsafe impl<D: Driver> CopyQueue for Stream<D> {
+    unsafe fn upload(&self, copies: &[RawCopy]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.device.call(|driver| unsafe { driver.copy(&self.raw, Direction::Upload, copies) })
+    }
+
+    unsafe fn download(&self, copies: &[RawCopy]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.device.call(|driver| unsafe { driver.copy(&self.raw, Direction::Download, copies) })
+    }
+
+    unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.device.call(|driver| unsafe { driver.zero(&self.raw, address, len) })
+    }
+}
+
+impl<D: Driver> Drop for Stream<D> {
+    fn drop(&mut self) {
+        match &mut self.owner {
+            // The engine's destructor would call the driver.
+            Owner::Engine { keep_alive } if self.device.is_forked() => {
+                mem::forget(keep_alive.take());
+            }
+            Owner::Us if !self.device.is_forked() => {
+                if let Err(error) = self.destroy() {
+                    tracing::debug!(%error, "a stream was not destroyed");
+                }
+            }
+            _ => {}
+        }
+    }
+}
