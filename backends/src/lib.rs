@@ -24,6 +24,7 @@ mod cuda;
 #[cfg(feature = "hip")]
 mod hip;
 pub mod host;
+pub mod machine;
 #[cfg(any(feature = "cuda", feature = "hip", feature = "level-zero"))]
 mod native;
 mod open;

@@ -79,9 +79,10 @@ impl State {
 }
 
 impl Sim {
-    /// A discrete card with 8 GiB of VRAM that grants every pin by either route.
+    /// A discrete card that grants every pin by either route. Its 80 GiB of VRAM leave room for
+    /// any [machine](crate::machine) that is laid over it.
     pub fn new() -> Arc<Self> {
-        Self::with_vram(8 << 30)
+        Self::with_vram(80 << 30)
     }
 
     /// The same card with `bytes` of VRAM.

@@ -1,0 +1,206 @@
+//! A backend seen through a machine's limits.
+
+use std::{ffi::c_void, ptr::NonNull, sync::Arc};
+
+use hostpin_hal::{
+    Backend, ChunkPolicy, CopyQueue, DeviceInfo, Error, Fence, FreeVram, Held, HostPinAllocator,
+    RawCopy, Result, Timeline,
+};
+use parking_lot::Mutex;
+
+use super::{
+    Machine,
+    file::{Limits, Size, Vram},
+    ledger::{PinLedger, VramLedger},
+};
+
+pub(super) struct Limited {
+    inner: Arc<dyn Backend>,
+    info: DeviceInfo,
+    limits: Limits,
+    pins: Mutex<PinLedger>,
+    vram: Arc<Mutex<VramLedger>>,
+}
+
+/// The code is the one with which CUDA and HIP say "out of memory".
+fn refused(call: &'static str) -> Error {
+    Error::Refused { call, code: 2 }
+}
+
+impl Limited {
+    pub fn new(machine: &Machine, inner: Arc<dyn Backend>) -> Self {
+        let limits = machine.limits.clone();
+        let at_most = |own: u64, limit: Option<Size>| limit.map_or(own, |size| own.min(size.0));
+        let mut info = inner.info().clone();
+        info.name = format!("{} as {}", info.name, machine.name);
+        info.total_bytes = at_most(info.total_bytes, limits.vram.total);
+        info.max_allocation_bytes = [limits.vram.total, limits.vram.largest_allocation]
+            .into_iter()
+            .fold(info.max_allocation_bytes, at_most);
+        let pins = Mutex::new(PinLedger::new(&limits.pins));
+        let vram = Arc::new(Mutex::new(VramLedger::new(&limits.vram, info.total_bytes)));
+        Self { inner, info, limits, pins, vram }
+    }
+
+    /// The ledger is unlocked during `pin`, which on a real driver takes long.
+    fn pin(&self, len: usize, pin: impl FnOnce() -> Result<NonNull<u8>>) -> Result<NonNull<u8>> {
+        let place = self.pins.lock().take(len as u64).ok_or(refused("the machine's pin limit"))?;
+        let pinned = pin();
+        match pinned {
+            Ok(start) => _ = self.pins.lock().places.insert(start.addr().get(), place),
+            Err(_) => self.pins.lock().give_back(place),
+        }
+        pinned
+    }
+
+    /// Called before the release itself, after which another thread may get the same address.
+    fn unpin(&self, start: NonNull<u8>) {
+        let mut pins = self.pins.lock();
+        if let Some(place) = pins.places.remove(&start.addr().get()) {
+            pins.give_back(place);
+        }
+    }
+}
+
+// SAFETY: all memory comes from the inner backend, and goes back to it unchanged.
+unsafe impl HostPinAllocator for Limited {
+    fn policy(&self) -> ChunkPolicy {
+        let (mut policy, ours) = (self.inner.policy(), &self.limits.policy);
+        policy.max_chunk = ours.max_chunk.map_or(policy.max_chunk, |chunk| chunk.0);
+        policy.min_chunk = ours.min_chunk.map_or(policy.min_chunk, |chunk| chunk.0);
+        policy.reserve = ours.reserve.map_or(policy.reserve, Size::len);
+        policy.route = ours.route.map_or(policy.route, |route| route.0);
+        policy.remedy = ours.remedy.clone().map_or(policy.remedy, |line| line.0);
+        // A real driver's total guards against losing the device, so it is never raised.
+        policy.max_total = policy.max_total.into_iter().chain(ours.max_total.map(Size::len)).min();
+        policy
+    }
+
+    fn allocate(&self, len: usize) -> Result<NonNull<u8>> {
+        self.pin(len, || self.inner.allocate(len))
+    }
+
+    unsafe fn free(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        self.unpin(start);
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.free(start, len) }
+    }
+
+    unsafe fn register(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        if self.limits.pins.register == Some(false) {
+            return Err(Error::Unsupported("registering host memory"));
+        }
+        // SAFETY: the caller's promise.
+        self.pin(len, || unsafe { self.inner.register(start, len) }.map(|()| start)).map(drop)
+    }
+
+    unsafe fn unregister(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        self.unpin(start);
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.unregister(start, len) }
+    }
+
+    unsafe fn device_alias(&self, start: NonNull<u8>) -> Result<u64> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.device_alias(start) }
+    }
+
+    fn available_ram(&self) -> Result<u64> {
+        let Some(ram) = self.limits.ram else { return self.inner.available_ram() };
+        let left = ram.0.saturating_sub(self.pins.lock().bytes());
+        // Only the simulator's pins take no real RAM.
+        if self.info.backend == "sim" {
+            Ok(left)
+        } else {
+            Ok(left.min(self.inner.available_ram()?))
+        }
+    }
+}
+
+// SAFETY: all device memory and all queues are the inner backend's.
+unsafe impl Backend for Limited {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate_device(&self, len: usize) -> Result<u64> {
+        if self.limits.vram == Vram::default() {
+            return self.inner.allocate_device(len);
+        }
+        let mut vram = self.vram.lock();
+        if !vram.fits(len as u64) {
+            return Err(refused("the machine's VRAM limit"));
+        }
+        self.inner.allocate_device(len).inspect(|&address| vram.insert(address, len as u64))
+    }
+
+    unsafe fn free_device(&self, address: u64, len: usize) -> Result<()> {
+        self.vram.lock().remove(address);
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.free_device(address, len) }
+    }
+
+    fn free_vram(&self) -> Result<FreeVram> {
+        let real = self.inner.free_vram()?;
+        if self.limits.vram == Vram::default() {
+            return Ok(real);
+        }
+        let vram = self.vram.lock();
+        let runtime = real.runtime_free_bytes.min(vram.runtime_free());
+        Ok(FreeVram::new(runtime, Ok(real.usable_bytes().min(vram.card_free()))))
+    }
+
+    fn create_queue(&self) -> Result<Arc<dyn CopyQueue>> {
+        let inner = self.inner.create_queue()?;
+        if self.limits.vram.lazy {
+            return Ok(Arc::new(Committing { inner, vram: self.vram.clone() }));
+        }
+        Ok(inner)
+    }
+
+    unsafe fn adopt_stream(
+        &self,
+        stream: *mut c_void,
+        keep_alive: Option<Held>,
+    ) -> Result<Arc<dyn Timeline>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.adopt_stream(stream, keep_alive) }
+    }
+}
+
+/// A queue whose writes commit lazy allocations.
+struct Committing {
+    inner: Arc<dyn CopyQueue>,
+    vram: Arc<Mutex<VramLedger>>,
+}
+
+// SAFETY: the inner queue does all the work.
+unsafe impl Timeline for Committing {
+    fn record(&self) -> Result<Arc<dyn Fence>> {
+        self.inner.record()
+    }
+
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
+        self.inner.wait_for(fence)
+    }
+}
+
+// SAFETY: the inner queue does all the work.
+unsafe impl CopyQueue for Committing {
+    unsafe fn upload(&self, copies: &[RawCopy]) -> Result<()> {
+        copies.iter().for_each(|copy| self.vram.lock().commit(copy.device));
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.upload(copies) }
+    }
+
+    unsafe fn download(&self, copies: &[RawCopy]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.download(copies) }
+    }
+
+    unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {
+        self.vram.lock().commit(address);
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.zero(address, len) }
+    }
+}
