@@ -18,6 +18,7 @@
 
 mod backend;
 mod buffer;
+pub mod conformance;
 mod device;
 mod error;
 mod hold;

@@ -1,6 +1,8 @@
 //! Memory from the operating system.
 
 mod file;
+#[cfg(unix)]
+mod ram;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;

@@ -1,27 +1,14 @@
 //! Linux.
 
-use std::{
-    fs,
-    ptr::{self, NonNull},
-};
+use std::ptr::{self, NonNull};
 
+pub use super::ram::available_ram;
 use crate::{Error, Result};
 
 /// The size of a page in bytes.
 pub fn page_size() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
-/// Bytes of RAM that this process can still take without swapping or being killed.
-pub fn available_ram() -> Result<u64> {
-    let call = "/proc/meminfo";
-    let text = fs::read_to_string(call).map_err(|cause| Error::Os { call, cause })?;
-    text.lines()
-        .find_map(|line| line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB"))
-        .and_then(|kib| kib.parse::<u64>().ok())
-        .map(|kib| kib << 10)
-        .ok_or(Error::Unsupported("MemAvailable"))
 }
 
 pub(super) fn map(len: usize, huge_pages: bool) -> Result<NonNull<u8>> {
@@ -56,11 +43,17 @@ pub(super) unsafe fn unmap(start: NonNull<u8>, len: usize) {
 ///
 /// The range is mapped.
 pub(crate) unsafe fn lock(start: NonNull<u8>, len: usize) -> Result<()> {
-    // SAFETY: the caller's promise; locking changes no byte.
-    match unsafe { libc::mlock(start.as_ptr().cast(), len) } {
-        0 => Ok(()),
-        _ => Err(Error::last_os("mlock")),
+    if cfg!(miri) {
+        return Err(Error::Unsupported("locking under Miri"));
     }
+    // SAFETY: the caller's promise; locking changes no byte.
+    if unsafe { libc::mlock(start.as_ptr().cast(), len) } == 0 {
+        return Ok(());
+    }
+    let error = Error::last_os("mlock");
+    // SAFETY: as above. A lock that ran out of RAM halfway keeps the pages that it got.
+    unsafe { libc::munlock(start.as_ptr().cast(), len) };
+    Err(error)
 }
 
 /// # Safety

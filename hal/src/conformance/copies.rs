@@ -1,0 +1,96 @@
+//! Checks that the right bytes arrive.
+
+use std::sync::Arc;
+
+use super::rig::{Rig, Verdict, optional, pattern, same};
+use crate::{CopyOp, DeviceBuffer, HostBuffer, Transfer, os};
+
+/// Drivers take other paths for tiny copies and for large ones.
+const LENGTHS: [usize; 3] = [1, 4099, (2 << 20) + 3];
+
+fn round_trip(rig: &Rig, mut source: HostBuffer, target: HostBuffer) -> Verdict {
+    let bytes = pattern(source.len(), source.len());
+    source.copy_from_slice(&bytes);
+    same(&rig.download(rig.upload(&Arc::new(source))?.finish()?, target)?, &bytes)
+}
+
+pub(super) fn allocated(rig: &Rig) -> Verdict {
+    let zeros = |len| rig.pinned(&vec![0; len]);
+    LENGTHS.into_iter().try_for_each(|len| round_trip(rig, zeros(len)?, zeros(len)?))
+}
+
+pub(super) fn pageable(rig: &Rig) -> Verdict {
+    let zeros = |len| HostBuffer::map(len, false);
+    LENGTHS.into_iter().try_for_each(|len| round_trip(rig, zeros(len)?, zeros(len)?))
+}
+
+/// Adjacent on both sides, to catch a backend that merges copies across chunks.
+pub(super) fn registered(rig: &Rig) -> Verdict {
+    let len = 4 * os::page_size();
+    let bytes = pattern(1, 2 * len);
+    let mut pages = HostBuffer::map(4 * len, false)?;
+    pages[..2 * len].copy_from_slice(&bytes);
+    let mut register = |len| optional(pages.register_front(&rig.allocator, len));
+    let sources = [Arc::new(register(len)?), Arc::new(register(len)?)];
+    let mut device = DeviceBuffer::allocate(&rig.backend, 2 * len)?;
+    let mut slots = [device.split_front(len)?, device].map(Transfer::new);
+    let target = register(2 * len)?;
+    rig.queue.upload(sources.iter().zip(&mut slots).map(|(from, to)| CopyOp::new(from, to)))?;
+    same(&rig.download(join(slots)?, target)?, &bytes)
+}
+
+pub(super) fn exact_ranges(rig: &Rig) -> Verdict {
+    let (mut expected, patch) = (pattern(1, 1000), pattern(2, 500));
+    let mut slot = rig.upload(&Arc::new(rig.pinned(&expected)?))?;
+    rig.queue
+        .upload([CopyOp::new(&Arc::new(rig.pinned(&patch)?), &mut slot).at(101).first(333)])?;
+    expected[101..434].copy_from_slice(&patch[..333]);
+
+    let mut around = pattern(3, 2000);
+    let mut target = Transfer::new(rig.pinned(&around)?);
+    rig.queue.download([CopyOp::new(&Arc::new(slot.finish()?), &mut target).at(7).first(999)])?;
+    around[7..1006].copy_from_slice(&expected[..999]);
+    same(target.wait()?, &around)
+}
+
+pub(super) fn large_batch(rig: &Rig) -> Verdict {
+    let lengths = 1..=300;
+    let bytes = pattern(1, lengths.clone().sum());
+    let mut host = rig.pinned(&bytes)?;
+    let mut device = DeviceBuffer::allocate(&rig.backend, bytes.len())?;
+    let (mut sources, mut slots) = (Vec::new(), Vec::new());
+    for len in lengths {
+        sources.push(Arc::new(host.split_front(len)?));
+        slots.push(Transfer::new(device.split_front(len)?));
+    }
+    let copies = sources.iter().zip(&mut slots).map(|(from, to)| CopyOp::new(from, to));
+    rig.queue.upload(copies.rev())?;
+
+    let mut host = rig.pinned(&vec![0; bytes.len()])?;
+    let (mut filled, mut targets) = (Vec::new(), Vec::new());
+    for (slot, source) in slots.into_iter().zip(&sources) {
+        filled.push(Arc::new(slot.finish()?));
+        targets.push(Transfer::new(host.split_front(source.len())?));
+    }
+    rig.queue.download(filled.iter().zip(&mut targets).map(|(from, to)| CopyOp::new(from, to)))?;
+    targets.iter_mut().zip(&sources).try_for_each(|(target, source)| same(target.wait()?, source))
+}
+
+pub(super) fn zeroing(rig: &Rig) -> Verdict {
+    let mut expected = pattern(1, 10_000);
+    let mut device = rig.upload(&Arc::new(rig.pinned(&expected)?))?.finish()?;
+    let mut thirds = [device.split_front(3)?, device.split_front(9001)?, device].map(Transfer::new);
+    rig.queue.zero(&mut thirds[1])?;
+    expected[3..9004].fill(0);
+    rig.expect(join(thirds)?, &expected)
+}
+
+/// Waits for consecutive pieces of one allocation, and makes them one buffer again.
+fn join<const N: usize>(pieces: [Transfer<DeviceBuffer>; N]) -> Verdict<DeviceBuffer> {
+    let pieces = pieces.into_iter().map(Transfer::finish).collect::<Result<Vec<_>, _>>()?;
+    let whole = pieces.into_iter().reduce(|mut whole, next| {
+        assert!(whole.join(next).is_ok(), "the pieces were split in this order");
+        whole
+    });
+    Ok(whole.expect("there is a piece"))
+}
