@@ -50,6 +50,15 @@ pub enum Error {
     /// Pinning everything was required, and not possible.
     #[error("not all of the complement could be pinned: {0}")]
     NotPinned(String),
+    /// One fetch has more distinct misses than the ring has slots.
+    #[error("{misses} misses do not fit a ring of {slots} slots; fetch fewer or enlarge the ring")]
+    #[non_exhaustive]
+    RingTooSmall {
+        /// Distinct experts of the request that are not in the cache.
+        misses: usize,
+        /// Slots in the ring.
+        slots: usize,
+    },
     /// What is needed is in use. The same call can succeed once that is released.
     #[error("busy: {0}")]
     Busy(&'static str),

@@ -54,10 +54,20 @@ impl Hold {
 
     /// Makes later work on `timeline` wait for this hold, without blocking the host.
     pub fn order_before(&self, timeline: &Arc<dyn Timeline>) -> Result<()> {
-        if Arc::ptr_eq(&self.0.timeline, timeline) {
+        if self.is_on(timeline) {
             return Ok(());
         }
         self.0.fence()?.map_or(Ok(()), |fence| timeline.wait_for(&fence))
+    }
+
+    /// The timeline on which the hold was made.
+    pub fn timeline(&self) -> &Arc<dyn Timeline> {
+        &self.0.timeline
+    }
+
+    /// Whether the hold was made on `timeline`.
+    pub fn is_on(&self, timeline: &Arc<dyn Timeline>) -> bool {
+        Arc::ptr_eq(&self.0.timeline, timeline)
     }
 
     /// Whether some clone has seen the fence pass. Calls no driver.

@@ -50,10 +50,15 @@ impl DeviceBuffer {
         Ok(front)
     }
 
+    /// Whether `next` directly follows in the same allocation.
+    pub fn precedes(&self, next: &Self) -> bool {
+        self.address + self.len as u64 == next.address
+            && Arc::ptr_eq(&self.allocation, &next.allocation)
+    }
+
     /// Appends `next` if it directly follows in the same allocation, and gives it back otherwise.
     pub fn join(&mut self, next: Self) -> Result<(), Self> {
-        let follows = self.address + self.len as u64 == next.address;
-        if !(follows && Arc::ptr_eq(&self.allocation, &next.allocation)) {
+        if !self.precedes(&next) {
             return Err(next);
         }
         self.len += next.len;

@@ -1,0 +1,84 @@
+//! Experts in host RAM, pinned as far as the driver allows.
+
+mod blocks;
+mod outcome;
+mod pinner;
+mod placer;
+mod ram;
+mod readers;
+
+use std::{iter, ops::ControlFlow, sync::Arc, time::Instant};
+
+use hostpin_hal::{HostBuffer, HostPinAllocator};
+pub(crate) use pinner::Pinner;
+pub(crate) use placer::Placer;
+pub(crate) use ram::Ram;
+
+use crate::{
+    Config, ExpertId, ExpertSource, ExpertView, Progress, Report, Result, Tier, Tiers,
+    inventory::Inventory, progress::Tracker,
+};
+
+/// Experts in pinned chunks, for an engine that manages the device itself.
+///
+/// It takes the place of one big pinned allocation. Experts never move, none crosses a chunk, and
+/// the pinned ones are the hottest.
+pub struct Complement {
+    inventory: Inventory,
+    cells: Vec<Option<HostBuffer>>,
+    report: Report,
+}
+
+impl Complement {
+    /// Reads the experts of `source` into RAM. A failure releases everything.
+    pub fn load(
+        allocator: Arc<dyn HostPinAllocator>,
+        source: Arc<dyn ExpertSource>,
+        config: &Config,
+    ) -> Result<Self> {
+        Self::load_with_progress(allocator, source, config, |_| ControlFlow::Continue(()))
+    }
+
+    /// Like [`load`](Self::load), calling `progress` on this thread. If that breaks, the load ends
+    /// in [`Error::Cancelled`](crate::Error::Cancelled).
+    pub fn load_with_progress(
+        allocator: Arc<dyn HostPinAllocator>,
+        source: Arc<dyn ExpertSource>,
+        config: &Config,
+        mut progress: impl FnMut(Progress) -> ControlFlow<()>,
+    ) -> Result<Self> {
+        let started = Instant::now();
+        let inventory = Inventory::new(source, config)?;
+        let mut tracker = Tracker::new(inventory.total(), &mut progress);
+        let mut warnings = Vec::new();
+        let ram = Ram::read(allocator.clone(), config)?;
+        let pinner = Pinner::new(allocator, config, &mut warnings)?;
+        let budget = config.ram_budget.unwrap_or(ram.room);
+        let mut placer = Placer::new(&inventory, config, &ram, pinner, budget);
+
+        let order = inventory.ranking();
+        let mut cells: Vec<_> = iter::repeat_with(|| None).take(inventory.capacity()).collect();
+        for (&index, cell) in order.iter().zip(placer.place(order, order.len(), &mut tracker)?) {
+            cells[index] = Some(cell);
+        }
+        tracker.finish()?;
+
+        let tiers = order.iter().map(|&index| (index, Tier::of(cells[index].as_ref())));
+        let mut report =
+            placer.finish(&inventory, Tiers::count(&inventory, tiers), warnings, started);
+        report.ram.complement_bytes = cells.iter().flatten().map(|cell| cell.len() as u64).sum();
+        Ok(Self { inventory, cells, report })
+    }
+
+    /// Where an expert is.
+    pub fn get(&self, id: ExpertId) -> Result<ExpertView<'_>> {
+        let index = self.inventory.index_of(id)?;
+        let host = self.cells[index].as_ref();
+        Ok(ExpertView { inventory: &self.inventory, index, device: None, host })
+    }
+
+    /// What the load did.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+}

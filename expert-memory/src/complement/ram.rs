@@ -1,0 +1,40 @@
+//! How much RAM a load may take.
+//!
+//! Linux can grant pins until the process is killed, so this comes before any driver's answer.
+
+use std::sync::Arc;
+
+use hostpin_hal::HostPinAllocator;
+
+use crate::{Config, Result};
+
+const MAX_HEADROOM: u64 = 2 << 30;
+
+/// Available RAM, read once for sizing and then watched.
+pub(crate) struct Ram {
+    allocator: Arc<dyn HostPinAllocator>,
+    /// What may be taken without a setting: the available RAM less the headroom and the reserve.
+    pub room: u64,
+    /// The pin reserve, which is RAM too.
+    pub reserve: usize,
+    /// Loading stops when less than this is available.
+    pub floor: u64,
+}
+
+impl Ram {
+    pub fn read(allocator: Arc<dyn HostPinAllocator>, config: &Config) -> Result<Self> {
+        let available = allocator.available_ram()?;
+        let headroom = (available / 8).min(MAX_HEADROOM);
+        let reserve = match config.pin_reserve {
+            Some(bytes) => (bytes as u64).min(available - headroom),
+            None => (allocator.policy().reserve as u64).min(available / 8),
+        };
+        let room = available - headroom - reserve;
+        Ok(Self { allocator, room, reserve: reserve as usize, floor: headroom / 2 })
+    }
+
+    /// Whether taking `bytes` more would leave too little.
+    pub fn is_low(&self, bytes: usize) -> Result<bool> {
+        Ok(self.allocator.available_ram()? < self.floor + bytes as u64)
+    }
+}

@@ -1,0 +1,172 @@
+//! The threads that fill host memory from the source, ahead of or behind the ladder.
+//!
+//! Memory is split into spans that travel to a reader and back, and are joined again in order. So
+//! no byte ever has two owners, and the caller can pin the front while the rest is being filled.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+    panic::{self, AssertUnwindSafe},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+        mpsc::{self, Receiver, Sender},
+    },
+    thread::{self, Scope},
+};
+
+use hostpin_hal::{self as hal, HostBuffer, HostMemory};
+use parking_lot::Mutex;
+
+use super::{blocks::Blocks, ram::Ram};
+use crate::{
+    Error, Result,
+    inventory::{Inventory, Reading},
+    ladder::Ladder,
+    progress::Tracker,
+};
+
+/// Large enough that handing a span over costs nothing, small enough to keep all readers busy.
+const MAX_SPAN: usize = 16 << 20;
+/// Available RAM is read about once for this many bytes filled.
+const MAX_WATCH_INTERVAL: u64 = 256 << 20;
+
+/// What is to be read, shared by all readers.
+pub(super) struct Work<'a> {
+    inventory: &'a Inventory,
+    order: &'a [usize],
+    blocks: &'a Blocks,
+    ram: &'a Ram,
+    /// The first block that will not be filled. It only falls.
+    limit: AtomicUsize,
+}
+
+struct Span {
+    blocks: Range<usize>,
+    memory: HostBuffer,
+}
+
+/// A filled span, or none if it lies past the limit.
+type Outcome = thread::Result<Result<Option<Span>>>;
+
+pub(super) struct Readers<'a> {
+    work: &'a Work<'a>,
+    span_bytes: usize,
+    to_fill: Sender<Span>,
+    outcomes: Receiver<Outcome>,
+    out_of_turn: BTreeMap<usize, Span>,
+    filled_blocks: usize,
+    /// Memory that is filled, in order, each piece as long as its allocation allows.
+    pub filled: VecDeque<HostBuffer>,
+}
+
+impl<'a> Work<'a> {
+    pub fn new(
+        inventory: &'a Inventory,
+        order: &'a [usize],
+        blocks: &'a Blocks,
+        ram: &'a Ram,
+    ) -> Self {
+        Self { inventory, order, blocks, ram, limit: AtomicUsize::new(blocks.lens().len()) }
+    }
+
+    fn fill(&self, mut span: Span) -> Result<Option<Span>> {
+        let experts = self.blocks.experts(span.blocks.clone());
+        let start = self.blocks.place(experts.start).start;
+        let interval = self.ram.floor.clamp(1, MAX_WATCH_INTERVAL) as usize;
+        let takes_ram = span.memory.memory() == HostMemory::Pageable;
+        let watch_is_due = start / interval != (start + span.memory.len()) / interval;
+        if takes_ram && watch_is_due && self.ram.is_low(0)? {
+            self.limit.fetch_min(span.blocks.start, Relaxed);
+        }
+        for position in experts {
+            if span.blocks.start >= self.limit.load(Relaxed) {
+                return Ok(None);
+            }
+            let place = self.blocks.place(position);
+            let cell = &mut span.memory[place.start - start..place.end - start];
+            self.inventory.read(self.order[position], 0, cell, Reading::Once)?;
+        }
+        Ok(Some(span))
+    }
+}
+
+impl<'a> Readers<'a> {
+    pub fn start(scope: &'a Scope<'a, '_>, work: &'a Work<'a>, threads: usize) -> Result<Self> {
+        let lens = work.blocks.lens();
+        let (to_fill, spans) = mpsc::channel();
+        let (report, outcomes) = mpsc::channel();
+        let spans = Arc::new(Mutex::new(spans));
+        for _ in 0..threads.min(lens.len()) {
+            let (spans, report) = (spans.clone(), report.clone());
+            let next = move || spans.lock().recv();
+            let read = move || {
+                while let Ok(span) = next() {
+                    let outcome = panic::catch_unwind(AssertUnwindSafe(|| work.fill(span)));
+                    if report.send(outcome).is_err() {
+                        break;
+                    }
+                }
+            };
+            let spawned =
+                thread::Builder::new().name("hostpin-read".into()).spawn_scoped(scope, read);
+            spawned.map_err(|cause| hal::Error::Os { call: "starting a reader thread", cause })?;
+        }
+        Ok(Self {
+            work,
+            span_bytes: MAX_SPAN.min(lens.iter().sum::<usize>() / (4 * threads)),
+            to_fill,
+            outcomes,
+            out_of_turn: BTreeMap::new(),
+            filled_blocks: 0,
+            filled: VecDeque::new(),
+        })
+    }
+
+    /// The first block that will not be filled.
+    pub fn limit(&self) -> usize {
+        self.work.limit.load(Relaxed)
+    }
+
+    pub fn stop_at(&self, block: usize) {
+        self.work.limit.fetch_min(block, Relaxed);
+    }
+
+    /// Starts filling `memory` with `blocks`, which follow those of the call before.
+    pub fn fill(&self, mut memory: HostBuffer, blocks: Range<usize>) -> Result<()> {
+        let mut spans = Ladder::new(self.span_bytes, 0);
+        while let Some(run) = spans.next(&self.work.blocks.lens()[blocks.clone()]) {
+            spans.grant(&run);
+            let blocks = blocks.start + run.units.start..blocks.start + run.units.end;
+            let span = Span { blocks, memory: memory.split_front(run.bytes)? };
+            self.to_fill.send(span).map_err(|_| Error::Cancelled)?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the blocks before `end` are filled. False if the limit fell short of that.
+    pub fn wait_for(&mut self, end: usize, tracker: &mut Tracker) -> Result<bool> {
+        while self.filled_blocks < end.min(self.limit()) {
+            let outcome = self.outcomes.recv().map_err(|_| Error::Cancelled)?;
+            if let Some(span) = outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))? {
+                tracker.add(span.memory.len())?;
+                self.out_of_turn.insert(span.blocks.start, span);
+            }
+            while let Some(span) = self.out_of_turn.remove(&self.filled_blocks) {
+                self.filled_blocks = span.blocks.end;
+                let apart = match self.filled.back_mut() {
+                    Some(last) => last.join(span.memory).err(),
+                    None => Some(span.memory),
+                };
+                self.filled.extend(apart);
+            }
+        }
+        Ok(self.filled_blocks >= end)
+    }
+}
+
+impl Drop for Readers<'_> {
+    fn drop(&mut self) {
+        self.stop_at(0);
+    }
+}

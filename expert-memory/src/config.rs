@@ -1,0 +1,126 @@
+//! Settings for a load.
+
+use std::{num::NonZeroUsize, thread};
+
+use hostpin_hal::{ChunkPolicy, Route};
+
+use crate::{Error, ExpertId, Profile, Result};
+
+const MAX_THREADS: usize = 1024;
+const MAX_TAIL_PADDING: usize = 1 << 20;
+const MAX_SWAPS_PER_ROUND: usize = 4096;
+
+/// How to place experts. Start from [`Config::default`]; sizes are in bytes.
+///
+/// A [`Complement`](crate::Complement) ignores the fields from `vram_budget` on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The experts to hold, where one GPU or rank serves part of a model. All by default.
+    pub experts: Option<Vec<ExpertId>>,
+    /// Which experts are hot.
+    pub profile: Profile,
+    /// The most RAM for the complement; the rest stays in the file. By default what is available,
+    /// less a headroom. On an integrated GPU it covers the cache too.
+    pub ram_budget: Option<u64>,
+    /// Pinnable memory to leave for the engine, in place of the backend's figure.
+    pub pin_reserve: Option<usize>,
+    /// The largest chunk, in place of the backend's figure.
+    pub max_chunk: Option<usize>,
+    /// The way to pin, in place of the backend's choice.
+    pub route: Option<Route>,
+    /// Fail unless all of the complement is pinned.
+    pub require_pinned: bool,
+    /// Ask the operating system to keep what is not pinned out of swap. On by default.
+    pub lock: bool,
+    /// Advise huge pages. On by default; turn it off on a host that stalls to compact memory.
+    pub huge_pages: bool,
+    /// Threads that read and stage. By default one for each core, up to 32.
+    pub threads: Option<NonZeroUsize>,
+    /// Zero bytes after each part, for kernels that read past the end. None by default.
+    pub tail_padding: usize,
+    /// VRAM for cache slots, the ring aside. By default all that is free beyond the reserve.
+    pub vram_budget: Option<u64>,
+    /// VRAM to leave for the engine: 700 MiB by default.
+    pub vram_reserve: u64,
+    /// Device slots for misses, which bounds the misses held at one time. By default about
+    /// 128 MiB of them, and at most two layers' worth.
+    pub ring_slots: Option<NonZeroUsize>,
+    /// How much of the cache is also kept in RAM, so that lending it sends no expert to the file
+    /// and the refill runs at link speed. None by default.
+    pub lendable_bytes: u64,
+    /// How the cache adapts.
+    pub swaps: SwapPolicy,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            experts: None,
+            profile: Profile::default(),
+            ram_budget: None,
+            pin_reserve: None,
+            max_chunk: None,
+            route: None,
+            require_pinned: false,
+            lock: true,
+            huge_pages: true,
+            threads: None,
+            tail_padding: 0,
+            vram_budget: None,
+            vram_reserve: 700 << 20,
+            ring_slots: None,
+            lendable_bytes: 0,
+            swaps: SwapPolicy::default(),
+        }
+    }
+}
+
+/// When an expert in RAM takes the slot of one in the cache.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SwapPolicy {
+    /// Tokens after which a use counts half: 32 by default.
+    pub half_life: f32,
+    /// Uses by which the newcomer must lead: 1.5 by default.
+    pub margin: f32,
+    /// The most swaps begun after one token: 8 by default. Zero fixes the cache.
+    pub per_round: usize,
+}
+
+impl Default for SwapPolicy {
+    fn default() -> Self {
+        Self { half_life: 32.0, margin: 1.5, per_round: 8 }
+    }
+}
+
+impl Config {
+    pub(crate) fn validate(&self) -> Result<()> {
+        let SwapPolicy { half_life, margin, per_round } = self.swaps;
+        let rules = [
+            (self.max_chunk != Some(0), "the largest chunk must be more than 0 bytes"),
+            (self.threads() <= MAX_THREADS, "at most 1024 threads can be used"),
+            (self.tail_padding <= MAX_TAIL_PADDING, "tail padding is at most 1 MiB"),
+            (half_life > 0.0 && half_life.is_finite(), "the half-life must be a positive number"),
+            (margin >= 0.0 && margin.is_finite(), "the margin must be zero or a positive number"),
+            (per_round <= MAX_SWAPS_PER_ROUND, "at most 4096 swaps fit in a round"),
+        ];
+        match rules.iter().find(|(holds, _)| !holds) {
+            Some((_, rule)) => Err(Error::Invalid((*rule).into())),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        let cores = || thread::available_parallelism().map_or(1, |cores| cores.get().min(32));
+        self.threads.map_or_else(cores, NonZeroUsize::get)
+    }
+
+    /// The backend's policy with these settings laid over it.
+    pub(crate) fn policy(&self, mut policy: ChunkPolicy) -> ChunkPolicy {
+        policy.route = self.route.unwrap_or(policy.route);
+        policy.max_chunk = self.max_chunk.unwrap_or(policy.max_chunk).max(1);
+        policy.min_chunk = policy.min_chunk.clamp(1, policy.max_chunk);
+        policy
+    }
+}

@@ -1,0 +1,107 @@
+//! The one algorithm for taking memory from something that may refuse.
+//!
+//! Ask for the longest run of units that fits a cap; on a refusal halve the cap; stop when a small
+//! run is refused. It encodes no theory of why a driver refuses, and it serves pinned chunks,
+//! locked ranges and VRAM segments alike.
+
+use std::ops::Range;
+
+/// Consecutive units, asked for in one piece.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Run {
+    pub units: Range<usize>,
+    pub bytes: usize,
+}
+
+pub(crate) struct Ladder {
+    cap: usize,
+    min: usize,
+    granted: usize,
+}
+
+impl Ladder {
+    pub fn new(max: usize, min: usize) -> Self {
+        Self { cap: max, min: min.min(max), granted: 0 }
+    }
+
+    /// The units granted so far, which are always a prefix.
+    pub fn granted(&self) -> usize {
+        self.granted
+    }
+
+    /// What to ask for next, given every unit's size: one unit at least, unless none is left.
+    pub fn next(&self, sizes: &[usize]) -> Option<Run> {
+        let rest = sizes.get(self.granted..).filter(|rest| !rest.is_empty())?;
+        let count = fitting(rest, self.cap as u64).max(1);
+        Some(Run { units: self.granted..self.granted + count, bytes: rest[..count].iter().sum() })
+    }
+
+    pub fn grant(&mut self, run: &Run) {
+        self.granted = run.units.end;
+    }
+
+    /// Steps down after a refusal. False when there is no smaller request worth making.
+    #[must_use]
+    pub fn step_down(&mut self, refused: &Run) -> bool {
+        if refused.units.len() == 1 || refused.bytes <= self.min {
+            return false;
+        }
+        while self.cap >= refused.bytes {
+            self.cap /= 2;
+        }
+        true
+    }
+}
+
+/// The length of the longest prefix of `sizes` that fits in `budget`.
+pub(crate) fn fitting(sizes: &[usize], budget: u64) -> usize {
+    let mut sum = 0;
+    let fits = |&&size: &&usize| {
+        sum += size as u64;
+        sum <= budget
+    };
+    sizes.iter().take_while(fits).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The bytes of each request, negative where it was refused.
+    fn climb(sizes: &[usize], max: usize, min: usize, mut room: usize) -> Vec<isize> {
+        let (mut ladder, mut requests) = (Ladder::new(max, min), Vec::new());
+        while let Some(run) = ladder.next(sizes) {
+            if run.bytes <= room {
+                room -= run.bytes;
+                requests.push(run.bytes as isize);
+                ladder.grant(&run);
+            } else {
+                requests.push(-(run.bytes as isize));
+                if !ladder.step_down(&run) {
+                    break;
+                }
+            }
+        }
+        requests
+    }
+
+    #[test]
+    fn chunks_have_exact_lengths() {
+        assert_eq!(climb(&[30; 7], 100, 10, 1000), [90, 90, 30]);
+    }
+
+    #[test]
+    fn the_cap_halves_until_a_small_run_is_refused() {
+        assert_eq!(climb(&[1; 200], 64, 8, 107), [64, -64, 32, -32, -16, 8, -8]);
+    }
+
+    #[test]
+    fn a_short_last_run_skips_the_caps_that_would_repeat_it() {
+        assert_eq!(climb(&[1; 10], 1024, 2, 9), [-10, 8, -2]);
+    }
+
+    #[test]
+    fn a_unit_larger_than_the_cap_is_asked_for_alone() {
+        assert_eq!(climb(&[500, 5, 500, 5], 100, 10, 600), [500, 5, -500]);
+    }
+}

@@ -1,0 +1,297 @@
+//! Building a store.
+//!
+//! The order matters. Queues, events, the staging ring and the spares come before the ladder,
+//! which leaves nothing for them. Free VRAM is measured last, because pinning takes VRAM too, for
+//! page tables. Only then is the cache filled.
+
+use std::{
+    iter,
+    ops::ControlFlow,
+    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    time::Instant,
+};
+
+use hostpin_hal::{Backend, DeviceKind, FreeVram, Transfer};
+use parking_lot::Mutex;
+
+use super::{
+    Shared, Stats,
+    budget::Budget,
+    choice::{Heat, Standing},
+    link::Link,
+    mover::Mover,
+    ring::{self, Ring},
+    segments::{self, Segment},
+    sizing::Sizer,
+    spares::Spares,
+    stager::{Delivery, Stager},
+    table::{CacheSlot, Entry, Table},
+};
+use crate::{
+    Config, Error, ExpertSource, Progress, Result, Tiers, VramReport, Warning, WarningKind,
+    complement::{Pinner, Placer, Ram},
+    inventory::{Inventory, Reading},
+    ladder::Ladder,
+    progress::Tracker,
+    warning::human,
+};
+
+/// The cache is filled this much at a time, with progress between.
+const FILL_BATCH: usize = 256 << 20;
+
+pub(super) fn load(
+    backend: &Arc<dyn Backend>,
+    source: Arc<dyn ExpertSource>,
+    config: &Config,
+    progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+) -> Result<Shared> {
+    let started = Instant::now();
+    let inventory = Inventory::new(source, config)?;
+    let (ranking, kind) = (inventory.ranking(), backend.info().kind);
+    let mut tracker = Tracker::new(inventory.total(), progress);
+    let mut warnings = Vec::new();
+
+    let retirement = Arc::default();
+    let (fetch_link, swap_link) =
+        (Link::new(backend, &retirement)?, Link::new(backend, &retirement)?);
+    let mut pinner = Pinner::new(backend.clone(), config, &mut warnings)?;
+    let stager = Stager::new(&mut pinner, inventory.largest(), config.threads(), &mut warnings)?;
+    let (ram, free) = (Ram::read(backend.clone(), config)?, backend.free_vram()?);
+    let ring = make_ring(backend, &fetch_link, &inventory, config, &mut warnings)?;
+    let ring_bytes = (ring.len() * inventory.largest()) as u64;
+    let budget = Budget {
+        kind,
+        config,
+        free_vram: free.usable_bytes().saturating_sub(ring_bytes),
+        free_ram: ram.room.saturating_sub(if kind == DeviceKind::Discrete {
+            0
+        } else {
+            ring_bytes
+        }),
+    };
+
+    let sizes = inventory.sizes(ranking);
+    let mut sizer = Sizer::new(backend, &swap_link.queue, &sizes, config.lendable_bytes);
+    sizer.resize(budget.cache(&sizes))?;
+    sizer.keep_free(budget.measured_reserve())?;
+    let classes = Classes::new(&inventory);
+    let wanted = classes.spares_wanted(ranking, sizer.slots(), config.swaps.per_round);
+    let spares = Spares::new(&mut pinner, &classes.sizes, &wanted, &mut warnings)?;
+
+    let mut entries: Vec<Entry> =
+        iter::repeat_with(Entry::default).take(inventory.capacity()).collect();
+    let mut placer =
+        Placer::new(&inventory, config, &ram, pinner, budget.complement(sizer.bytes()));
+    let mut place = |complement: &[usize], duplicates: &[usize]| {
+        let is_missing = |&index: &usize| entries[index].cell.is_none();
+        let mut order: Vec<usize> = complement.iter().copied().filter(is_missing).collect();
+        let required = order.len();
+        order.extend(duplicates.iter().filter(|_| budget.allows_duplicates()));
+        for (&index, cell) in order.iter().zip(placer.place(&order, required, &mut tracker)?) {
+            entries[index].cell = Some(Arc::new(cell));
+        }
+        Ok::<_, Error>(())
+    };
+    let planned = sizer.slots();
+    place(&ranking[planned..], &ranking[sizer.lendable()..planned])?;
+    let free_after_bytes = sizer.keep_free(budget.measured_reserve())?;
+    place(&ranking[sizer.slots()..planned], &[])?;
+
+    let vram = VramReport {
+        runtime_free_bytes: free.runtime_free_bytes,
+        card_free_bytes: free.card_free_bytes,
+        free_after_bytes,
+        reserve_bytes: config.vram_reserve,
+        cache_bytes: sizer.bytes(),
+        segments: sizer.segments.len(),
+        shrunk_bytes: sizer.shrunk_bytes,
+        ring_bytes,
+        ring_slots: ring.len(),
+    };
+    review(&vram, &free, &budget, inventory.total(), &mut warnings);
+    let occupants = ranking[..sizer.slots()].to_vec();
+    fill_cache(&stager, &swap_link, &inventory, sizer.segments, &mut entries, &mut tracker)?;
+    tracker.finish()?;
+
+    let tiers =
+        Tiers::count(&inventory, ranking.iter().map(|&index| (index, entries[index].tier())));
+    let mut report = placer.finish(&inventory, tiers, warnings, started);
+    let in_ram = |experts: &[usize]| {
+        experts
+            .iter()
+            .filter_map(|&index| entries[index].cell.as_ref())
+            .map(|cell| cell.len() as u64)
+            .sum()
+    };
+    report.vram = Some(vram);
+    report.ram.duplicate_bytes = in_ram(&occupants);
+    report.ram.complement_bytes = in_ram(&ranking[occupants.len()..]);
+    report.ram.spare_bytes = spares.bytes as u64;
+    report.ram.staging_bytes = stager.bytes as u64;
+
+    let heat = initial_heat(&inventory, config, &classes, occupants.len())?;
+    Ok(Shared {
+        retirement,
+        table: Mutex::new(Table { entries, occupants, heat, stats: Stats::default() }),
+        inventory,
+        ring: Mutex::new(ring),
+        mover: Mutex::new(Mover::new(spares)),
+        stager,
+        fetch_link,
+        swap_link,
+        swaps: config.swaps,
+        profile: config.profile.clone(),
+        report,
+        lost: OnceLock::new(),
+    })
+}
+
+fn make_ring(
+    backend: &Arc<dyn Backend>,
+    link: &Link,
+    inventory: &Inventory,
+    config: &Config,
+    warnings: &mut Vec<Warning>,
+) -> Result<Ring> {
+    let wanted = config.ring_slots.map_or_else(|| ring::default_slots(inventory), Into::into);
+    let sizes = vec![inventory.largest(); wanted.min(inventory.ranking().len())];
+    let segments = segments::allocate(backend, &link.queue, &sizes, u64::MAX)?;
+    let ring = Ring::new(segments.into_iter().flat_map(|segment| segment.slots))?;
+    if ring.len() == 0 {
+        let expert = human(inventory.largest());
+        return Err(Error::Invalid(format!(
+            "the device has no room for even one expert of {expert}"
+        )));
+    }
+    if ring.len() < sizes.len() {
+        let message = format!("The ring for misses has {} of {} slots.", ring.len(), sizes.len());
+        warnings.push(Warning::raise(WarningKind::VramShort, message, FREE_VRAM));
+    }
+    Ok(ring)
+}
+
+const FREE_VRAM: &str = "Close other programs on this card, or lower the VRAM reserve.";
+
+/// Logs how the cache was sized, and warns where it fell short.
+fn review(
+    vram: &VramReport,
+    free: &FreeVram,
+    budget: &Budget,
+    model: u64,
+    warnings: &mut Vec<Warning>,
+) {
+    let VramReport { cache_bytes, free_after_bytes, reserve_bytes, .. } = *vram;
+    tracing::info!(
+        "free VRAM: {} MiB by the runtime, {} on the whole card; the cache takes {} MiB and leaves {} MiB",
+        free.runtime_free_bytes >> 20,
+        free.card_free_bytes.map_or("unknown".into(), |bytes| format!("{} MiB", bytes >> 20)),
+        cache_bytes >> 20,
+        free_after_bytes >> 20,
+    );
+    let asked = budget.config.vram_budget;
+    if asked == Some(0) {
+        return;
+    }
+    let mut warn =
+        |kind, message, remedy: &str| warnings.push(Warning::raise(kind, message, remedy));
+    let (cache, left) = (human(cache_bytes), human(free_after_bytes));
+    if free_after_bytes < budget.measured_reserve() {
+        let reserve = human(reserve_bytes);
+        let message =
+            format!("With a cache of {cache}, {left} of VRAM is free; the reserve is {reserve}.");
+        warn(WarningKind::VramShort, message, FREE_VRAM);
+    } else if let Some(asked) = asked
+        && cache_bytes + vram.ring_bytes / vram.ring_slots as u64 <= asked.min(model)
+    {
+        let message = format!("The cache has {cache} of the {} asked for.", human(asked));
+        warn(WarningKind::VramShort, message, FREE_VRAM);
+    }
+    if let Some(reason) = free.card_missing.as_ref().filter(|_| budget.kind == DeviceKind::Discrete)
+    {
+        let message = format!(
+            "The cache is sized by the runtime's figure, which may ignore other programs: {reason}."
+        );
+        warn(WarningKind::CardFigureMissing, message, "If the card is shared, set a VRAM budget.");
+    }
+}
+
+/// Sends the hottest experts from the source to their slots, and publishes them.
+fn fill_cache(
+    stager: &Stager,
+    link: &Link,
+    inventory: &Inventory,
+    segments: Vec<Segment>,
+    entries: &mut [Entry],
+    tracker: &mut Tracker,
+) -> Result<()> {
+    let mut slots: Vec<_> =
+        segments.into_iter().flat_map(|it| it.slots).map(Transfer::new).collect();
+    let experts = &inventory.ranking()[..slots.len()];
+    let (sizes, mut batches) = (inventory.sizes(experts), Ladder::new(FILL_BATCH, 0));
+    while let Some(run) = batches.next(&sizes) {
+        let batch = experts[run.units.clone()].iter().zip(&mut slots[run.units.clone()]);
+        let deliveries = batch.map(|(&expert, slot)| Delivery {
+            expert,
+            cell: entries[expert].cell.as_ref(),
+            slot,
+        });
+        stager.deliver(link, inventory, Reading::Once, deliveries)?;
+        batches.grant(&run);
+        tracker.add(run.bytes)?;
+    }
+    for (number, slot) in slots.into_iter().enumerate() {
+        entries[experts[number]].slot =
+            Some(CacheSlot { number, memory: Arc::new(slot.finish()?) });
+    }
+    // The statistics are of serving, not of loading.
+    link.uploaded.store(0, Relaxed);
+    link.staged.store(0, Relaxed);
+    Ok(())
+}
+
+/// Starts the counts from the profile, so that the first tokens do not undo its ranking. Its
+/// hottest expert stands where one that is used on every fourth token would.
+fn initial_heat(
+    inventory: &Inventory,
+    config: &Config,
+    classes: &Classes,
+    cached: usize,
+) -> Result<Heat> {
+    let most = config.profile.counts().map(|(_, count)| count).fold(f64::MIN_POSITIVE, f64::max);
+    let scale = f64::from(config.swaps.half_life) / std::f64::consts::LN_2 / 4.0;
+    let mut counts = vec![0.0; inventory.capacity()];
+    for (id, count) in config.profile.counts() {
+        counts[inventory.source().catalog().index_of(id)?] = (count / most * scale) as f32;
+    }
+    let mut heat = Heat::new(counts, &classes.of);
+    for (rank, &expert) in inventory.ranking().iter().enumerate() {
+        heat.set(expert, if rank < cached { Standing::Cached } else { Standing::Outside });
+    }
+    Ok(heat)
+}
+
+/// Experts of one size, which can take each other's slots and cells.
+struct Classes {
+    sizes: Vec<usize>,
+    /// By expert.
+    of: Vec<usize>,
+}
+
+impl Classes {
+    fn new(inventory: &Inventory) -> Self {
+        let mut sizes = inventory.sizes(inventory.ranking());
+        sizes.sort_unstable();
+        sizes.dedup();
+        let class = |index| sizes.partition_point(|&size| size < inventory.size(index));
+        Self { of: (0..inventory.capacity()).map(class).collect(), sizes }
+    }
+
+    /// For each class, the most swaps that can be under way.
+    fn spares_wanted(&self, ranking: &[usize], cached: usize, per_round: usize) -> Vec<usize> {
+        let mut members = vec![[0, 0]; self.sizes.len()];
+        for (rank, &expert) in ranking.iter().enumerate() {
+            members[self.of[expert]][usize::from(rank < cached)] += 1;
+        }
+        members.into_iter().map(|[outside, inside]| per_round.min(outside).min(inside)).collect()
+    }
+}

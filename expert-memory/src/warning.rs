@@ -1,0 +1,66 @@
+//! Downgrades, each with its likely cause and remedy.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+use serde::{Serialize, Serializer};
+
+/// What was downgraded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WarningKind {
+    /// The driver stopped granting pins before the complement was done.
+    PinRefused,
+    /// The operating system would not lock what is not pinned.
+    LockRefused,
+    /// Experts stay in the file, because of the RAM budget or because RAM ran low.
+    OnFile,
+    /// Registering is unsupported, so the slower route is used.
+    RouteChanged,
+    /// Not even a staging ring could be pinned.
+    StagingPageable,
+    /// No spare cells could be pinned for some experts, so those do not swap.
+    NoSpares,
+    /// The cache or the ring is smaller than asked, or less VRAM is free than the reserve.
+    VramShort,
+    /// Only the runtime's figure for free VRAM is known.
+    CardFigureMissing,
+}
+
+/// A downgrade. It is serialised as one string, the message and then the remedy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Warning {
+    /// What was downgraded.
+    pub kind: WarningKind,
+    /// What happened.
+    pub message: String,
+    /// What to do about it.
+    pub remedy: String,
+}
+
+impl Warning {
+    /// Makes the warning and logs it, so that no downgrade is silent.
+    pub(crate) fn raise(kind: WarningKind, message: String, remedy: impl Into<String>) -> Self {
+        let warning = Self { kind, message, remedy: remedy.into() };
+        tracing::warn!("{warning}");
+        warning
+    }
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.message, self.remedy)
+    }
+}
+
+impl Serialize for Warning {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+/// A size as people read it.
+pub(crate) fn human(bytes: impl TryInto<u64>) -> impl fmt::Display {
+    ByteSize(bytes.try_into().unwrap_or(u64::MAX)).display().iec()
+}
