@@ -87,16 +87,17 @@ fn fused_counts(tensors: &[Routed]) -> io::Result<BTreeMap<u32, u64>> {
         Owner::One(_) => None,
     });
     let mut counts = BTreeMap::new();
-    for (layer, tensor) in fused.clone().filter(|(_, tensor)| !is_single(tensor)) {
+    let (singles, fused): (Vec<_>, Vec<_>) = fused.partition(|(_, tensor)| is_single(tensor));
+    for &(layer, tensor) in fused.iter().chain(&singles) {
         if let [count, _, _, ..] = *tensor.shape.as_slice() {
             let others = *counts.entry(layer).or_insert(count);
-            if count != others {
+            if count != others && !is_single(tensor) {
                 refuse!("{} holds {count} experts, but its layer has {others}", tensor.name);
             }
         }
     }
     // Matrices that were flattened, as some quantisers do, no longer show where an expert ends.
-    for (layer, Routed { name, shape, .. }) in fused.filter(|(_, tensor)| !is_single(tensor)) {
+    for (layer, Routed { name, shape, .. }) in fused {
         if shape.len() == 2 && counts.get(&layer) != shape.first() {
             refuse!("{name} has the shape {shape:?}, which is not one slice for each expert");
         }

@@ -111,7 +111,9 @@ impl<'a> Split<'a> {
     pub fn open_all(&self, path: &Path) -> Result<Vec<Shard>> {
         let Self { stem, digits, tail, count } = *self;
         let path = |number| path.with_file_name(format!("{stem}-{number:0digits$}-of-{tail}"));
-        (1..=count).map(|number| Shard::open_one_of(count, &path(number))).collect()
+        // gpt-oss numbers its shards from zero.
+        let numbers = usize::from(!path(0).exists())..count + 1;
+        numbers.clone().map(|number| Shard::open_one_of(numbers.len(), &path(number))).collect()
     }
 }
 

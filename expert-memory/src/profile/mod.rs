@@ -56,11 +56,11 @@ impl Profile {
     }
 
     fn read(path: &Path, catalog: &Catalog) -> io::Result<Self> {
-        let (form, bytes) = input::open(path)?;
+        let (form, mut bytes) = input::open(path)?;
         let counts = match form {
-            Form::Table => table::read(bytes, catalog)?,
-            Form::Gguf => imatrix::read(bytes, catalog)?,
-            Form::StrataProfile => strata::read(bytes, catalog)?,
+            Form::Table => table::read(&mut bytes, catalog)?,
+            Form::Gguf => imatrix::read(&mut bytes, catalog)?,
+            Form::StrataProfile => strata::read(&mut bytes, catalog)?,
             Form::JsonLines | Form::StrataDump => {
                 return Ok(Trace::read(form, bytes, catalog)?.profile());
             }
@@ -69,6 +69,8 @@ impl Profile {
                  expert; run llama-imatrix again with GGUF output"
             ),
         };
+        // gzip keeps its checksum at the end.
+        io::copy(&mut bytes, &mut io::sink())?;
         Self::from_counts(counts).map_err(|error| fault!("{error}"))
     }
 

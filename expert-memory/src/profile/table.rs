@@ -80,7 +80,7 @@ fn find_header(text: &str) -> io::Result<(u8, Row, [usize; 3])> {
     for separator in *b",;\t| " {
         let found = |row: Row| Some((positions(&row.1)?, row));
         if let Some((columns, row)) = rows(text, separator).take(MAX_TITLE_ROWS).find_map(found) {
-            let named = |cell: &&str| COLUMNS.iter().any(|name| cell.eq_ignore_ascii_case(name));
+            let named = |cell: &&str| COLUMNS.iter().any(|name| is_named(cell, name));
             if row.1.iter().filter(named).count() > COLUMNS.len() {
                 refuse!("line {}: the header names a column twice", row.0);
             }
@@ -91,8 +91,18 @@ fn find_header(text: &str) -> io::Result<(u8, Row, [usize; 3])> {
 }
 
 fn positions(row: &StringRecord) -> Option<[usize; 3]> {
-    let position = |name| row.iter().position(|cell| cell.eq_ignore_ascii_case(name));
+    let position = |name| row.iter().position(|cell| is_named(cell, name));
     Some([position(COLUMNS[0])?, position(COLUMNS[1])?, position(COLUMNS[2])?])
+}
+
+/// NumPy writes the header as a comment.
+fn is_named(cell: &str, name: &str) -> bool {
+    unquoted(cell.trim_start_matches(['#', ' '])).eq_ignore_ascii_case(name)
+}
+
+/// The CSV reader keeps the quotes of a cell that begins with a space.
+fn unquoted(cell: &str) -> &str {
+    cell.trim_matches('"')
 }
 
 /// The rows that are neither empty nor comments.
@@ -123,7 +133,7 @@ fn entry<'a>(
     if row.iter().skip(width).any(|cell| !cell.is_empty()) {
         refuse!("it has more cells than the header");
     }
-    let cell = |column| row.get(column).unwrap_or_default();
+    let cell = |column| unquoted(row.get(column).unwrap_or_default());
     let whole = |column, what| {
         let number = cell(column).replace(',', ".").parse().ok().and_then(input::whole);
         // Nor is 1,000 the number 1.

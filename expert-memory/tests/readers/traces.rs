@@ -1,0 +1,89 @@
+use expert_memory::{ExpertId, Result, Trace};
+
+use crate::support::*;
+
+const CLEAN: &str = "{\"experts\":[[3,0],[1]]}\n{\"experts\":[[2,1],[0]]}\n";
+
+/// Reads a trace of a model with layers 1 and 5, of four experts.
+fn open(bytes: impl AsRef<[u8]>) -> Result<Trace> {
+    Trace::open(Folder::new().put("the-file", bytes), &catalog(&[1, 5], 4))
+}
+
+fn tokens(trace: &Trace) -> Vec<Vec<&[ExpertId]>> {
+    trace.tokens().map(Iterator::collect).collect()
+}
+
+#[track_caller]
+fn assert_no_trace(bytes: impl AsRef<[u8]>, cause: &str) {
+    assert_refused(open(bytes), &["the-file", cause]);
+}
+
+#[test]
+fn every_form_gives_the_same_tokens_with_the_models_layer_numbers() {
+    let files = [
+        CLEAN.into(),
+        gzip(CLEAN),
+        [gzip(&CLEAN[..9]), gzip(&CLEAN[9..])].concat(),
+        format!("\u{feff}\r\n{}", CLEAN.replace('\n', "\r\n \r\n")).into(),
+        format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        CLEAN.replace("{\"e", "{\"token\": {\"text\": \"a\"}, \"E").trim().into(),
+        CLEAN.replace('3', "3.0").into(),
+        strata_dump(&[(1, &[3, 0]), (5, &[1]), (1, &[2, 1]), (5, &[0])]),
+        // Two tokens decoded together, in layers counted without the dense ones.
+        gzip(strata_dump(&[(0, &[3, 0]), (0, &[2, 1]), (1, &[1]), (1, &[0])])),
+    ];
+    let expected: [[&[_]; 2]; 2] =
+        [[&[id(1, 3), id(1, 0)], &[id(5, 1)]], [&[id(1, 2), id(1, 1)], &[id(5, 0)]]];
+    for file in files {
+        assert_eq!(tokens(&open(file).unwrap()), expected);
+    }
+}
+
+#[test]
+fn a_recorded_trace_reads_back_plain_or_gzipped() {
+    let (folder, catalog) = (Folder::new(), catalog(&[1, 5], 4));
+    let mut trace = Trace::empty(&catalog);
+    trace.push_token(&[id(5, 1), id(1, 3), id(1, 0)]).unwrap();
+    assert_refused(trace.push_token(&[id(1, 0), id(2, 0)]), &["expert 0 of layer 2"]);
+    trace.push_token(&[id(5, 2)]).unwrap();
+    for (name, start) in [("t.jsonl", &b"{\"experts\":[[3,0],[1]]}\n"[..]), ("t.gz", b"\x1f\x8b")] {
+        let path = folder.path().join(name);
+        trace.save(&path).unwrap();
+        assert!(std::fs::read(&path).unwrap().starts_with(start));
+        assert_eq!(Trace::open(path, &catalog).unwrap(), trace);
+    }
+    assert_eq!(tokens(&trace)[1], [&[], &[id(5, 2)][..]]);
+}
+
+#[test]
+fn a_wrong_line_is_named() {
+    let after = |line: &str| format!("{CLEAN}\n{line}\n");
+    assert_no_trace(after(r#"{"experts":[[0]]}"#), "line 4: it has 1 layers, but the model has 2");
+    assert_no_trace(after(r#"{"experts":[[0],[4]]}"#), "line 4: it names expert 4 of layer 5, but");
+    assert_no_trace(after(r#"{"experts":[[0],[-1]]}"#), "line 4: -1 is no expert");
+    assert_no_trace(after(r#"{"experts":[[0],[1.5]]}"#), "line 4: 1.5 is no expert");
+    assert_no_trace(after(r#"{"experts":[[0],["#), "line 4: EOF while parsing a list at column 17");
+    assert_no_trace(after(r#"{"ids":[]}"#), "line 4: missing field `experts`");
+    assert_no_trace("layer,expert,count\n", "not a trace");
+}
+
+#[test]
+fn a_wrong_or_cut_dump_says_why() {
+    let whole = strata_dump(&[(1, &[0]), (5, &[1]), (1, &[2])]);
+    assert_no_trace(&whole, "truncated: layer 5 has 1 of 2 tokens");
+    assert_no_trace(&whole[..30], "truncated");
+    assert_no_trace(&whole[..16], "has 1 layers and experts up to number 0, but the model has 2");
+    assert_no_trace([&whole[..32], &words(&[1, u32::MAX])].concat(), "damaged at byte 32");
+    assert_no_trace(strata_dump(&[(1, &[0]), (5, &[9])]), "expert 9 of layer 5");
+    assert_no_trace(&gzip(CLEAN)[..30], "truncated");
+}
+
+#[test]
+fn a_gzip_bomb_is_refused_long_before_its_end() {
+    let spaces = gzip(vec![b' '; 1 << 20]);
+    let one_line = [gzip(CLEAN), spaces.repeat(4096)].concat();
+    assert_no_trace(one_line, "line 3: it is longer than the limit of 16 MiB");
+    let blank_lines =
+        [gzip(CLEAN), gzip([&[b'\n'; 1][..], &[b' '; 1 << 16]].concat()).repeat(50_000)];
+    assert_no_trace(blank_lines.concat(), "expands past the limit");
+}
