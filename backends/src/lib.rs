@@ -24,6 +24,8 @@ mod cuda;
 #[cfg(feature = "hip")]
 mod hip;
 pub mod host;
+#[cfg(feature = "level-zero")]
+mod level_zero;
 pub mod machine;
 #[cfg(any(feature = "cuda", feature = "hip", feature = "level-zero"))]
 mod native;

@@ -127,6 +127,8 @@ impl Libraries {
             BackendKind::Cuda => crate::cuda::devices(self),
             #[cfg(feature = "hip")]
             BackendKind::Hip => crate::hip::devices(self),
+            #[cfg(feature = "level-zero")]
+            BackendKind::LevelZero => crate::level_zero::devices(self),
             _ => Ok(vec![built_in(kind)?.info().clone()]),
         }
     }
@@ -138,6 +140,8 @@ impl Libraries {
             BackendKind::Cuda => crate::cuda::open(self, device),
             #[cfg(feature = "hip")]
             BackendKind::Hip => crate::hip::open(self, device, None),
+            #[cfg(feature = "level-zero")]
+            BackendKind::LevelZero => crate::level_zero::open(self, device),
             _ => {
                 let backend = built_in(kind)?;
                 device.find(kind, slice::from_ref(backend.info()))?;
@@ -168,6 +172,11 @@ impl Libraries {
                     .map_err(|_| Error::Invalid(format!("HIP device {device}")))?;
                 crate::hip::open(self, &DeviceSelector::Index(index), keep_alive)
             }
+            #[cfg(feature = "level-zero")]
+            // SAFETY: the caller's promise.
+            NativeDevice::LevelZero { driver, device, context } => unsafe {
+                crate::level_zero::adopt(self, driver, device, context, keep_alive)
+            },
             #[allow(unreachable_patterns, reason = "reached when a vendor is left out")]
             _ => {
                 drop(keep_alive);

@@ -70,11 +70,7 @@ pub(crate) mod nvml {
             NVML_ERROR_NOT_SUPPORTED: nvmlReturn_t = 3;
         }
         structs {
-            nvmlMemory_t {
-                total: c_ulonglong,
-                free: c_ulonglong,
-                used: c_ulonglong,
-            }
+            nvmlMemory_t { total: c_ulonglong, free: c_ulonglong, used: c_ulonglong }
         }
         required {
             fn nvmlInit_v2();

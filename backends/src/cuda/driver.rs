@@ -169,7 +169,7 @@ unsafe impl Driver for Cuda {
         out(Handle::NULL, |to| unsafe { self.api.cuStreamCreate(to, CU_STREAM_NON_BLOCKING) })
     }
 
-    fn adopt_stream(&self, handle: Handle) -> Result<CUstream> {
+    unsafe fn adopt_stream(&self, handle: Handle) -> Result<CUstream> {
         match handle.0.addr() {
             // It names another stream on each thread, and a timeline is shared between threads.
             CU_STREAM_PER_THREAD => Err(Error::Unsupported("adopting the per-thread stream")),

@@ -71,15 +71,10 @@ declare! {
         CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: CUmemcpySrcAccessOrder = 1;
     }
     structs {
-        CUmemLocation {
-            r#type: CUmemLocationType,
-            id: c_int,
-        }
+        CUmemLocation { r#type: CUmemLocationType, id: c_int }
         CUmemcpyAttributes {
-            srcAccessOrder: CUmemcpySrcAccessOrder,
-            srcLocHint: CUmemLocation,
-            dstLocHint: CUmemLocation,
-            flags: c_uint,
+            srcAccessOrder: CUmemcpySrcAccessOrder, srcLocHint: CUmemLocation,
+            dstLocHint: CUmemLocation, flags: c_uint
         }
     }
     required {

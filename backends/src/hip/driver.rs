@@ -99,7 +99,7 @@ unsafe impl Driver for Hip {
         out(Handle::NULL, create)
     }
 
-    fn adopt_stream(&self, handle: Handle) -> Result<hipStream_t> {
+    unsafe fn adopt_stream(&self, handle: Handle) -> Result<hipStream_t> {
         // It names another stream on each thread, and a timeline is shared between threads.
         if handle.0.addr() == hipStreamPerThread {
             return Err(Error::Unsupported("adopting the per-thread stream"));

@@ -10,7 +10,7 @@ macro_rules! declare {
         result $result:ident;
         types { $($alias:ident = $target:ty;)* }
         constants { $($constant:ident: $kind:ty = $value:expr;)* }
-        structs { $($record:ident { $($field:ident: $field_type:ty,)* })* }
+        structs { $($record:ident { $($field:ident: $field_type:ty),* })* }
         required { $(fn $name:ident($($arg:ident: $arg_type:ty),*);)* }
         optional { $(fn $extra:ident($($extra_arg:ident: $extra_type:ty),*);)* }
     ) => {

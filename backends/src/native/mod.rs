@@ -73,7 +73,7 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     fn card_free_bytes(&self) -> Result<u64, String>;
 
     fn create_stream(&self) -> Result<Self::Stream>;
-    fn adopt_stream(&self, handle: Handle) -> Result<Self::Stream>;
+    unsafe fn adopt_stream(&self, handle: Handle) -> Result<Self::Stream>;
     unsafe fn destroy_stream(&self, stream: &Self::Stream) -> Result<()>;
     unsafe fn copy(&self, stream: &Self::Stream, way: Direction, copies: &[RawCopy]) -> Result<()>;
     unsafe fn zero(&self, stream: &Self::Stream, address: u64, len: usize) -> Result<()>;

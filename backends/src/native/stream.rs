@@ -34,7 +34,8 @@ impl<D: Driver> Stream<D> {
         handle: Handle,
         keep_alive: Option<Held>,
     ) -> Result<Self> {
-        let raw = device.call(|driver| driver.adopt_stream(handle))?;
+        // SAFETY: the caller's promise.
+        let raw = device.call(|driver| unsafe { driver.adopt_stream(handle) })?;
         Ok(Self { raw, owner: Owner::Engine { keep_alive }, device: device.clone() })
     }
 

@@ -1,0 +1,22 @@
+//! How Level Zero wants its pinned memory cut.
+
+use hostpin_hal::ChunkPolicy;
+
+use crate::native::wddm_remedy;
+
+/// Copies from larger blocks have been reported slow, on cards that grant them.
+const MAX_CHUNK: u64 = 2 << 30;
+
+/// `max_allocation` is that of the driver's first device, against which Intel's driver checks a
+/// host allocation whichever device is in use.
+pub(super) fn policy(max_allocation: u64) -> ChunkPolicy {
+    let mut policy = ChunkPolicy::default();
+    policy.max_chunk = MAX_CHUNK.min(max_allocation) as usize;
+    policy.remedy = wddm_remedy()
+        .unwrap_or(
+            "Intel's driver pins until RAM runs out, and xe stops at TTM's limit, half of RAM by \
+             default; free some RAM or raise the kernel parameter ttm.pages_limit.",
+        )
+        .into();
+    policy
+}
