@@ -69,6 +69,28 @@ macro_rules! declare {
                 }
             )*
         }
+
+        #[cfg(test)]
+        pub fn claims() -> Vec<$crate::native::abi::Claim> {
+            use $crate::native::abi::Claim;
+            let result = stringify!($result);
+            vec![
+                Claim::alias::<$result>(result, "i32"),
+                $(Claim::alias::<$alias>(stringify!($alias), stringify!($target)),)*
+                $(Claim::constant(stringify!($constant), $constant),)*
+                $(
+                    Claim::record::<$record>(stringify!($record)),
+                    $(Claim::field(
+                        stringify!($record),
+                        stringify!($field),
+                        std::mem::offset_of!($record, $field),
+                        stringify!($field_type),
+                    ),)*
+                )*
+                $(Claim::function(stringify!($name), result, &[$(stringify!($arg_type)),*]),)*
+                $(Claim::function(stringify!($extra), result, &[$(stringify!($extra_type)),*]),)*
+            ]
+        }
     };
 }
 

@@ -4,6 +4,8 @@
 //! bare driver calls. [`Gpu`] makes a backend of that, and is the one place that pools events,
 //! waits on fences, orders destruction and keeps a forked child away from the driver.
 
+#[cfg(test)]
+pub(crate) mod abi;
 pub(crate) mod declare;
 mod events;
 mod gpu;
