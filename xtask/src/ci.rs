@@ -1,0 +1,86 @@
+//! Every check, with one summary. A failed step does not stop the later ones.
+
+use std::{env, time::Instant};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::{
+    matrix,
+    shell::{Outcome, cargo, check, command, output, works},
+};
+
+type Step = fn() -> Result<Outcome>;
+
+const STEPS: &[(&str, Step)] = &[
+    ("fmt", || check(&mut cargo("fmt --all --check"))),
+    ("test", || check(&mut cargo("test --locked --workspace --no-fail-fast"))),
+    ("data", || tests_that_need("HOSTPIN_TEST_DATA")),
+    ("model", || tests_that_need("HOSTPIN_TEST_MODEL")),
+    ("clippy", || check(&mut cargo("clippy --workspace --all-targets -- -D warnings"))),
+    ("doc", || check(cargo("doc --workspace --lib --no-deps").env("RUSTDOCFLAGS", "-D warnings"))),
+    ("miri", miri),
+    ("matrix", || matrix::run(&[]).map(|()| Outcome::Passed)),
+    ("abi", || script(".ci/abi")),
+    ("c", || script(".ci/c")),
+    ("python", || script(".ci/python")),
+];
+
+pub fn run(chosen: &[String]) -> Result<()> {
+    let names: Vec<_> = STEPS.iter().map(|(name, _)| *name).collect();
+    if let Some(unknown) = chosen.iter().find(|name| !names.contains(&name.as_str())) {
+        bail!("there is no step {unknown:?}; the steps are {}", names.join(", "));
+    }
+    let (mut summary, mut passed, mut failed, mut skipped) = (String::new(), 0, 0, 0);
+    for (name, step) in STEPS {
+        if !chosen.is_empty() && !chosen.iter().any(|it| it == name) {
+            continue;
+        }
+        println!("\n== {name}");
+        let start = Instant::now();
+        let (count, result) = match step() {
+            Ok(Outcome::Passed) => (&mut passed, "passed".into()),
+            Ok(Outcome::Skipped(reason)) => (&mut skipped, format!("skipped: {reason}")),
+            Err(error) => (&mut failed, format!("FAILED: {error:#}")),
+        };
+        *count += 1;
+        summary += &format!("{name:<8}{:>5} s  {result}\n", start.elapsed().as_secs());
+    }
+    println!("\n{summary}\nci: {passed} passed, {failed} failed, {skipped} skipped");
+    ensure!(failed == 0, "a step failed");
+    Ok(())
+}
+
+/// Runs the tests whose `#[ignore = "..."]` names `variable`.
+fn tests_that_need(variable: &str) -> Result<Outcome> {
+    if env::var_os(variable).is_none() {
+        return Ok(Outcome::Skipped(format!("{variable} is not set")));
+    }
+    let tests =
+        |options: &str| cargo(&format!("test --workspace --tests --no-fail-fast -- {options}"));
+    let list = output(&mut tests("--list --ignored"))?;
+    let ignored = list.lines().filter_map(|line| line.strip_suffix(": test"));
+    // The harness gives a test's reason only when it is asked to run the test.
+    let reasons = output(tests("--exact").args(ignored))?;
+    let names: Vec<_> = (reasons.lines())
+        .filter_map(|line| line.strip_prefix("test ")?.split_once(" ... ignored, "))
+        .filter_map(|(name, reason)| reason.contains(variable).then_some(name))
+        .collect();
+    if names.is_empty() {
+        return Ok(Outcome::Skipped(format!("no Rust test needs {variable}")));
+    }
+    check(tests("--ignored --exact").args(names))
+}
+
+fn miri() -> Result<Outcome> {
+    if !works(&mut cargo("+nightly miri --version")) {
+        return Ok(Outcome::Skipped("needs the nightly toolchain with miri and rust-src".into()));
+    }
+    // Leaking is how the safe layer answers `forget`; the simulator counts every other leak.
+    // `parking_lot` casts integers to pointers.
+    let mut miri = cargo("+nightly miri test --package hostpin-hal --test safe_layer");
+    check(miri.env("MIRIFLAGS", "-Zmiri-ignore-leaks -Zmiri-permissive-provenance"))
+}
+
+fn script(path: &str) -> Result<Outcome> {
+    check(&mut command(crate::shell::root().join(path)))
+}
