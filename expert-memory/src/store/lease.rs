@@ -21,25 +21,26 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Leases `ids` where they are.
+    /// Leases `ids` where they are, and then takes the step `then`. A request that fails counts no
+    /// use, so trying it again does not heat its experts twice.
     pub(super) fn new(
         store: &Arc<Shared>,
         ids: &[ExpertId],
         timeline: &Arc<dyn Timeline>,
+        then: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<Self> {
         let experts = store.indices(ids)?;
-        let places = store.table.lock().look_up(&experts);
-        Ok(Self {
-            store: store.clone(),
-            timeline: timeline.clone(),
-            experts,
-            places,
-            ring_slots: Vec::new(),
-        })
+        let places = store.table.lock().places(&experts);
+        let hits = places.iter().filter(|place| matches!(place, Place::Device(_))).count();
+        let (timeline, ring_slots) = (timeline.clone(), Vec::new());
+        let mut lease = Self { store: store.clone(), timeline, experts, places, ring_slots };
+        then(&mut lease)?;
+        store.table.lock().count(&lease.experts, hits);
+        Ok(lease)
     }
 
     /// Brings the misses into the ring, and makes the timeline wait for them.
-    pub(super) fn fetch(mut self) -> Result<Self> {
+    pub(super) fn fetch(&mut self) -> Result<()> {
         let claim = self.store.bring(&self.experts, &self.places)?;
         self.ring_slots = claim.slots.values().map(|claimed| claimed.slot).collect();
         for (expert, place) in self.experts.iter().zip(&mut self.places) {
@@ -47,10 +48,7 @@ impl Lease {
                 *place = Place::Device(claimed.anchor.clone());
             }
         }
-        for arrival in &claim.arrivals {
-            arrival.order_before(&self.timeline)?;
-        }
-        Ok(self)
+        Ok(claim.arrivals.iter().try_for_each(|arrival| arrival.order_before(&self.timeline))?)
     }
 
     /// The experts, in the order in which they were asked for.
@@ -84,7 +82,7 @@ impl Drop for Lease {
 }
 
 impl Shared {
-    pub(super) fn indices(&self, ids: &[ExpertId]) -> Result<Vec<usize>> {
+    fn indices(&self, ids: &[ExpertId]) -> Result<Vec<usize>> {
         let mut experts = Vec::with_capacity(ids.len());
         for &id in ids {
             experts.push(self.inventory.index_of(id)?);
@@ -95,9 +93,7 @@ impl Shared {
     /// Starts bringing the misses among `ids` into the ring.
     pub(super) fn prefetch(&self, ids: &[ExpertId]) -> Result<()> {
         let experts = self.indices(ids)?;
-        let table = self.table.lock();
-        let places: Vec<_> = experts.iter().map(|&expert| table.entries[expert].place()).collect();
-        drop(table);
+        let places = self.table.lock().places(&experts);
         let claim = self.bring(&experts, &places)?;
         self.ring.lock().release(claim.slots.values().map(|claimed| claimed.slot), None);
         Ok(())

@@ -11,15 +11,16 @@ use std::{
     time::Instant,
 };
 
-use hostpin_hal::{Backend, DeviceKind, FreeVram, Transfer};
+use hostpin_hal::{Backend, DeviceKind, Transfer};
 use parking_lot::Mutex;
 
 use super::{
     Shared, Stats,
     budget::Budget,
-    choice::{Heat, Standing},
+    classes::Classes,
     link::Link,
     mover::Mover,
+    review,
     ring::{self, Ring},
     segments::{self, Segment},
     sizing::Sizer,
@@ -28,7 +29,7 @@ use super::{
     table::{CacheSlot, Entry, Table},
 };
 use crate::{
-    Config, Error, ExpertSource, Progress, Result, Tiers, VramReport, Warning, WarningKind,
+    Config, Error, ExpertSource, Progress, Result, Tiers, VramReport, Warning,
     complement::{Pinner, Placer, Ram},
     inventory::{Inventory, Reading},
     ladder::Ladder,
@@ -108,7 +109,7 @@ pub(super) fn load(
         ring_bytes,
         ring_slots: ring.len(),
     };
-    review(&vram, &free, &budget, inventory.total(), &mut warnings);
+    review::cache(&vram, &free, &budget, inventory.total(), &mut warnings);
     let occupants = ranking[..sizer.slots()].to_vec();
     fill_cache(&stager, &swap_link, &inventory, sizer.segments, &mut entries, &mut tracker)?;
     tracker.finish()?;
@@ -129,7 +130,7 @@ pub(super) fn load(
     report.ram.spare_bytes = spares.bytes as u64;
     report.ram.staging_bytes = stager.bytes as u64;
 
-    let heat = initial_heat(&inventory, config, &classes, occupants.len())?;
+    let heat = classes.initial_heat(&inventory, config, occupants.len())?;
     Ok(Shared {
         retirement,
         table: Mutex::new(Table { entries, occupants, heat, stats: Stats::default() }),
@@ -163,56 +164,8 @@ fn make_ring(
             "the device has no room for even one expert of {expert}"
         )));
     }
-    if ring.len() < sizes.len() {
-        let message = format!("The ring for misses has {} of {} slots.", ring.len(), sizes.len());
-        warnings.push(Warning::raise(WarningKind::VramShort, message, FREE_VRAM));
-    }
+    review::ring(ring.len(), sizes.len(), warnings);
     Ok(ring)
-}
-
-const FREE_VRAM: &str = "Close other programs on this card, or lower the VRAM reserve.";
-
-/// Logs how the cache was sized, and warns where it fell short.
-fn review(
-    vram: &VramReport,
-    free: &FreeVram,
-    budget: &Budget,
-    model: u64,
-    warnings: &mut Vec<Warning>,
-) {
-    let VramReport { cache_bytes, free_after_bytes, reserve_bytes, .. } = *vram;
-    tracing::info!(
-        "free VRAM: {} MiB by the runtime, {} on the whole card; the cache takes {} MiB and leaves {} MiB",
-        free.runtime_free_bytes >> 20,
-        free.card_free_bytes.map_or("unknown".into(), |bytes| format!("{} MiB", bytes >> 20)),
-        cache_bytes >> 20,
-        free_after_bytes >> 20,
-    );
-    let asked = budget.config.vram_budget;
-    if asked == Some(0) {
-        return;
-    }
-    let mut warn =
-        |kind, message, remedy: &str| warnings.push(Warning::raise(kind, message, remedy));
-    let (cache, left) = (human(cache_bytes), human(free_after_bytes));
-    if free_after_bytes < budget.measured_reserve() {
-        let reserve = human(reserve_bytes);
-        let message =
-            format!("With a cache of {cache}, {left} of VRAM is free; the reserve is {reserve}.");
-        warn(WarningKind::VramShort, message, FREE_VRAM);
-    } else if let Some(asked) = asked
-        && cache_bytes + vram.ring_bytes / vram.ring_slots as u64 <= asked.min(model)
-    {
-        let message = format!("The cache has {cache} of the {} asked for.", human(asked));
-        warn(WarningKind::VramShort, message, FREE_VRAM);
-    }
-    if let Some(reason) = free.card_missing.as_ref().filter(|_| budget.kind == DeviceKind::Discrete)
-    {
-        let message = format!(
-            "The cache is sized by the runtime's figure, which may ignore other programs: {reason}."
-        );
-        warn(WarningKind::CardFigureMissing, message, "If the card is shared, set a VRAM budget.");
-    }
 }
 
 /// Sends the hottest experts from the source to their slots, and publishes them.
@@ -247,51 +200,4 @@ fn fill_cache(
     link.uploaded.store(0, Relaxed);
     link.staged.store(0, Relaxed);
     Ok(())
-}
-
-/// Starts the counts from the profile, so that the first tokens do not undo its ranking. Its
-/// hottest expert stands where one that is used on every fourth token would.
-fn initial_heat(
-    inventory: &Inventory,
-    config: &Config,
-    classes: &Classes,
-    cached: usize,
-) -> Result<Heat> {
-    let most = config.profile.counts().map(|(_, count)| count).fold(f64::MIN_POSITIVE, f64::max);
-    let scale = f64::from(config.swaps.half_life) / std::f64::consts::LN_2 / 4.0;
-    let mut counts = vec![0.0; inventory.capacity()];
-    for (id, count) in config.profile.counts() {
-        counts[inventory.source().catalog().index_of(id)?] = (count / most * scale) as f32;
-    }
-    let mut heat = Heat::new(counts, &classes.of);
-    for (rank, &expert) in inventory.ranking().iter().enumerate() {
-        heat.set(expert, if rank < cached { Standing::Cached } else { Standing::Outside });
-    }
-    Ok(heat)
-}
-
-/// Experts of one size, which can take each other's slots and cells.
-struct Classes {
-    sizes: Vec<usize>,
-    /// By expert.
-    of: Vec<usize>,
-}
-
-impl Classes {
-    fn new(inventory: &Inventory) -> Self {
-        let mut sizes = inventory.sizes(inventory.ranking());
-        sizes.sort_unstable();
-        sizes.dedup();
-        let class = |index| sizes.partition_point(|&size| size < inventory.size(index));
-        Self { of: (0..inventory.capacity()).map(class).collect(), sizes }
-    }
-
-    /// For each class, the most swaps that can be under way.
-    fn spares_wanted(&self, ranking: &[usize], cached: usize, per_round: usize) -> Vec<usize> {
-        let mut members = vec![[0, 0]; self.sizes.len()];
-        for (rank, &expert) in ranking.iter().enumerate() {
-            members[self.of[expert]][usize::from(rank < cached)] += 1;
-        }
-        members.into_iter().map(|[outside, inside]| per_round.min(outside).min(inside)).collect()
-    }
 }

@@ -5,12 +5,14 @@
 
 mod budget;
 mod choice;
+mod classes;
 mod lease;
 mod link;
 mod load;
 mod loan;
 mod mover;
 mod retirement;
+mod review;
 mod ring;
 mod segments;
 mod sizing;
@@ -113,7 +115,7 @@ impl Store {
     /// Tells where `experts` are and keeps them there. Nothing is copied, so this suits an engine
     /// that computes misses on the CPU. `timeline` is where the engine's work on them runs.
     pub fn lease(&self, experts: &[ExpertId], timeline: &Arc<dyn Timeline>) -> Result<Lease> {
-        self.0.checked(|| Lease::new(&self.0, experts, timeline))
+        self.0.checked(|| Lease::new(&self.0, experts, timeline, |_| Ok(())))
     }
 
     /// Leases `experts` with all of them on the device, for work enqueued on `timeline` from now on.
@@ -122,7 +124,7 @@ impl Store {
     /// distinct misses than the ring has slots are [`Error::RingTooSmall`], and more than live
     /// leases leave free are [`Error::Busy`].
     pub fn fetch(&self, experts: &[ExpertId], timeline: &Arc<dyn Timeline>) -> Result<Lease> {
-        self.0.checked(|| Lease::new(&self.0, experts, timeline)?.fetch())
+        self.0.checked(|| Lease::new(&self.0, experts, timeline, Lease::fetch))
     }
 
     /// Starts the copies of a fetch to come. It counts no use, and fails as a fetch would.

@@ -6,9 +6,6 @@ use hostpin_hal::{Backend, DeviceBuffer, Queue, Transfer};
 
 use crate::{Result, ladder::Ladder};
 
-/// A refused segment of at most this size ends allocation.
-const MIN_SEGMENT: usize = 16 << 20;
-
 /// Consecutive slots in one allocation.
 pub(super) struct Segment {
     pub slots: Vec<DeviceBuffer>,
@@ -23,7 +20,7 @@ pub(super) fn allocate(
     max_segment: u64,
 ) -> Result<Vec<Segment>> {
     let cap = max_segment.min(backend.info().max_allocation_bytes);
-    let mut ladder = Ladder::new(cap.try_into().unwrap_or(usize::MAX), MIN_SEGMENT);
+    let mut ladder = Ladder::new(cap.try_into().unwrap_or(usize::MAX), 0);
     let mut segments = Vec::new();
     while let Some(run) = ladder.next(sizes) {
         let mut memory = match DeviceBuffer::allocate(backend, run.bytes) {

@@ -41,7 +41,7 @@ pub(super) enum Place {
 }
 
 impl Entry {
-    pub fn place(&self) -> Place {
+    fn place(&self) -> Place {
         match (&self.slot, &self.cell) {
             (Some(slot), _) => Place::Device(slot.memory.clone()),
             (None, Some(cell)) => Place::Host(cell.clone()),
@@ -55,16 +55,17 @@ impl Entry {
 }
 
 impl Table {
-    /// Finds `experts` and counts a use of each.
-    pub fn look_up(&mut self, experts: &[usize]) -> Vec<Place> {
+    pub fn places(&self, experts: &[usize]) -> Vec<Place> {
+        experts.iter().map(|&expert| self.entries[expert].place()).collect()
+    }
+
+    /// Counts a use of each of `experts`, of which `hits` were in the cache.
+    pub fn count(&mut self, experts: &[usize], hits: usize) {
         self.stats.lookups += experts.len() as u64;
-        let look_up = |&expert: &usize| {
-            let entry = &mut self.entries[expert];
-            entry.uses += 1;
+        self.stats.hits += hits as u64;
+        for &expert in experts {
+            self.entries[expert].uses += 1;
             self.heat.touch(expert);
-            self.stats.hits += u64::from(entry.slot.is_some());
-            entry.place()
-        };
-        experts.iter().map(look_up).collect()
+        }
     }
 }

@@ -1,0 +1,113 @@
+//! Failing the nth driver call and the nth read, for every n.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use expert_memory::{
+    Result, Store,
+    hal::{self, Route},
+};
+use hostpin_backends::sim::Sim;
+
+use crate::{loans::scribble, support::*};
+
+type Step<'a> = &'a dyn Fn() -> Result<()>;
+
+/// A load into all four tiers, a replay with swaps, and a loan. A step may fail, but only by
+/// naming the fault, and afterwards every expert must be right. Returns how many steps failed.
+fn run(sim: &Arc<Sim>, source: &Arc<Source>, route: Route) -> usize {
+    let mut failures = 0;
+    let mut note = |error: expert_memory::Error| {
+        assert!(error.to_string().contains("injected"), "{error}");
+        failures += 1;
+    };
+    limit_pins(sim, 52 * KIB);
+    let mut config = cache_of(16 * KIB);
+    (config.route, config.max_chunk, config.pin_reserve) =
+        (Some(route), Some(8 * KIB), Some(4 * KIB));
+    (config.ram_budget, config.lendable_bytes) = (Some(40 << 10), 4 << 10);
+    (config.threads, config.ring_slots) = (1.try_into().ok(), 3.try_into().ok());
+    (config.swaps.half_life, config.swaps.margin, config.swaps.per_round) = (1.0, 0.5, 2);
+    let store = match Store::load(sim.clone(), source.clone(), &config) {
+        Ok(store) => store,
+        Err(error) => return (note(error), failures).1,
+    };
+    let (engine, all) = (Engine::new(sim), source.ids());
+    let lend = || {
+        let loan = store.lend(8 << 10, &engine.timeline)?;
+        scribble(&engine, &loan);
+        loan.give_back()
+    };
+    for ids in all.chunks(2) {
+        let token: [Step; 4] =
+            [&|| engine.layer(&store, ids), &|| store.advance(), &|| store.end_token(), &|| {
+                store.settle()
+            }];
+        token.iter().filter_map(|step| step().err()).for_each(&mut note);
+    }
+    lend().unwrap_or_else(&mut note);
+    all.iter().filter_map(|&id| engine.layer(&store, &[id]).err()).for_each(&mut note);
+    store.settle().unwrap_or_else(&mut note);
+    assert!(engine.finish() >= all.len());
+    failures
+}
+
+fn scene() -> (Arc<Sim>, Arc<Source>) {
+    (sim(4 * KIB), Source::new(&[vec![3000, 900], vec![4096]], 9))
+}
+
+/// Runs once without a fault to count the chances for one, and then once for each.
+fn sweep(chances: fn(&Sim, &Source) -> u64, inject: fn(&Sim, &Source, u64)) {
+    for route in [Route::Allocate, Route::Register] {
+        let (sim, source) = scene();
+        assert_eq!(run(&sim, &source, route), 0);
+        let (faults, mut reported) = (chances(&sim, &source), 0);
+        for n in 0..faults {
+            let (sim, source) = scene();
+            inject(&sim, &source, n);
+            let failures = run(&sim, &source, route);
+            assert!(failures <= 1, "fault {n} failed {failures} steps");
+            assert_clean(&sim);
+            reported += failures;
+        }
+        println!("{route:?}: {faults} faults injected, {reported} reported, the rest absorbed");
+        assert!(reported > 20);
+    }
+}
+
+#[test]
+fn any_one_failed_driver_call_ends_in_the_right_bytes_or_a_clear_error() {
+    sweep(|sim, _| sim.calls(), |sim, _, n| sim.fail_nth(n, driver_error()));
+}
+
+#[test]
+fn a_refusal_from_any_call_ends_in_the_right_bytes_or_a_clear_error() {
+    sweep(
+        |sim, _| sim.calls(),
+        |sim, _, n| sim.fail_nth(n, hal::Error::Refused { call: "injected", code: 2 }),
+    );
+}
+
+#[test]
+fn any_one_failed_read_ends_in_the_right_bytes_or_a_clear_error() {
+    sweep(|_, source| source.reads.load(Relaxed), |_, source, n| source.fail_nth_read(n));
+}
+
+#[test]
+fn a_model_file_that_shrinks_is_named_and_the_rest_is_still_served() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model");
+    let model = expert_memory::SyntheticModel::new(vec![vec![4096]; 2], 4).write(&path).unwrap();
+    let mut config = cache_of(0);
+    config.ram_budget = Some(16 << 10);
+    let (sim, timeline) = (sim(4 * KIB), hal::HostTimeline::shared());
+    let store = Store::load(sim.clone(), Arc::new(model), &config).unwrap();
+    std::fs::File::options().write(true).open(&path).unwrap().set_len(64).unwrap();
+    let error = store.fetch(&[id(1, 3)], &timeline).err().unwrap().to_string();
+    assert!(
+        error.contains("expert 3 of layer 1") && error.contains(path.to_str().unwrap()),
+        "{error}"
+    );
+    store.fetch(&[id(0, 0)], &timeline).unwrap();
+    drop(store);
+    assert_clean(&sim);
+}

@@ -1,0 +1,89 @@
+//! Lending the cache.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use expert_memory::{Error, Loan, Store, Tier};
+
+use crate::{serving::four_tiers, support::*};
+
+/// Enqueues overwriting all of the loan and reading that back.
+pub fn scribble(engine: &Engine, loan: &Loan) {
+    for range in loan.ranges() {
+        let scratch = vec![0x5C; (range.end - range.start) as usize];
+        engine.stream.write(range.start, scratch.clone()).unwrap();
+        engine.expect(range.start, scratch, "scratch".into());
+    }
+}
+
+#[test]
+fn the_coldest_slots_are_lent_as_one_range_and_refilled_from_their_duplicates() {
+    let (sim, source, mut config) = (sim(KIB), Source::uniform(1, 16, 4 * KIB), cache_of(32 * KIB));
+    config.lendable_bytes = 10 * KIB as u64;
+    let (engine, store) =
+        (Engine::new(&sim), Store::load(sim.clone(), source.clone(), &config).unwrap());
+    let (reads, tiers) = (source.reads.load(Relaxed), store.report().tiers);
+
+    let loan = store.lend(10 * KIB as u64, &engine.timeline).unwrap();
+    assert_eq!((loan.ranges().len(), loan.bytes()), (1, 12 * KIB as u64));
+    assert_eq!(
+        [4, 5, 7].map(|expert| tier(&store, id(0, expert))),
+        [Tier::Vram, Tier::Pinned, Tier::Pinned]
+    );
+    scribble(&engine, &loan);
+    engine.verify(&store, &source.ids());
+    scribble(&engine, &loan);
+    loan.give_back().unwrap();
+
+    assert_eq!((source.reads.load(Relaxed), store.report().tiers), (reads, tiers));
+    engine.verify(&store, &source.ids());
+}
+
+#[test]
+fn whoever_swaps_into_a_lendable_slot_keeps_its_duplicate() {
+    let (sim, source, mut config) = (sim(KIB), Source::uniform(1, 16, 4 * KIB), cache_of(16 * KIB));
+    config.lendable_bytes = 8 * KIB as u64;
+    let (engine, store) =
+        (Engine::new(&sim), Store::load(sim.clone(), source.clone(), &config).unwrap());
+    heat(&store, &source.ids()[12..]);
+    let loan = store.lend(8 * KIB as u64, &engine.timeline).unwrap();
+    assert_eq!((store.stats().swaps, store.report().tiers.pinned.experts), (4, 14));
+    drop(loan);
+    engine.verify(&store, &source.ids());
+}
+
+#[test]
+fn a_loan_waits_for_kernels_that_read_its_slots() {
+    let (sim, source, store) = four_tiers();
+    let (reader, borrower) = (Engine::new(&sim), Engine::new(&sim));
+    reader.layer(&store, &source.ids()[..4]).unwrap();
+    let loan = store.lend(32 * KIB as u64, &borrower.timeline).unwrap();
+    scribble(&borrower, &loan);
+    assert_eq!((borrower.finish(), reader.finish()), (1, 4));
+}
+
+#[test]
+fn a_dropped_loan_is_refilled_from_the_file_as_the_store_advances() {
+    let (sim, source, store) = four_tiers();
+    let engine = Engine::new(&sim);
+    scribble(&engine, &store.lend(1, &engine.timeline).unwrap());
+    assert_eq!(tier(&store, id(0, 3)), Tier::File);
+    (0..20).for_each(|_| store.advance().unwrap());
+    assert_eq!(tier(&store, id(0, 3)), Tier::Vram);
+    engine.verify(&store, &source.ids());
+}
+
+#[test]
+fn a_loan_that_cannot_be_made_says_why_and_changes_nothing() {
+    let (sim, source, store) = four_tiers();
+    let (engine, tiers) = (Engine::new(&sim), store.report().tiers);
+    let refusal = |bytes| store.lend(bytes, &engine.timeline).err().unwrap();
+    assert_eq!(refusal(MIB as u64).to_string(), "a cache of 32.0 KiB cannot lend 1.0 MiB");
+
+    let lease = store.lease(&[id(0, 2)], &engine.timeline).unwrap();
+    assert!(matches!(refusal(16 * KIB as u64), Error::Busy(why) if why.contains("live lease")));
+    assert_eq!(store.report().tiers, tiers);
+    let loan = store.lend(1, &engine.timeline).unwrap();
+    assert!(matches!(refusal(1), Error::Busy(why) if why.contains("another loan")));
+    drop((lease, loan));
+    engine.verify(&store, &source.ids());
+}

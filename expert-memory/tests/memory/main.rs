@@ -1,0 +1,14 @@
+//! The complement and the store, on the simulator.
+
+#![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
+
+mod complement;
+mod faults;
+mod ladder;
+mod loans;
+mod machines;
+mod mixed;
+mod serving;
+mod sizing;
+mod support;
+mod swaps;

@@ -1,0 +1,211 @@
+//! `hostpin-soak BACKEND FETCHES [THREADS]`
+//!
+//! Several threads fetch from one store, through its pinned, staged and file tiers, while it swaps
+//! and lends. Each drops its leases before its reads have run, as an engine does, and compares
+//! every byte that it reads back.
+
+mod reader;
+
+use std::{
+    env, fs, io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+    time::Instant,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use expert_memory::{Catalog, Config, Error, Expert, ExpertId, ExpertSource, Part, Stats, Store};
+use hostpin_backends::{DeviceSelector, machine::Machine};
+use hostpin_hal::Backend;
+use reader::Reader;
+
+const LAYERS: u32 = 8;
+const EXPERTS: u32 = 64;
+const SIZES: [usize; 2] = [48 << 10, 64 << 10];
+const TOP_K: usize = 4;
+/// With the budgets below, about a quarter of the 28 MiB ends in each of four tiers.
+const MACHINE: &str = "format = 1\n[pins]\nregions = ['9 MiB']";
+/// What the allocator and the driver may still settle by after the first quarter of the run.
+const MAX_GROWTH: u64 = 16 << 20;
+
+/// Random bytes in RAM, by layer and expert.
+struct Source {
+    catalog: Catalog,
+    bytes: Vec<Vec<u8>>,
+}
+
+impl Source {
+    fn new() -> Result<Self> {
+        let ids = (0..LAYERS * EXPERTS).map(|n| ExpertId::new(n / EXPERTS, n % EXPERTS));
+        let expert =
+            |id: ExpertId| Expert::new(id, vec![Part::new("w", SIZES[id.layer as usize % 2])]);
+        let catalog = Catalog::new(ids.map(expert).collect())?;
+        let mut bytes: Vec<_> = catalog.experts().iter().map(|it| vec![0; it.bytes()]).collect();
+        let mut rng = fastrand::Rng::with_seed(1);
+        bytes.iter_mut().for_each(|expert| rng.fill(expert));
+        Ok(Self { catalog, bytes })
+    }
+
+    fn bytes(&self, id: ExpertId) -> &[u8] {
+        &self.bytes[(id.layer * EXPERTS + id.expert) as usize]
+    }
+}
+
+impl ExpertSource for Source {
+    fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    fn read(&self, id: ExpertId, _: usize, offset: usize, into: &mut [u8]) -> io::Result<()> {
+        into.copy_from_slice(&self.bytes(id)[offset..][..into.len()]);
+        Ok(())
+    }
+}
+
+struct Soak {
+    source: Arc<Source>,
+    store: Store,
+    readers: Vec<Reader>,
+    fetches: AtomicU64,
+    loans: AtomicU64,
+}
+
+impl Soak {
+    fn new(backend: &Arc<dyn Backend>, threads: usize) -> Result<Self> {
+        let readers =
+            (0..threads).map(|_| Reader::new(backend, LAYERS as usize * TOP_K * SIZES[1]));
+        let readers = readers.collect::<Result<_>>()?;
+        let mut config = Config::default();
+        (config.vram_budget, config.ram_budget) = (Some(7 << 20), Some(14 << 20));
+        (config.max_chunk, config.pin_reserve) = (Some(512 << 10), Some(0));
+        (config.threads, config.ring_slots) =
+            (4.try_into().ok(), (2 * threads * TOP_K).try_into().ok());
+        let (source, limited) =
+            (Arc::new(Source::new()?), Machine::parse("soak", MACHINE)?.lay_over(backend.clone()));
+        let store = Store::load(limited, source.clone(), &config)?;
+        let tiers = store.report().tiers;
+        let unpinned = tiers.locked.experts + tiers.pageable.experts;
+        let counts = [tiers.vram.experts, tiers.pinned.experts, unpinned, tiers.file.experts];
+        ensure!(counts.iter().all(|&experts| experts > 50), "a tier is nearly empty: {tiers:?}");
+        Ok(Self { source, store, readers, fetches: 0.into(), loans: 0.into() })
+    }
+
+    /// Runs until `fetches` have been checked in all.
+    fn run_to(&mut self, fetches: u64) -> Result<()> {
+        let mut readers = std::mem::take(&mut self.readers);
+        let soak = &*self;
+        thread::scope(|scope| {
+            let work = |(seed, reader)| {
+                scope.spawn(move || {
+                    let rng = &mut fastrand::Rng::with_seed(fetches + seed);
+                    let reader: &mut Reader = reader;
+                    while soak.fetches.load(Relaxed) < fetches {
+                        soak.token(reader, rng)?;
+                    }
+                    Ok::<_, anyhow::Error>(())
+                })
+            };
+            let threads: Vec<_> = (0..).zip(&mut readers).map(work).collect();
+            threads
+                .into_iter()
+                .try_for_each(|thread| thread.join().ok().context("a thread panicked")?)
+        })?;
+        self.readers = readers;
+        Ok(())
+    }
+
+    fn token(&self, reader: &mut Reader, rng: &mut fastrand::Rng) -> Result<()> {
+        // Skewed towards a window that drifts, so that swaps never stop.
+        let drift = (self.fetches.load(Relaxed) / 200) as u32;
+        let mut expected = Vec::new();
+        for layer in 0..LAYERS {
+            let ids = [(); TOP_K].map(|()| {
+                ExpertId::new(layer, (drift + rng.u32(..EXPERTS).min(rng.u32(..EXPERTS))) % EXPERTS)
+            });
+            if rng.u8(..8) == 0 {
+                self.store.prefetch(&ids[..1])?;
+            }
+            reader.read(&self.store.fetch(&ids, &reader.timeline())?)?;
+            expected.extend(ids);
+            self.store.advance()?;
+        }
+        self.store.end_token()?;
+        if rng.u8(..32) == 0 {
+            match self.store.lend(rng.u64(1..1 << 20), &reader.timeline()) {
+                Err(Error::Busy(_)) => {}
+                loan => {
+                    reader.overwrite(&loan?)?;
+                    self.loans.fetch_add(1, Relaxed);
+                }
+            }
+        }
+        let mut found = reader.finish()?;
+        for id in expected {
+            found = found
+                .strip_prefix(self.source.bytes(id))
+                .with_context(|| format!("wrong bytes in {id}"))?;
+        }
+        self.fetches.fetch_add(LAYERS.into(), Relaxed);
+        Ok(())
+    }
+
+    fn stats(&self) -> Result<Stats> {
+        let (stats, loans) = (self.store.stats(), self.loans.load(Relaxed));
+        let pinned = stats.uploaded_bytes - stats.staged_bytes;
+        let paths = [stats.hits, stats.swaps, stats.staged_bytes, pinned, loans];
+        ensure!(
+            !paths.contains(&0),
+            "the run was too short to take every path: {stats:?}, {loans} loans"
+        );
+        Ok(stats)
+    }
+}
+
+fn resident_bytes() -> Result<u64> {
+    let statm = fs::read_to_string("/proc/self/statm").context("/proc/self/statm")?;
+    let pages: u64 = statm.split(' ').nth(1).unwrap_or_default().parse()?;
+    Ok(pages * hostpin_hal::os::page_size() as u64)
+}
+
+fn main() -> Result<()> {
+    let args: Vec<String> = env::args().skip(1).collect();
+    let [backend, fetches, threads @ ..] = &args[..] else {
+        bail!("usage: hostpin-soak BACKEND FETCHES [THREADS]");
+    };
+    let (fetches, threads) =
+        (fetches.parse::<u64>()?, threads.first().map_or(Ok(4), |n| n.parse())?);
+    let backend = hostpin_backends::open(backend.parse()?, &DeviceSelector::default())?;
+    let (mut soak, started) = (Soak::new(&backend, threads)?, Instant::now());
+    let memory = || anyhow::Ok((resident_bytes()?, backend.free_vram()?.runtime_free_bytes));
+    soak.run_to(fetches / 4)?;
+    let before = memory()?;
+    soak.run_to(fetches)?;
+    let (after, stats) = (memory()?, soak.stats()?);
+    println!(
+        "{}: {} fetches of {} experts checked on {threads} threads in {:.1?}, with {} swaps and {} loans",
+        backend.info().name,
+        soak.fetches.load(Relaxed),
+        stats.lookups,
+        started.elapsed(),
+        stats.swaps,
+        soak.loans.load(Relaxed),
+    );
+    println!("resident KiB: {} after a quarter, {} at the end", before.0 >> 10, after.0 >> 10);
+    println!("free VRAM KiB: {} after a quarter, {} at the end", before.1 >> 10, after.1 >> 10);
+    ensure!(after.0 < before.0 + MAX_GROWTH, "memory grew");
+    Ok(())
+}
+
+#[test]
+fn several_threads_get_the_right_bytes_from_the_simulator() -> Result<()> {
+    let sim = hostpin_backends::sim::Sim::new();
+    let mut soak = Soak::new(&(sim.clone() as _), 3)?;
+    soak.run_to(4000)?;
+    soak.stats()?;
+    drop(soak);
+    assert!(sim.violations().is_empty() && sim.live().is_empty());
+    Ok(())
+}

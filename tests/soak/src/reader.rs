@@ -1,0 +1,70 @@
+//! A stand-in for an engine's stream: its kernels are copies.
+
+use std::{ptr::NonNull, sync::Arc};
+
+use anyhow::{Context, Result};
+use expert_memory::{Lease, Loan};
+use hostpin_hal::{Backend, CopyQueue, HostBuffer, RawCopy, Timeline};
+
+pub struct Reader {
+    queue: Arc<dyn CopyQueue>,
+    /// What is not handed to a download yet.
+    free: HostBuffer,
+    /// Being downloaded into, so untouched until `finish`.
+    busy: Vec<HostBuffer>,
+    found: Vec<u8>,
+}
+
+impl Reader {
+    pub fn new(backend: &Arc<dyn Backend>, bytes: usize) -> Result<Self> {
+        let free = HostBuffer::allocate(&(backend.clone() as _), bytes)?;
+        Ok(Self { queue: backend.create_queue()?, free, busy: Vec::new(), found: Vec::new() })
+    }
+
+    pub fn timeline(&self) -> Arc<dyn Timeline> {
+        self.queue.clone()
+    }
+
+    /// Enqueues reading back each expert of a fetch made on this timeline.
+    pub fn read(&mut self, lease: &Lease) -> Result<()> {
+        let mut copies = Vec::new();
+        for view in lease.experts() {
+            let mut target = self.free.split_front(view.size())?;
+            let address = view.device_address().context("a fetched expert is not on the device")?;
+            copies.push(RawCopy::new(NonNull::from(&mut *target).cast(), address, view.size()));
+            self.busy.push(target);
+        }
+        // SAFETY: the lease keeps the sources until this queue has passed its drop, and the
+        // targets stay in `busy` until a wait.
+        Ok(unsafe { self.queue.download(&copies) }?)
+    }
+
+    /// Enqueues destroying what is in a loan made on this timeline.
+    pub fn overwrite(&self, loan: &Loan) -> Result<()> {
+        for range in loan.ranges() {
+            // SAFETY: the range is ours until this queue has passed the loan's drop.
+            unsafe { self.queue.zero(range.start, (range.end - range.start) as usize) }?;
+        }
+        Ok(())
+    }
+
+    /// Waits, and returns what was read since the last time.
+    pub fn finish(&mut self) -> Result<&[u8]> {
+        self.queue.record()?.wait()?;
+        self.found.clear();
+        self.busy.iter().for_each(|bytes| self.found.extend_from_slice(bytes));
+        while let Some(mut before) = self.busy.pop() {
+            std::mem::swap(&mut before, &mut self.free);
+            self.free.join(before).ok().context("the pieces of one buffer do not join")?;
+        }
+        Ok(&self.found)
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        if self.finish().is_err() {
+            std::mem::forget(std::mem::take(&mut self.busy));
+        }
+    }
+}
