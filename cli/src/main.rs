@@ -1,3 +1,89 @@
 //! The `hostpin` command.
+//!
+//! It uses the libraries only through their public API, as an engine would. Each command returns
+//! one value that is both `Display` and `Serialize`, so people and scripts get the same facts.
 
-fn main() {}
+mod commands;
+mod engine;
+mod flags;
+mod interrupt;
+mod memory_source;
+mod plot;
+mod readback;
+mod scratch;
+mod summary;
+mod terminal;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{ArgAction, Parser, Subcommand};
+
+use crate::commands::{completions, demo, devices, generate, inspect, load, probe, replay};
+
+/// Keeps a Mixture-of-Experts model's experts in VRAM and pinned RAM, and says what happened.
+#[derive(Parser)]
+#[command(name = "hostpin", version, args_override_self = true)]
+#[command(after_help = "Start with `hostpin demo`.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object on standard output, and nothing else there
+    #[arg(long, global = true, help_heading = "Output")]
+    json: bool,
+    /// Log more on standard error; repeat for more still. RUST_LOG overrides it
+    #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Output")]
+    verbose: u8,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Load, verify and replay a small model here, then run the ladder on reported machines
+    Demo(demo::Args),
+    /// List each backend's devices, policy and free VRAM, or why it is unavailable
+    Devices(devices::Args),
+    /// Find the largest single pin, and the total in pieces of 0.5 GiB
+    Probe(probe::Args),
+    /// Show a model's layers, experts, parts and size classes
+    Inspect(inspect::Args),
+    /// Place a model's experts, report where they are, and release them
+    Load(load::Args),
+    /// Load a model, then fetch each token's experts as an engine would
+    Replay(replay::Args),
+    /// Write a model of random bytes, and optionally a routing trace for it
+    Generate(generate::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+}
+
+impl Cli {
+    fn run(self) -> Result<()> {
+        let json = self.json;
+        match self.command {
+            Command::Demo(args) => terminal::print(&demo::run(&args)?, json),
+            Command::Devices(args) => terminal::print(&devices::run(&args)?, json),
+            Command::Probe(args) => terminal::print(&probe::run(&args)?, json),
+            Command::Inspect(args) => terminal::print(&inspect::run(&args)?, json),
+            Command::Load(args) => terminal::print(&load::run(&args)?, json),
+            Command::Replay(args) => terminal::print(&replay::run(&args)?, json),
+            Command::Generate(args) => terminal::print(&generate::run(&args)?, json),
+            Command::Completions(args) => terminal::print(&completions::run(&args)?, json),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    terminal::start_logging(cli.verbose);
+    match cli.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(_) if interrupt::is_requested() => {
+            terminal::error("interrupted; everything is released");
+            ExitCode::from(interrupt::STATUS)
+        }
+        Err(error) => {
+            terminal::error(format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

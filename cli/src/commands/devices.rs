@@ -1,0 +1,123 @@
+//! `hostpin devices`.
+
+use std::fmt;
+
+use anyhow::Result;
+use hostpin_backends::{BackendKind, DeviceSelector, machine::Machine};
+use hostpin_hal::{ChunkPolicy, DeviceInfo, DeviceKind, Error, FreeVram, Route};
+use serde::Serialize;
+
+use crate::{
+    flags::Target,
+    summary,
+    terminal::{field, size},
+};
+
+#[derive(clap::Args)]
+#[command(mut_arg("backend", |arg| arg.help("List only this backend; `auto` lists all")))]
+#[command(mut_arg("device", |arg| arg.help("List only this device")))]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Serialize)]
+pub struct Devices {
+    backends: Vec<Listing>,
+}
+
+#[derive(Serialize)]
+struct Listing {
+    name: &'static str,
+    available: bool,
+    reason: Option<String>,
+    devices: Vec<Device>,
+}
+
+#[derive(Serialize)]
+struct Device {
+    #[serde(flatten)]
+    info: DeviceInfo,
+    #[serde(flatten)]
+    state: State,
+}
+
+/// One device that fails to open does not hide the others.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum State {
+    Open { policy: ChunkPolicy, vram: FreeVram },
+    Failed { error: String },
+}
+
+pub fn run(Args { target }: &Args) -> Result<Devices> {
+    let machine = target.machine()?;
+    let list = |kind: BackendKind| {
+        let mut found = hostpin_backends::devices(kind)?;
+        if let Some(only) = &target.device {
+            found = vec![hostpin_backends::open(kind, only)?.info().clone()];
+        }
+        Ok(found.into_iter().map(|info| examine(kind, info, machine.as_ref())).collect())
+    };
+    let listing = |kind: BackendKind, listed: Result<Vec<Device>, Error>| {
+        let (devices, reason) = match listed {
+            Ok(devices) => (devices, None),
+            Err(Error::Unavailable { reason, .. }) => (Vec::new(), Some(reason)),
+            Err(error) => (Vec::new(), Some(error.to_string())),
+        };
+        Listing { name: kind.name(), available: reason.is_none(), reason, devices }
+    };
+    let backends = match target.backend.0 {
+        Some(kind) => vec![listing(kind, Ok(list(kind)?))],
+        None => BackendKind::ALL.iter().map(|&kind| listing(kind, list(kind))).collect(),
+    };
+    Ok(Devices { backends })
+}
+
+fn examine(kind: BackendKind, info: DeviceInfo, machine: Option<&Machine>) -> Device {
+    let opened = hostpin_backends::open(kind, &DeviceSelector::Index(info.index)).and_then(|it| {
+        let backend = machine.iter().fold(it, |backend, machine| machine.lay_over(backend));
+        let state = State::Open { policy: backend.policy(), vram: backend.free_vram()? };
+        Ok(Device { info: backend.info().clone(), state })
+    });
+    opened
+        .unwrap_or_else(|error| Device { info, state: State::Failed { error: error.to_string() } })
+}
+
+/// A device on one line.
+pub fn describe(device: &DeviceInfo) -> String {
+    let DeviceInfo { backend, index, name, .. } = device;
+    let pci = device.pci.map(|pci| format!(" at {pci}")).unwrap_or_default();
+    let kind = if device.kind == DeviceKind::Integrated { ", integrated" } else { "" };
+    format!("{name} ({backend} {index}{pci}{kind}, {})", size(device.total_bytes))
+}
+
+impl fmt::Display for Devices {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (number, Listing { name, reason, devices, .. }) in self.backends.iter().enumerate() {
+            let gap = if number == 0 { "" } else { "\n" };
+            writeln!(f, "{gap}{}", console::style(name).bold().underlined())?;
+            reason.iter().try_for_each(|why| field(f, "", format!("unavailable: {why}")))?;
+            devices.iter().try_for_each(|device| device.fmt(f))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        field(f, "  Device", describe(&self.info))?;
+        let (policy, vram) = match &self.state {
+            State::Open { policy, vram } => (policy, vram),
+            State::Failed { error } => return field(f, "  Failed", error),
+        };
+        let free = summary::free_vram(vram.runtime_free_bytes, vram.card_free_bytes);
+        let why = vram.card_missing.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+        field(f, "  Free", free + &why)?;
+        let route = if policy.route == Route::Register { "register" } else { "allocate" };
+        let [min, max, reserve] = [policy.min_chunk, policy.max_chunk, policy.reserve].map(size);
+        let total = policy.max_total.map(|most| format!(", at most {} in all", size(most)));
+        let total = total.unwrap_or_default();
+        field(f, "  Policy", format!("{route} chunks of {min} to {max}, reserve {reserve}{total}"))
+    }
+}

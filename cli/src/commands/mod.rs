@@ -1,0 +1,10 @@
+//! One module for each command: its `Args`, its `run`, and the result that it prints.
+
+pub mod completions;
+pub mod demo;
+pub mod devices;
+pub mod generate;
+pub mod inspect;
+pub mod load;
+pub mod probe;
+pub mod replay;

@@ -1,0 +1,80 @@
+//! `hostpin replay`.
+
+use std::{fmt, path::PathBuf};
+
+use anyhow::{Result, bail};
+use expert_memory::{Stats, Trace};
+use serde::Serialize;
+
+use super::load::{self, Loaded};
+use crate::{
+    engine::{Engine, Played},
+    plot, scratch,
+    terminal::{count, field, percent, size},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    load: load::Args,
+    /// JSON Lines with a token on each line, or Strata's routing dump; either may be gzipped
+    #[arg(help_heading = None)]
+    trace: PathBuf,
+    /// Write the counts of use as a CSV, for --profile at the next start
+    #[arg(long, value_name = "FILE", help_heading = None)]
+    save_profile: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+pub struct Replayed {
+    #[serde(flatten)]
+    loaded: Loaded,
+    #[serde(flatten)]
+    stats: Stats,
+    replay_seconds: f64,
+    #[serde(skip)]
+    history: Vec<Stats>,
+}
+
+pub fn run(args: &Args) -> Result<Replayed> {
+    let model = args.load.open_model()?;
+    let trace = Trace::open(&args.trace, model.catalog())?;
+    if let Some(path) = &args.save_profile {
+        scratch::folder_for(path)?;
+        let mut inputs = model.files().chain([&*args.trace]).flat_map(|it| it.canonicalize());
+        if path.canonicalize().is_ok_and(|path| inputs.any(|input| input == path)) {
+            bail!("{}: the profile would replace the model or the trace", path.display());
+        }
+    }
+    let mut engine = args.load.load(model)?;
+    let played = engine.replay(&trace)?;
+    if let Some(path) = &args.save_profile {
+        engine.store.profile()?.save(path)?;
+    }
+    Replayed::conclude(engine, played)
+}
+
+impl Replayed {
+    pub fn conclude(engine: Engine, Played { seconds, history }: Played) -> Result<Self> {
+        let stats = engine.store.stats();
+        Ok(Self { loaded: Loaded::conclude(engine)?, stats, replay_seconds: seconds, history })
+    }
+}
+
+impl fmt::Display for Replayed {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Stats { tokens, lookups, hits, swaps, .. } = self.stats;
+        let (seconds, per_token) = (self.replay_seconds, 1.0 / tokens.max(1) as f64);
+        writeln!(f, "{}", self.loaded)?;
+        let (tokens, millis) = (count(tokens as usize, "token"), 1e3 * seconds * per_token);
+        field(f, "Replayed", format!("{tokens} in {seconds:.2} s, {millis:.2} ms each"))?;
+        field(f, "Hits", format!("{:.1}%, {hits} of {lookups} lookups", percent(hits, lookups)))?;
+        field(f, "Swaps", format!("{swaps}, {:.1} a token", swaps as f64 * per_token))?;
+        let [up, staged, down] =
+            [self.stats.uploaded_bytes, self.stats.staged_bytes, self.stats.downloaded_bytes];
+        let [up, staged, down] = [up, staged, down].map(size);
+        field(f, "Link", format!("{up} up, {staged} of it staged; {down} down"))?;
+        writeln!(f)?;
+        plot::hit_rate(f, &self.history)
+    }
+}

@@ -1,0 +1,160 @@
+//! The part of an inference engine that hostpin sees: a stream of its own, and a loop over layers.
+
+use std::{ops::ControlFlow, sync::Arc, time::Instant};
+
+use anyhow::Result;
+use crc32fast::Hasher;
+use expert_memory::{Config, Expert, ExpertId, ExpertSource, Progress, Stats, Store, Trace};
+use hostpin_hal::{Backend, DeviceInfo, Timeline};
+use serde::Serialize;
+
+use crate::{
+    interrupt,
+    readback::Readback,
+    terminal::{self, Counting},
+};
+
+pub struct Engine {
+    pub device: DeviceInfo,
+    pub store: Store,
+    pub timeline: Arc<dyn Timeline>,
+    /// Fetches of at most this many experts never overflow the ring.
+    pub ring_slots: usize,
+    /// With it, every fetched expert is checked.
+    readback: Option<Readback>,
+}
+
+/// What came back from the device, all of it equal to the file.
+#[derive(Clone, Copy, Serialize)]
+pub struct Verified {
+    pub experts: usize,
+    pub crc32: u32,
+}
+
+/// A finished replay.
+pub struct Played {
+    pub seconds: f64,
+    /// The store's counts after each token.
+    pub history: Vec<Stats>,
+}
+
+impl Engine {
+    /// Loads `source` with a progress bar, and shows the load's warnings.
+    pub fn load(
+        backend: &Arc<dyn Backend>,
+        source: Arc<dyn ExpertSource>,
+        config: &Config,
+        verify: bool,
+    ) -> Result<Self> {
+        interrupt::catch()?;
+        // Both come first: a driver that has refused a pin may refuse these as well.
+        let queue = backend.create_queue()?;
+        let readback = verify.then(|| Readback::new(backend, queue.clone(), source.clone()));
+        let readback = readback.transpose()?;
+
+        let bar = terminal::progress("Loading", Counting::Bytes, source.catalog().bytes())?;
+        let store = Store::load_with_progress(backend.clone(), source, config, |at: Progress| {
+            bar.set_length(at.total_bytes);
+            bar.set_position(at.done_bytes);
+            interrupt::check().map_or(ControlFlow::Break(()), ControlFlow::Continue)
+        })?;
+        let report = store.report();
+        report.warnings.iter().for_each(terminal::warn);
+        let ring_slots = report.vram.map_or(1, |vram| vram.ring_slots);
+        Ok(Self { device: backend.info().clone(), store, timeline: queue, ring_slots, readback })
+    }
+
+    /// Brings `experts` to the device, in parts where they could overflow the ring. Returns the
+    /// CRC-32 of what was read back.
+    pub fn fetch(&mut self, experts: &[ExpertId]) -> Result<Hasher> {
+        let mut crc = Hasher::new();
+        for part in experts.chunks(self.ring_slots) {
+            let lease = self.store.fetch(part, &self.timeline)?;
+            if let Some(readback) = &mut self.readback {
+                crc.combine(&readback.check(&lease)?);
+            }
+        }
+        Ok(crc)
+    }
+
+    /// Waits for everything that was fetched.
+    pub fn wait(&self) -> Result<()> {
+        Ok(self.timeline.record()?.wait()?)
+    }
+
+    /// Fetches one token's experts layer by layer, and waits as an engine does to sample it.
+    pub fn decode<'a>(&mut self, layers: impl Iterator<Item = &'a [ExpertId]>) -> Result<()> {
+        for experts in layers {
+            interrupt::check()?;
+            self.fetch(experts)?;
+            self.store.advance()?;
+        }
+        self.wait()?;
+        Ok(self.store.end_token()?)
+    }
+
+    /// Decodes `trace`. Swaps land between tokens, so the counts do not depend on timing.
+    pub fn replay(&mut self, trace: &Trace) -> Result<Played> {
+        let bar = terminal::progress("Replaying", Counting::Steps, trace.tokens().len() as u64)?;
+        bar.set_message("tokens");
+        let (started, mut history) = (Instant::now(), Vec::new());
+        for layers in trace.tokens() {
+            self.decode(layers)?;
+            self.store.settle()?;
+            history.push(self.store.stats());
+            bar.inc(1);
+        }
+        Ok(Played { seconds: started.elapsed().as_secs_f64(), history })
+    }
+
+    /// Checks every expert, if this engine verifies. The store counts these fetches as uses, so
+    /// this comes last and takes the engine.
+    pub fn verify_all(mut self) -> Result<Option<Verified>> {
+        if self.readback.is_none() {
+            return Ok(None);
+        }
+        let store = self.store.clone();
+        let experts = store.catalog().experts();
+        let bar = terminal::progress("Verifying", Counting::Bytes, store.catalog().bytes())?;
+        let mut crc = Hasher::new();
+        for batch in experts.chunks(self.ring_slots) {
+            interrupt::check()?;
+            let ids: Vec<_> = batch.iter().map(|expert| expert.id).collect();
+            crc.combine(&self.fetch(&ids)?);
+            bar.inc(batch.iter().map(Expert::bytes).sum::<usize>() as u64);
+        }
+        Ok(Some(Verified { experts: experts.len(), crc32: crc.finalize() }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        fs::File,
+        io::{Seek, SeekFrom, Write},
+    };
+
+    use expert_memory::SyntheticModel;
+    use hostpin_backends::sim::{Live, Sim};
+
+    use super::*;
+
+    #[test]
+    fn one_wrong_byte_is_named_and_nothing_leaks() {
+        let folder = tempfile::tempdir().unwrap();
+        let layers = vec![vec![1000, 300]; 2];
+        let model = SyntheticModel::new(layers, 4).write(folder.path().join("m.safetensors"));
+        let (model, sim) = (Arc::new(model.unwrap()), Sim::new());
+        let engine = Engine::load(&(sim.clone() as _), model.clone(), &Config::default(), true);
+
+        let part = model.location(ExpertId::new(1, 2), 1).unwrap();
+        let mut file = File::options().write(true).open(part.file).unwrap();
+        file.seek(SeekFrom::Start(part.offset + 299)).unwrap();
+        file.write_all(&[0]).unwrap();
+
+        let error = engine.unwrap().verify_all().err().unwrap().to_string();
+        assert!(error.starts_with("expert 2 of layer 1 is wrong on the device: byte 299 of"));
+        assert!(error.ends_with("the file has 0x00"), "{error}");
+        assert_eq!((sim.live(), sim.violations()), (Live::default(), vec![]));
+    }
+}

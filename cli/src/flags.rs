@@ -1,0 +1,206 @@
+//! The flags that several commands share.
+
+use std::{num::NonZeroUsize, path::PathBuf, sync::Arc};
+
+use anyhow::{Result, ensure};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use expert_memory::{Catalog, Config, Profile, SwapPolicy};
+use hostpin_backends::{
+    BackendKind, DeviceSelector,
+    machine::{Machine, parse_size},
+};
+use hostpin_hal::{Backend, Route};
+
+/// A value, or `auto`.
+#[derive(Clone, Copy)]
+pub struct Auto<T>(pub Option<T>);
+
+/// Which device to use.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct Target {
+    /// `auto` takes the first GPU, or else `host`, where RAM stands in for one
+    #[arg(long, default_value = "auto", ignore_case = true, value_parser = backend())]
+    pub backend: Auto<BackendKind>,
+    /// Which of the backend's devices [default: 0]
+    #[arg(long, value_name = "INDEX|PCI")]
+    pub device: Option<DeviceSelector>,
+    /// Lay a machine's limits over the backend: a built-in name, or a TOML file
+    #[arg(long, value_name = "NAME|FILE")]
+    pub machine: Option<PathBuf>,
+}
+
+impl Target {
+    pub fn open(&self) -> Result<Arc<dyn Backend>> {
+        let (machine, device) = (self.machine()?, self.device.unwrap_or_default());
+        let backend = match self.backend.0 {
+            Some(kind) => hostpin_backends::open(kind, &device)?,
+            None => hostpin_backends::open_best(&device)?,
+        };
+        Ok(machine.iter().fold(backend, |backend, machine| machine.lay_over(backend)))
+    }
+
+    pub fn machine(&self) -> Result<Option<Machine>> {
+        Ok(self.machine.as_ref().map(Machine::open).transpose()?)
+    }
+}
+
+/// How memory is pinned.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Pinning")]
+pub struct Pinning {
+    /// Whether the driver allocates pinned memory, or registers ours
+    #[arg(long, default_value = "auto", ignore_case = true, value_parser = route())]
+    route: Auto<Route>,
+    /// The largest chunk [default: the backend's]
+    #[arg(long, value_name = "SIZE", value_parser = positive_length)]
+    max_chunk: Option<usize>,
+    /// Pinnable memory to leave for the engine [default: the backend's]
+    #[arg(long, value_name = "SIZE", value_parser = length)]
+    pin_reserve: Option<usize>,
+    /// Threads that read and stage [default: one for each core, up to 32]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..=1024))]
+    threads: Option<usize>,
+    /// Do not advise huge pages, for a host that stalls to compact memory
+    #[arg(long)]
+    no_huge_pages: bool,
+    /// Do not lock unpinned experts in RAM
+    #[arg(long)]
+    no_lock: bool,
+}
+
+impl Pinning {
+    pub fn config(&self) -> Config {
+        let mut config = Config::default();
+        config.route = self.route.0;
+        config.max_chunk = self.max_chunk;
+        config.pin_reserve = self.pin_reserve;
+        config.threads = self.threads.and_then(NonZeroUsize::new);
+        config.huge_pages = !self.no_huge_pages;
+        config.lock = !self.no_lock;
+        config
+    }
+}
+
+/// Where the experts go.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Placement")]
+pub struct Placement {
+    /// Which experts are hot: a CSV, a llama.cpp imatrix, a Strata profile or a trace
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
+    /// The most RAM for the complement [default: what is available, less a headroom]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    ram_budget: Option<u64>,
+    /// VRAM for cache slots, the ring aside; 0 for no cache
+    #[arg(long, value_name = "SIZE|auto", default_value = "auto", value_parser = size_or_auto)]
+    vram_budget: Auto<u64>,
+    /// VRAM to leave for the engine [default: 700MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    vram_reserve: Option<u64>,
+    /// Device slots for misses [default: about 128 MiB of them]
+    #[arg(long, value_name = "N")]
+    ring_slots: Option<NonZeroUsize>,
+    /// How much of the cache is also kept in RAM, so that it can be lent
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
+    lendable: u64,
+    /// Zero bytes after each part, for kernels that read past the end
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = padding)]
+    tail_padding: usize,
+    /// Fail unless all of the complement is pinned
+    #[arg(long)]
+    require_pinned: bool,
+    #[command(flatten)]
+    swapping: Swapping,
+    #[command(flatten)]
+    pinning: Pinning,
+}
+
+impl Placement {
+    pub fn config(&self, catalog: &Catalog) -> Result<Config> {
+        let mut config = self.pinning.config();
+        if let Some(path) = &self.profile {
+            config.profile = Profile::open(path, catalog)?;
+        }
+        config.ram_budget = self.ram_budget;
+        config.vram_budget = self.vram_budget.0;
+        config.vram_reserve = self.vram_reserve.unwrap_or(config.vram_reserve);
+        config.ring_slots = self.ring_slots;
+        config.lendable_bytes = self.lendable;
+        config.tail_padding = self.tail_padding;
+        config.require_pinned = self.require_pinned;
+        config.swaps.half_life = self.swapping.half_life;
+        config.swaps.margin = self.swapping.margin;
+        config.swaps.per_round = self.swapping.swaps_per_round;
+        Ok(config)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Swaps")]
+struct Swapping {
+    /// Tokens after which a use counts half
+    #[arg(long, value_name = "TOKENS", value_parser = positive)]
+    #[arg(default_value_t = SwapPolicy::default().half_life)]
+    half_life: f32,
+    /// Uses by which an expert must lead the one whose slot it takes
+    #[arg(long, value_name = "USES", value_parser = not_negative)]
+    #[arg(default_value_t = SwapPolicy::default().margin)]
+    margin: f32,
+    /// The most swaps begun after one token; 0 fixes the cache
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(0..=4096))]
+    #[arg(default_value_t = SwapPolicy::default().per_round)]
+    swaps_per_round: usize,
+}
+
+fn backend() -> impl TypedValueParser<Value = Auto<BackendKind>> {
+    let names = BackendKind::ALL.iter().map(|kind| kind.name());
+    PossibleValuesParser::new(["auto"].into_iter().chain(names)).map(|name| Auto(name.parse().ok()))
+}
+
+pub fn route() -> impl TypedValueParser<Value = Auto<Route>> {
+    PossibleValuesParser::new(["auto", "allocate", "register"]).map(|name| {
+        Auto(match name.to_lowercase().as_str() {
+            "allocate" => Some(Route::Allocate),
+            "register" => Some(Route::Register),
+            _ => None,
+        })
+    })
+}
+
+fn size_or_auto(text: &str) -> Result<Auto<u64>> {
+    let is_auto = text.trim().eq_ignore_ascii_case("auto");
+    Ok(Auto(if is_auto { None } else { Some(parse_size(text)?) }))
+}
+
+pub fn positive_size(text: &str) -> Result<u64> {
+    let bytes = parse_size(text)?;
+    ensure!(bytes > 0, "it must be more than 0 bytes");
+    Ok(bytes)
+}
+
+fn length(text: &str) -> Result<usize> {
+    Ok(parse_size(text)?.try_into()?)
+}
+
+fn positive_length(text: &str) -> Result<usize> {
+    Ok(positive_size(text)?.try_into()?)
+}
+
+fn padding(text: &str) -> Result<usize> {
+    let bytes = length(text)?;
+    ensure!(bytes <= 1 << 20, "it must be at most 1 MiB");
+    Ok(bytes)
+}
+
+fn not_negative(text: &str) -> Result<f32> {
+    let number: f32 = text.trim().parse()?;
+    ensure!(number >= 0.0 && number.is_finite(), "it must be a finite number, and not negative");
+    Ok(number)
+}
+
+fn positive(text: &str) -> Result<f32> {
+    let number = not_negative(text)?;
+    ensure!(number > 0.0, "it must be more than 0");
+    Ok(number)
+}

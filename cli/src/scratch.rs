@@ -1,0 +1,67 @@
+//! Synthetic models on disk, which leave nothing behind when they are not wanted.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+use expert_memory::SyntheticModel;
+use tempfile::TempDir;
+
+use crate::{
+    interrupt,
+    terminal::{self, Counting},
+};
+
+const TICK: Duration = Duration::from_millis(100);
+
+/// A model in a folder of its own, which is removed with this value.
+pub struct ScratchModel(TempDir);
+
+impl ScratchModel {
+    /// Writes `model` into a new folder under `parent`.
+    pub fn write(model: SyntheticModel, parent: &Path) -> Result<Self> {
+        interrupt::catch()?;
+        let folder = TempDir::with_prefix_in("hostpin-", parent);
+        let scratch = Self(folder.with_context(|| format!("writing in {}", parent.display()))?);
+        let bar = terminal::progress("Writing", Counting::Steps, 1)?;
+        // The write cannot be cancelled, so it gets a thread that an interrupt can leave behind.
+        let (path, bytes, (done, outcome)) = (scratch.path(), model.bytes(), mpsc::channel());
+        thread::Builder::new().spawn(move || done.send(model.write(path).map(drop)))?;
+        loop {
+            let elapsed = bar.elapsed().as_secs();
+            bar.set_message(format!("a model of {}, {elapsed} s", terminal::size(bytes)));
+            match outcome.recv_timeout(TICK) {
+                Ok(written) => return Ok(written.map(|()| scratch)?),
+                Err(RecvTimeoutError::Timeout) => interrupt::check()?,
+                Err(RecvTimeoutError::Disconnected) => bail!("the model was not written"),
+            }
+        }
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.0.path().join("model.safetensors")
+    }
+
+    /// Moves the model to `path`, which is on the same file system.
+    pub fn keep(self, path: &Path) -> Result<()> {
+        fs::rename(self.path(), path).with_context(|| path.display().to_string())
+    }
+}
+
+/// The folder that a new file at `path` goes into. Asking first spares a long job whose result
+/// could not be saved.
+pub fn folder_for(path: &Path) -> Result<&Path> {
+    let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    if path.is_dir() {
+        bail!("{}: this is a folder, and a file name is needed", path.display());
+    }
+    if !folder.is_dir() {
+        bail!("{}: there is no folder {}", path.display(), folder.display());
+    }
+    Ok(folder)
+}

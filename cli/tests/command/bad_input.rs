@@ -1,0 +1,81 @@
+use super::*;
+
+#[test]
+fn wrong_usage_exits_with_2_and_names_the_flag() {
+    let folder = Folder::new();
+    assert_has(&folder.fails("", 2), &["Usage"]);
+    assert_has(&folder.fails("replay .", 2), &["TRACE"]);
+    for flag in [
+        "--backend=metal",
+        "--device=first",
+        "--route=both",
+        "--ram-budget=lots",
+        "--vram-budget=-1",
+        "--max-chunk=0",
+        "--ring-slots=0",
+        "--threads=0",
+        "--half-life=0",
+        "--margin=NaN",
+        "--tail-padding=2MiB",
+        "--swaps-per-round=99999",
+    ] {
+        let name = flag.split('=').next().unwrap();
+        assert_has(&folder.fails(&format!("load . {flag}"), 2), &[name]);
+    }
+}
+
+#[test]
+fn sizes_are_read_as_people_type_them() {
+    let folder = Folder::new();
+    for (text, bytes) in [("14 gib", 14u64 << 30), ("1.5G", 1_500_000_000), ("4096", 4096)] {
+        let mut load = folder.command("load . --backend sim --json --ram-budget");
+        assert_eq!(json(load.arg(text))["ram"]["budget_bytes"], bytes);
+    }
+}
+
+#[test]
+fn a_bad_file_exits_with_1_and_is_named() {
+    let folder = Folder::new();
+    folder.write("cut.safetensors", &folder.read("model.safetensors")[..100_000]);
+    folder.write("prose.txt", "Nothing here is a model, a trace or a machine.");
+    folder.write("other.jsonl", "{\"experts\": [[1], [2]]}\n");
+    folder.write("other.csv", "layer,expert,count\n9,0,5\n");
+    let model = "model.safetensors --backend sim --json";
+    for (args, file) in [
+        ("inspect".into(), "absent.gguf"),
+        ("inspect".into(), "prose.txt"),
+        ("load".into(), "cut.safetensors"),
+        (format!("replay {model}"), "absent.jsonl"),
+        (format!("replay {model}"), "other.jsonl"),
+        (format!("load {model} --profile"), "other.csv"),
+        (format!("load {model} --machine"), "prose.txt"),
+        ("probe --machine".into(), "absent"),
+    ] {
+        let error = folder.fails(&format!("{args} {file}"), 1);
+        assert_has(&error, &["error: ", file]);
+        assert_eq!(error.lines().count(), 1, "{error}");
+    }
+}
+
+#[test]
+fn a_device_that_is_not_there_is_an_error_and_never_a_fallback() {
+    let folder = Folder::new();
+    for backend in ["cuda", "hip", "level-zero", "sim"] {
+        let error = folder.fails(&format!("load . --backend {backend} --device 99"), 1);
+        assert_has(&error, &[&format!("{backend} is unavailable")]);
+    }
+}
+
+#[test]
+fn names_from_a_file_cannot_command_the_terminal() {
+    let folder = Folder::new();
+    let header = r#"{"model.layers.0.mlp.experts.0.w\u001b[2J\u009b":
+        {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}}"#;
+    let length = (header.len() as u64).to_le_bytes();
+    folder.write("evil.safetensors", [&length, header.as_bytes(), b"1234"].concat());
+    for args in ["inspect evil.safetensors", "inspect evil.safetensors --json", "inspect \x1b[2J"] {
+        let run = folder.run(args);
+        let output = stdout(&run) + &stderr(&run);
+        assert!(output.contains("[2J") && !output.contains(['\x1b', '\u{9b}']), "{output:?}");
+    }
+}

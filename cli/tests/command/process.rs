@@ -1,0 +1,40 @@
+//! Pipes and signals.
+
+use std::io;
+
+use super::*;
+
+#[test]
+fn closed_output_is_no_failure() {
+    let folder = Folder::new();
+    for args in ["load . --backend sim --ram-budget 0 --vram-budget 0 -vv", "completions bash"] {
+        let (_, closed) = io::pipe().unwrap();
+        let mut command = folder.command(args);
+        let status = command.stdout(closed.try_clone().unwrap()).stderr(closed).status().unwrap();
+        assert_eq!(status.code(), Some(0), "{args}");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_full_disk_is_a_failure() {
+    let full = fs::File::create("/dev/full").unwrap();
+    let run = Folder::new().command("inspect .").stdout(full).assert().code(1);
+    assert_has(&stderr(&run), &["writing to standard output"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn ctrl_c_removes_a_half_written_model() {
+    use std::{process::Stdio, thread, time::Duration};
+
+    let folder = Folder::new();
+    let mut command = folder.command("generate big.safetensors --size 16GiB");
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    while folder.files() == 2 && child.try_wait().unwrap().is_none() {
+        thread::sleep(Duration::from_millis(5));
+    }
+    Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).assert().success();
+    assert_has(&stderr(&child.wait_with_output().unwrap().assert().code(130)), &["interrupted"]);
+    assert_eq!(folder.files(), 2);
+}

@@ -1,0 +1,38 @@
+//! Checks on the real Granite 3.1 1B-A400M.
+
+use std::env;
+
+use super::*;
+
+#[test]
+#[ignore = "needs the model in HOSTPIN_TEST_MODEL, and safetensors for the python3 on PATH"]
+fn the_real_model_verifies_with_the_crc_that_python_computes() {
+    let model = fs::canonicalize(env::var_os("HOSTPIN_TEST_MODEL").unwrap()).unwrap();
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/granite_crc32.py");
+    let expected = json(Command::new("python3").arg(script).arg(&model));
+    let report = json(Folder::new().command("load --verify --json").arg(model));
+    assert_eq!(report["verified"], serde_json::json!({"experts": 768, "crc32": expected}));
+}
+
+#[test]
+#[ignore = "needs granite/trace.jsonl.gz under HOSTPIN_TEST_DATA"]
+fn the_real_trace_hits_more_than_stratas_defaults_with_few_swaps() {
+    let data = fs::canonicalize(env::var_os("HOSTPIN_TEST_DATA").unwrap()).unwrap();
+    let folder = Folder::new();
+    let tiny = SyntheticModel::new(vec![vec![256]; 24], 32);
+    tiny.write(folder.path().join("model.safetensors")).unwrap();
+    for (share, least) in [(4, 0.530), (2, 0.825)] {
+        let budget = tiny.bytes() / share;
+        let args = format!("replay . --backend host --vram-budget {budget} --json");
+        let replay = json(folder.command(&args).arg(data.join("granite/trace.jsonl.gz")));
+        let [tokens, lookups, hits, swaps] =
+            ["tokens", "lookups", "hits", "swaps"].map(|field| number(&replay[field]) as f64);
+        println!(
+            "1/{share}: {:.2}% hit, {:.2} swaps a token",
+            100.0 * hits / lookups,
+            swaps / tokens
+        );
+        assert_eq!(replay["tiers"]["vram"]["experts"], 768 / share);
+        assert!(hits / lookups >= least && swaps / tokens <= 3.0);
+    }
+}

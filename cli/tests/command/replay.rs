@@ -1,0 +1,57 @@
+use super::*;
+
+const REPLAY: &str = "replay model.safetensors trace.jsonl --backend sim --vram-budget 170KiB";
+
+#[test]
+fn verifying_changes_no_count_and_no_saved_profile() {
+    let folder = Folder::new();
+    let plain = folder.json(&format!("{REPLAY} --save-profile plain.csv"));
+    let checked = folder.json(&format!("{REPLAY} --save-profile checked.csv --verify"));
+    for field in ["tokens", "lookups", "hits", "swaps", "uploaded_bytes", "tiers"] {
+        assert_eq!(plain[field], checked[field], "{field}");
+    }
+    assert_eq!([&plain["tokens"], &plain["lookups"]], [TOKENS, TOKENS * 4 * TOP_K]);
+    assert!(number(&plain["swaps"]) > 0 && plain["replay_seconds"].as_f64().unwrap() > 0.0);
+    assert_eq!(folder.read("plain.csv"), folder.read("checked.csv"));
+    assert_eq!(checked["verified"]["crc32"], folder.crc32("model.safetensors"));
+}
+
+#[test]
+fn a_layer_wider_than_the_ring_is_fetched_in_parts_and_counted_once() {
+    let folder = Folder::new();
+    let (wide, narrow) =
+        (folder.json(REPLAY), folder.json(&format!("{REPLAY} --ring-slots 1 --verify")));
+    assert_eq!([&wide["lookups"], &wide["hits"]], [&narrow["lookups"], &narrow["hits"]]);
+}
+
+#[test]
+fn swaps_and_a_saved_profile_each_beat_a_blind_fixed_cache() {
+    let folder = Folder::new();
+    let run = |flags| folder.json(&format!("{REPLAY} {flags}"));
+    let blind = run("--swaps-per-round 0 --save-profile hot.csv");
+    assert_eq!([&blind["swaps"], &run("--margin 1000")["swaps"]], [0, 0]);
+    for flags in ["", "--swaps-per-round 0 --profile hot.csv"] {
+        assert!(number(&run(flags)["hits"]) > number(&blind["hits"]), "{flags}");
+    }
+}
+
+#[test]
+fn people_get_a_plot_of_the_hit_rate() {
+    let report = stdout(&Folder::new().run(REPLAY).success());
+    assert_has(&report, &["40 tokens", "of 640 lookups", "100% ┤", "20% ┤"]);
+}
+
+#[test]
+fn a_profile_that_cannot_be_saved_is_refused_before_anything_is_lost() {
+    let folder = Folder::new();
+    let before = ["model.safetensors", "trace.jsonl"].map(|name| folder.read(name));
+    for (path, cause) in [
+        ("./trace.jsonl", "would replace"),
+        ("model.safetensors", "would replace"),
+        ("absent/hot.csv", "there is no folder absent"),
+        (".", "this is a folder"),
+    ] {
+        assert_has(&folder.fails(&format!("{REPLAY} --save-profile {path}"), 1), &[path, cause]);
+    }
+    assert_eq!(before, ["model.safetensors", "trace.jsonl"].map(|name| folder.read(name)));
+}
