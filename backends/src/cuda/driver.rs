@@ -104,8 +104,6 @@ unsafe impl HostPinAllocator for Cuda {
 
     fn allocate(&self, len: usize) -> Result<NonNull<u8>> {
         let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
-        // The driver packs small allocations together. Whole pages keep each one aligned.
-        let len = len.checked_next_multiple_of(hostpin_hal::os::page_size()).unwrap_or(len);
         // SAFETY: the answer goes to a pointer.
         host_memory(|start| unsafe { self.api.cuMemHostAlloc(start, len, flags) })
     }

@@ -1,13 +1,14 @@
 //! A [`Driver`] as a backend.
 
-use std::{ffi::c_void, mem::ManuallyDrop, process, ptr::NonNull, sync::Arc};
+use std::{collections::HashMap, ffi::c_void, mem::ManuallyDrop, ptr::NonNull, sync::Arc};
 
 use hostpin_hal::{
     Backend, ChunkPolicy, CopyQueue, DeviceInfo, DeviceKind, Error, FreeVram, Held,
-    HostPinAllocator, Result, Timeline,
+    HostPinAllocator, Result, Timeline, os,
 };
+use parking_lot::Mutex;
 
-use super::{Driver, Handle, events::Events, stream::Stream};
+use super::{Driver, Handle, events::Events, process::Process, stream::Stream};
 
 /// The backend of every vendor.
 pub(crate) struct Gpu<D: Driver>(Arc<Device<D>>);
@@ -17,14 +18,22 @@ pub(super) struct Device<D: Driver> {
     /// The driver, then whatever keeps its adopted handles valid: they drop in that order.
     opened: ManuallyDrop<(D, Option<Held>)>,
     pub events: Events,
+    /// The padding before each chunk that needed some to start on a page, by the chunk's address.
+    padding: Mutex<HashMap<usize, usize>>,
     info: DeviceInfo,
-    process: u32,
+    process: Process,
 }
 
 impl<D: Driver> Gpu<D> {
     pub fn backend(driver: D, info: DeviceInfo, keep_alive: Option<Held>) -> Arc<dyn Backend> {
         let opened = ManuallyDrop::new((driver, keep_alive));
-        let device = Device { opened, events: Events::default(), info, process: process::id() };
+        let device = Device {
+            opened,
+            events: Events::default(),
+            padding: Mutex::default(),
+            info,
+            process: Process::current(),
+        };
         Arc::new(Self(Arc::new(device)))
     }
 }
@@ -42,7 +51,7 @@ impl<D: Driver> Device<D> {
 
     /// A child has copies of our handles and locks, but not the threads and mappings behind them.
     pub fn is_forked(&self) -> bool {
-        process::id() != self.process
+        !self.process.is_current()
     }
 }
 
@@ -59,19 +68,37 @@ impl<D: Driver> Drop for Device<D> {
     }
 }
 
-// SAFETY: every method is the driver's own, which makes the same promises.
+// SAFETY: `allocate` aligns the memory, and the driver makes the other promises.
 unsafe impl<D: Driver> HostPinAllocator for Gpu<D> {
     fn policy(&self) -> ChunkPolicy {
         self.0.opened.0.policy()
     }
 
     fn allocate(&self, len: usize) -> Result<NonNull<u8>> {
-        self.0.call(|driver| driver.allocate(len))
+        self.0.call(|driver| {
+            let (start, page) = (driver.allocate(len)?, os::page_size());
+            if start.addr().get().is_multiple_of(page) {
+                return Ok(start);
+            }
+            // CUDA packs small allocations together, the engine's among them.
+            // SAFETY: this is the allocation just made.
+            unsafe { driver.free(start, len) }?;
+            let padded = driver.allocate(len + page)?;
+            let padding = page - padded.addr().get() % page;
+            let start = padded.map_addr(|address| address.saturating_add(padding));
+            self.0.padding.lock().insert(start.addr().get(), padding);
+            Ok(start)
+        })
     }
 
     unsafe fn free(&self, start: NonNull<u8>, len: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.0.call(|driver| unsafe { driver.free(start, len) })
+        self.0.call(|driver| {
+            let padding = self.0.padding.lock().remove(&start.addr().get());
+            let len = len + padding.map_or(0, |_| os::page_size());
+            let padded = NonNull::new(start.as_ptr().wrapping_sub(padding.unwrap_or(0)));
+            // SAFETY: the caller's promise, with the chunk as the driver allocated it.
+            unsafe { driver.free(padded.unwrap_or(start), len) }
+        })
     }
 
     unsafe fn register(&self, start: NonNull<u8>, len: usize) -> Result<()> {

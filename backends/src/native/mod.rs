@@ -10,7 +10,10 @@ pub(crate) mod declare;
 mod events;
 mod gpu;
 pub(crate) mod library;
+mod process;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::{
     ffi::{c_char, c_void},
@@ -56,8 +59,9 @@ impl Direction {
 ///
 /// # Safety
 ///
-/// Each method must keep the promise of the HAL method that it serves. In return a caller passes
-/// only live streams and events of this driver, and ranges as the HAL requires them.
+/// Each method must keep the promise of the HAL method that it serves, except that [`Gpu`] sees to
+/// the alignment of host memory. In return a caller passes only live streams and events of this
+/// driver, and ranges as the HAL requires them.
 pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     /// Whether the driver keeps alive what pending work needs, so that an event may be recorded
     /// anew, or a stream destroyed, at any time.
