@@ -9,6 +9,7 @@
 //! | use whatever this machine has | [`open_best`] |
 //! | list or open one vendor's devices | [`devices`], [`open`] |
 //! | work inside an engine's context | [`adopt`], then [`adopt_stream`](hostpin_hal::Backend::adopt_stream) |
+//! | do that from cudarc, with no `unsafe` | `CudarcDevice`, in the `cudarc` feature |
 //! | load a driver from a given path | [`Libraries`] |
 //!
 //! ```
@@ -33,5 +34,7 @@ mod open;
 mod select;
 pub mod sim;
 
+#[cfg(feature = "cudarc")]
+pub use cuda::interop::CudarcDevice;
 pub use open::{Libraries, NativeDevice, adopt, devices, open, open_best};
 pub use select::{BackendKind, DeviceSelector};

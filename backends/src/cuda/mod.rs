@@ -2,6 +2,8 @@
 
 pub(crate) mod card;
 mod driver;
+#[cfg(feature = "cudarc")]
+pub(crate) mod interop;
 mod policy;
 pub(crate) mod sys;
 
