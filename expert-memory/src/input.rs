@@ -55,7 +55,12 @@ pub(crate) fn open(path: &Path) -> io::Result<(Form, impl BufRead + use<>)> {
             if start.contains(&0) {
                 refuse!("this is not a profile or a trace in any known form");
             }
-            if start.trim_ascii_start().starts_with(b"{") { Form::JsonLines } else { Form::Table }
+            let is_object = |line: &[u8]| line.trim_ascii_start().starts_with(b"{");
+            if start.split(|&it| it == b'\n').any(is_object) {
+                Form::JsonLines
+            } else {
+                Form::Table
+            }
         }
     };
     Ok((form, BufReader::with_capacity(64 << 10, bytes)))

@@ -116,9 +116,11 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
         let start = row.position()?;
         let blank = text.bytes().skip(start.byte() as usize).take_while(|&it| it == b'\n').count();
         let line = start.line() as usize + blank;
-        let first = row.iter().find(|cell| !cell.is_empty())?;
-        let is_comment = first.starts_with('#') && positions(&row).is_none();
-        (!is_comment).then_some((line, row))
+        let mut cells = row.iter().filter(|cell| !cell.is_empty());
+        let (first, alone) = (cells.next()?, cells.next().is_none());
+        // A spreadsheet's `#N/A` in the first column is a fault and not a comment.
+        let is_comment = first.starts_with("# ") || (first.starts_with('#') && alone);
+        (!is_comment || positions(&row).is_some()).then_some((line, row))
     })
 }
 

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Read, Write};
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Deserializer, Error};
 
 use super::Trace;
 use crate::{
@@ -26,19 +27,32 @@ pub(super) fn read(mut text: impl BufRead, catalog: &Catalog) -> io::Result<Trac
         if text.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line)? == 0 {
             break;
         }
-        add(&mut trace, &line, catalog).map_err(|error| on_line(number, error))?;
+        add_line(&mut trace, &line, catalog).map_err(|error| on_line(number, error))?;
     }
     Ok(trace)
 }
 
-fn add(trace: &mut Trace, line: &[u8], catalog: &Catalog) -> io::Result<()> {
+fn add_line(trace: &mut Trace, line: &[u8], catalog: &Catalog) -> io::Result<()> {
     if line.len() > MAX_LINE_BYTES {
         refuse!("it is longer than the limit of {} MiB", MAX_LINE_BYTES >> 20);
-    } else if line.trim_ascii().is_empty() {
+    }
+    let is_title = trace.tokens().len() == 0 && !line.iter().any(|byte| b"{}[]".contains(byte));
+    if is_title || line.starts_with(b"#") {
         return Ok(());
     }
-    let Token::<f64> { experts } = serde_json::from_slice(line.trim_ascii_end())
-        .map_err(|error| fault!("{}", error.to_string().replace(" at line 1 ", " at ")))?;
+    // A blank line has no token, and files that were joined can have two on one.
+    for token in Deserializer::from_slice(line.trim_ascii_end()).into_iter() {
+        let at_column = |error: Error| fault!("{}", error.to_string().replace(" line 1 ", " "));
+        add_token(trace, token.map_err(at_column)?, catalog)?;
+    }
+    Ok(())
+}
+
+fn add_token(
+    trace: &mut Trace,
+    Token { experts }: Token<f64>,
+    catalog: &Catalog,
+) -> io::Result<()> {
     if experts.len() != trace.layers.len() {
         return Err(input::mismatch(format_args!("it has {} layers", experts.len()), catalog));
     }

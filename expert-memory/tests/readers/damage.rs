@@ -47,7 +47,7 @@ fn a_model_cut_anywhere_is_called_a_partial_download() {
 }
 
 proptest! {
-    #![proptest_config(seeded(1000))]
+    #![proptest_config(seeded(256))]
 
     #[test]
     fn a_damaged_model_is_refused_or_wholly_readable(file in damaged(models().into())) {

@@ -53,6 +53,7 @@ fn a_wrong_or_ambiguous_table_is_refused_with_its_line() {
     let table = |rows: &str| format!("Title\r\nlayer,expert,count\r\n\r\n1,1,7\n\n{rows}\n");
     assert_no_profile(table("1,0,-3"), "line 6: \"-3\" is not a count");
     assert_no_profile(table("1,0,NaN"), "line 6: \"NaN\" is not a count");
+    assert_no_profile(table("#N/A,0,1"), "line 6: \"#N/A\" is not the number of a layer");
     assert_no_profile(table("1,0"), "line 6: \"\" is not a count");
     assert_no_profile(table("1,0,\x1b[2J"), r"\u{1b}[2J");
     assert_no_profile(table("1,0,1,234"), "line 6: it has more cells than the header");

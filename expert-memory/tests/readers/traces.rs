@@ -23,6 +23,8 @@ fn every_form_gives_the_same_tokens_with_the_models_layer_numbers() {
     let files = [
         CLEAN.into(),
         gzip(CLEAN),
+        format!("Routing of one run\n{CLEAN}# top [2, 1]\n").into(),
+        CLEAN.replace('\n', "\r").into(),
         [gzip(&CLEAN[..9]), gzip(&CLEAN[9..])].concat(),
         format!("\u{feff}\r\n{}", CLEAN.replace('\n', "\r\n \r\n")).into(),
         format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
@@ -64,6 +66,8 @@ fn a_wrong_line_is_named() {
     assert_no_trace(after(r#"{"experts":[[0],[1.5]]}"#), "line 4: 1.5 is no expert");
     assert_no_trace(after(r#"{"experts":[[0],["#), "line 4: EOF while parsing a list at column 17");
     assert_no_trace(after(r#"{"ids":[]}"#), "line 4: missing field `experts`");
+    assert_no_trace(after("Killed"), "line 4: expected value");
+    assert_no_trace(&CLEAN[14..], "line 1: ");
     assert_no_trace("layer,expert,count\n", "not a trace");
 }
 
