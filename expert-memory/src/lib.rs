@@ -1,4 +1,43 @@
 //! The expert memory of a Mixture-of-Experts inference engine.
+//!
+//! Hot experts sit in a cache on the device. The rest, the *complement*, sit in host RAM and cross
+//! the link when a token needs them: at link speed if that RAM is pinned, and several times slower
+//! if not. Drivers refuse large pins in ways that no query predicts, so this crate pins in chunks,
+//! hottest experts first, steps down at each refusal, and [reports](Report) what it got.
+//!
+//! | To | Use |
+//! |---|---|
+//! | read a GGUF or safetensors model | [`Model`], or your own [`ExpertSource`] |
+//! | replace one big pinned allocation | [`Complement`] |
+//! | have each layer's experts on the device | [`Store`] |
+//! | start with the right experts cached | [`Profile`] |
+//!
+//! The crate knows no vendor and has no `unsafe`: it works through the traits of [`hal`], and
+//! `hostpin-backends` has the implementations.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use expert_memory::{Config, ExpertId, Store, SyntheticModel, hal::HostTimeline};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("model.gguf");
+//! # SyntheticModel::new(vec![vec![4096]; 2], 8).write(&path)?;
+//! let model = Arc::new(expert_memory::Model::open(path)?);
+//! let store = Store::load(hostpin_backends::host::Host::new(), model, &Config::default())?;
+//! let stream = HostTimeline::shared();
+//!
+//! for layer in 0..2 {
+//!     let routed = [ExpertId::new(layer, 0), ExpertId::new(layer, 5)];
+//!     let lease = store.fetch(&routed, &stream)?;
+//!     // Enqueue the layer's kernels on these addresses.
+//!     assert!(lease.experts().all(|expert| expert.device_address().is_some()));
+//!     drop(lease);
+//!     store.advance()?;
+//! }
+//! store.end_token()?;
+//! assert_eq!((store.stats().lookups, store.stats().hits), (4, 2));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
