@@ -1,0 +1,144 @@
+//! The HIP runtime, as in `hip_runtime_api.h`, with the lasting errors of version 7.
+
+use std::{
+    cell::Cell,
+    env, fs,
+    path::Path,
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use crate::gpu::{Fault, Gpu, Outcome, require, write_text};
+
+const ATTRIBUTE_INTEGRATED: u32 = 16;
+const PORTABLE_AND_MAPPED: u32 = 1 | 2;
+const NOT_READY: u32 = 600;
+
+thread_local! {
+    static DEVICE: Cell<i32> = const { Cell::new(0) };
+    static LAST_ERROR: Cell<u32> = const { Cell::new(0) };
+}
+
+fn code(outcome: Outcome) -> u32 {
+    let code = match outcome {
+        Ok(()) => return 0,
+        Err(Fault::NotReady) => return NOT_READY,
+        Err(Fault::Breach(_) | Fault::RefusedRegistration) => 1,
+        Err(Fault::Refused | Fault::TooLarge) => 2,
+        Err(Fault::Lost) => 719,
+        Err(Fault::Unsupported) => 801,
+    };
+    LAST_ERROR.set(code);
+    code
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipGetLastError() -> u32 {
+    LAST_ERROR.take()
+}
+
+impl Gpu {
+    fn on_device(&mut self) -> Outcome<&mut Self> {
+        require(LAST_ERROR.take() == 0, "an earlier error was left for the engine to find")?;
+        require(self.listed(DEVICE.get())? == self.ordinal, "another device is current")?;
+        Ok(self)
+    }
+
+    /// Writes amdgpu's figures, after any call that may have changed them.
+    fn publish(&self) -> Outcome {
+        static PUBLISHED: AtomicU64 = AtomicU64::new(u64::MAX);
+        let Some(root) = env::var_os("HOSTPIN_EMULATED_SYSFS") else { return Ok(()) };
+        let used = self.total() - self.card_free(self.ordinal)?;
+        if PUBLISHED.swap(used, Ordering::Relaxed) != used {
+            let bus = Self::bus(self.ordinal);
+            let card = Path::new(&root).join(format!("bus/pci/devices/0000:{bus:02x}:00.0"));
+            let write = |name, bytes| fs::write(card.join(name), format!("{bytes}\n"));
+            fs::create_dir_all(&card)
+                .and_then(|()| write("mem_info_vram_total", self.total()))
+                .and_then(|()| write("mem_info_vram_used", used))
+                .expect("HOSTPIN_EMULATED_SYSFS is writable");
+        }
+        Ok(())
+    }
+}
+
+face! { code, gpu;
+    fn hipInit(flags: u32) {
+        require(flags == 0, "the flags must be 0")?;
+        gpu.initialised = true;
+        gpu.publish()?
+    }
+    fn hipGetDeviceCount(count: *mut i32) { *count = gpu.listed(gpu.ordinal)? + 1 }
+    fn hipGetDevice(device: *mut i32) { *device = DEVICE.get() }
+    fn hipSetDevice(device: i32) { DEVICE.set(gpu.listed(device)?) }
+    fn hipDeviceGetName(name: *mut u8, len: i32, device: i32) {
+        write_text(gpu.name(gpu.listed(device)?), name, len)
+    }
+    fn hipDeviceGetPCIBusId(id: *mut u8, len: i32, device: i32) {
+        write_text(&format!("0000:{:02x}:00.0", Gpu::bus(gpu.listed(device)?)), id, len)
+    }
+    fn hipDeviceGetAttribute(value: *mut i32, which: u32, device: i32) {
+        gpu.listed(device)?;
+        require(which == ATTRIBUTE_INTEGRATED, "this attribute is not emulated")?;
+        *value = gpu.integrated.into()
+    }
+    fn hipDeviceTotalMem(bytes: *mut u64, device: i32) {
+        gpu.listed(device)?;
+        *bytes = gpu.total()
+    }
+
+    fn hipMemGetInfo(free: *mut u64, total: *mut u64) {
+        (*free, *total) = (gpu.on_device()?.runtime_free()?, gpu.total())
+    }
+    fn hipMalloc(address: *mut usize, len: usize) {
+        *address = gpu.on_device()?.allocate_device(len)?;
+        gpu.publish()?
+    }
+    fn hipFree(address: usize) {
+        gpu.on_device()?.free_device(address)?;
+        gpu.publish()?
+    }
+    fn hipHostMalloc(start: *mut usize, len: usize, flags: u32) {
+        require(flags == PORTABLE_AND_MAPPED, "not portable and mapped, or write-combined")?;
+        *start = gpu.on_device()?.allocate_host(len)?
+    }
+    fn hipHostFree(start: usize) { gpu.on_device()?.free_host(start)? }
+    fn hipHostRegister(start: usize, len: usize, flags: u32) {
+        require(flags == PORTABLE_AND_MAPPED, "not portable and mapped")?;
+        gpu.on_device()?.register(start, len)?
+    }
+    fn hipHostUnregister(start: usize) { gpu.on_device()?.unregister(start)? }
+    fn hipHostGetDevicePointer(alias: *mut usize, start: usize, flags: u32) {
+        require(flags == 0, "the flags must be 0")?;
+        *alias = gpu.on_device()?.alias(start)?
+    }
+
+    fn hipMemcpyAsync(to: usize, from: usize, len: usize, kind: u32, stream: usize) {
+        let (host_to_device, device_to_host, default) = (1, 2, 4);
+        let shown = if Gpu::is_device(to) { host_to_device } else { device_to_host };
+        require(kind == shown || kind == default, "the kind does not match the addresses")?;
+        gpu.on_device()?.copy(stream, &[[to, from, len]])?;
+        gpu.publish()?
+    }
+    fn hipMemsetAsync(address: usize, value: i32, len: usize, stream: usize) {
+        gpu.on_device()?.fill(stream, address, value as u8, len)?;
+        gpu.publish()?
+    }
+
+    fn hipStreamCreateWithFlags(stream: *mut usize, flags: u32) {
+        require(flags == 1, "the stream would wait for the engine's default stream")?;
+        *stream = gpu.on_device()?.create_stream()?
+    }
+    fn hipStreamDestroy(stream: usize) { gpu.on_device()?.streams.remove(stream)? }
+    fn hipStreamWaitEvent(stream: usize, event: usize, flags: u32) {
+        require(flags == 0, "the flags must be 0")?;
+        gpu.on_device()?.wait_on(stream, event)?
+    }
+    fn hipEventCreateWithFlags(event: *mut usize, flags: u32) {
+        require(flags < 8, "unknown flags")?;
+        *event = gpu.on_device()?.events.add(None)
+    }
+    fn hipEventDestroy(event: usize) { gpu.on_device()?.events.remove(event)? }
+    fn hipEventRecord(event: usize, stream: usize) { gpu.on_device()?.record(event, stream)? }
+    fn hipEventQuery(event: usize) { gpu.on_device()?.query(event)? }
+    fn hipEventSynchronize(event: usize) { gpu.on_device()?.fence(event)?.wait()? }
+}

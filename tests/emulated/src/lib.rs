@@ -1,0 +1,60 @@
+//! The vendors' driver libraries, emulated: thin C faces over one simulated machine.
+//!
+//! The backends load this library as they load a driver. It defers every copy, answers with each
+//! vendor's own codes, and treats as a breach whatever a real driver might punish. Its codes and
+//! offsets come from the vendors' headers, never from the backends that it tests.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `HOSTPIN_EMULATED_MACHINE` | the name or file of a machine whose limits apply |
+//! | `HOSTPIN_EMULATED_DEVICE` | the device's ordinal; those before it are decoys that do no work |
+//! | `HOSTPIN_EMULATED_INTEGRATED` | if set, the device shares the host's RAM |
+//! | `HOSTPIN_EMULATED_SYSFS` | a folder in which HIP keeps amdgpu's VRAM figures |
+
+#![allow(non_snake_case)]
+
+/// Exports C functions. Each runs its body with the machine locked, and `$code` turns the outcome
+/// into the vendor's result. `name::entry` is the same function, unexported, for tables.
+macro_rules! face {
+    ($code:ident, $gpu:ident; $(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+        pub(crate) mod $name {
+            #[allow(unused_imports)]
+            use super::*;
+
+            #[allow(unused_unsafe, unused_variables)]
+            pub unsafe extern "C" fn entry($($argument: $type),*) -> u32 {
+                // SAFETY: the caller passes what the vendor's header asks for.
+                $code(crate::gpu::enter(stringify!($name), |$gpu| unsafe {
+                    $body;
+                    Ok(())
+                }))
+            }
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            // SAFETY: the caller's promise.
+            unsafe { $name::entry($($argument),*) }
+        }
+    )*};
+}
+
+mod cuda;
+mod gpu;
+mod hip;
+mod level_zero;
+mod nvml;
+
+use gpu::Fault;
+
+fn plain(outcome: Result<(), Fault>) -> u32 {
+    outcome.is_err().into()
+}
+
+face! { plain, gpu;
+    // Every later call answers that the device is lost.
+    fn emulatedLoseDevice() { gpu.sim.lose_device() }
+
+    // Writes the breaches so far and what is still allocated, as text that is empty if all is well.
+    fn emulatedVerdict(text: *mut u8, len: i32) { gpu::write_text(&gpu.verdict(), text, len) }
+}

@@ -1,0 +1,146 @@
+//! The matrix runner. It needs no Rust: copy it and the emulated library to any machine.
+//!
+//! Each row runs in a process of its own, since a driver is configured once and never unloaded.
+
+mod adoption;
+mod cases;
+mod drivers;
+mod machines;
+mod replay;
+mod rig;
+
+use std::{
+    env::{self, consts::OS},
+    path::PathBuf,
+    process::{self, Command, ExitCode},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use cases::{CASES, Case, Skip};
+use clap::Parser;
+use hostpin_backends::BackendKind;
+
+/// The exit status of a row that was skipped.
+const SKIPPED: u8 = 77;
+
+/// Runs every backend on every machine, emulated and on any GPU that is here.
+#[derive(Parser)]
+struct Options {
+    /// Run only the rows that contain all of these
+    words: Vec<String>,
+    /// This runner's Windows build, to run under Wine
+    #[arg(long, value_name = "EXE")]
+    wine: Option<PathBuf>,
+    /// A recent Level Zero loader, with its validation layer beside it
+    #[arg(long, value_name = "FILE")]
+    new_loader: Option<PathBuf>,
+    /// A Level Zero loader from before version 1.5 of the specification
+    #[arg(long, value_name = "FILE")]
+    old_loader: Option<PathBuf>,
+    /// AMD's HIP runtime, on a machine with no AMD GPU
+    #[arg(long, value_name = "FILE")]
+    amd_runtime: Option<PathBuf>,
+    /// The stub libcuda of NVIDIA's toolkit
+    #[arg(long, value_name = "FILE")]
+    cuda_stub: Option<PathBuf>,
+    /// The hostpin command
+    #[arg(long, value_name = "FILE")]
+    command: Option<PathBuf>,
+    /// Leave out the closing counts
+    #[arg(long)]
+    no_total: bool,
+    /// Run one row in this process
+    #[arg(long, num_args = 3, value_names = ["BACKEND", "PLATFORM", "CASE"], hide = true)]
+    row: Vec<String>,
+}
+
+/// The platform of the rows that use a real GPU.
+const HARDWARE: &str = "hardware";
+
+fn main() -> ExitCode {
+    let options = Options::parse();
+    let [backend, platform, case] = &options.row[..] else { return table(&options) };
+    thread::spawn(|| {
+        thread::sleep(Duration::from_secs(600));
+        println!("no end after 10 minutes");
+        process::exit(1);
+    });
+    let Err(error) = run_here(&options, backend, platform, case) else { return ExitCode::SUCCESS };
+    println!("{}", format!("{error:#}").replace('\n', " "));
+    ExitCode::from(if error.is::<Skip>() { SKIPPED } else { 1 })
+}
+
+fn run_here(options: &Options, backend: &str, platform: &str, case: &str) -> Result<()> {
+    let case = CASES.iter().find(|it| it.name == case).context("no such case")?;
+    let mut rig = rig::Rig::new(options, backend.parse()?, platform == HARDWARE)?;
+    (case.run)(&mut rig)?;
+    rig.verdict()
+}
+
+fn table(options: &Options) -> ExitCode {
+    let (mut passed, mut failed, mut skipped) = (0, 0, 0);
+    let mut print = |names: [&str; 3], result: &dyn Fn() -> Result<String>| {
+        let row = format!("{:<12}{:<10}{:<36}", names[0], names[1], names[2]);
+        if options.words.iter().all(|word| row.contains(word)) {
+            let (count, result) = match result() {
+                Ok(evidence) => (&mut passed, evidence),
+                Err(skip) if skip.is::<Skip>() => (&mut skipped, format!("skipped: {skip}")),
+                Err(error) => (&mut failed, format!("FAIL: {error:#}")),
+            };
+            *count += 1;
+            println!("{row}{result}");
+        }
+    };
+    println!("{:<12}{:<10}{:<36}result", "backend", "platform", "machine or case");
+    for &kind in BackendKind::ALL {
+        let cases = || CASES.iter().filter(|case| case.backends.contains(&kind));
+        for platform in [OS].into_iter().chain(cfg!(unix).then_some("wine")) {
+            let os = if platform == "wine" { "windows" } else { OS };
+            for case in cases().filter(|case| case.only_on.is_none_or(|only| only == os)) {
+                let run =
+                    || spawn(options, kind, platform, case).map(|()| "pass (emulated)".into());
+                print([kind.name(), platform, case.name], &run);
+            }
+        }
+        match hostpin_backends::devices(kind) {
+            _ if !kind.is_gpu() => {}
+            Ok(devices) => cases().filter(|case| case.on_hardware).for_each(|case| {
+                let evidence = |()| format!("pass (hardware) on {}", devices[0].name);
+                let run = || spawn(options, kind, HARDWARE, case).map(evidence);
+                print([kind.name(), HARDWARE, case.name], &run);
+            }),
+            Err(error) => print([kind.name(), HARDWARE, "all"], &|| bail!(Skip(error.to_string()))),
+        }
+    }
+    if !options.no_total {
+        println!("\nmatrix: {passed} passed, {failed} failed, {skipped} skipped");
+    }
+    ExitCode::from(u8::from(failed > 0))
+}
+
+fn spawn(options: &Options, kind: BackendKind, platform: &str, case: &Case) -> Result<()> {
+    let mut command =
+        Command::new(if platform == "wine" { "wine".into() } else { env::current_exe()? });
+    match &options.wine {
+        _ if platform != "wine" => command.args(env::args_os().skip(1)),
+        Some(exe) => command.arg(exe),
+        None => bail!(Skip("needs Wine, MinGW and Rust's Windows target".into())),
+    };
+    let output = command.args(["--row", kind.name(), platform, case.name]).output()?;
+    let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    let cause = out.lines().last().map_or_else(|| output.status.to_string(), str::to_owned);
+    if output.status.code() == Some(SKIPPED.into()) {
+        bail!(Skip(cause));
+    }
+    let checked = || {
+        ensure!(output.status.success(), cause);
+        // Intel's leak checker reports as the process ends, and leaves its status alone.
+        let printed = |text| out.contains(text) || err.contains(text);
+        ensure!(!printed("LEAK"), "Intel's leak checker found a leak");
+        ensure!(case.prints.is_none_or(printed), "the output lacks {:?}", case.prints);
+        Ok(())
+    };
+    checked().inspect_err(|_| eprintln!("{out}{err}"))
+}
