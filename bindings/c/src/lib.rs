@@ -1,0 +1,38 @@
+//! The C interface of hostpin.
+//!
+//! cbindgen turns this crate into `include/hostpin.h`, so the doc comments speak to C programmers
+//! and the modules are declared in the header's order. The header opens with the rules that every
+//! function shares, which are in `cbindgen.toml`. They are the safety contract of each `unsafe`
+//! function here, and "the header's rules" in each `SAFETY` comment.
+//!
+//! The interface only grows: a new function, a new enumerator, or a field at the end of a sized
+//! struct whose zero means what the library did before. `tests/frozen.c` holds what is promised.
+
+#![allow(clippy::missing_safety_doc, reason = "the header states one contract for all functions")]
+
+mod arguments;
+mod sized;
+mod status;
+
+mod log;
+
+mod backend;
+
+mod source;
+
+mod profile;
+
+mod config;
+mod view;
+
+mod complement;
+
+mod store;
+
+mod lease;
+mod report;
+
+pub use self::{
+    backend::*, complement::*, config::*, lease::*, log::*, profile::*, report::*, source::*,
+    status::*, store::*, view::*,
+};
