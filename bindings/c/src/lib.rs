@@ -36,3 +36,8 @@ pub use self::{
     backend::*, complement::*, config::*, lease::*, log::*, profile::*, report::*, source::*,
     status::*, store::*, view::*,
 };
+
+/// Runs the Rust of the manual, which lies outside every published crate.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/embedding.md")]
+struct Manual;
