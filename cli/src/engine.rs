@@ -1,6 +1,6 @@
 //! The part of an inference engine that hostpin sees: a stream of its own, and a loop over layers.
 
-use std::{ops::ControlFlow, sync::Arc, time::Instant};
+use std::{sync::Arc, time::Instant};
 
 use anyhow::Result;
 use crc32fast::Hasher;
@@ -39,7 +39,7 @@ pub struct Played {
 }
 
 impl Engine {
-    /// Loads `source` with a progress bar, and shows the load's warnings.
+    /// Loads `source` with a progress bar.
     pub fn load(
         backend: &Arc<dyn Backend>,
         source: Arc<dyn ExpertSource>,
@@ -56,12 +56,15 @@ impl Engine {
         let store = Store::load_with_progress(backend.clone(), source, config, |at: Progress| {
             bar.set_length(at.total_bytes);
             bar.set_position(at.done_bytes);
-            interrupt::check().map_or(ControlFlow::Break(()), ControlFlow::Continue)
+            interrupt::flow()
         })?;
-        let report = store.report();
-        report.warnings.iter().for_each(terminal::warn);
-        let ring_slots = report.vram.map_or(1, |vram| vram.ring_slots);
+        let ring_slots = store.report().vram.map_or(1, |vram| vram.ring_slots);
         Ok(Self { device: backend.info().clone(), store, timeline: queue, ring_slots, readback })
+    }
+
+    pub fn show_warnings(self) -> Self {
+        self.store.report().warnings.iter().for_each(terminal::warn);
+        self
     }
 
     /// Brings `experts` to the device, in parts where they could overflow the ring. Returns the

@@ -199,7 +199,7 @@ fn not_negative(text: &str) -> Result<f32> {
     Ok(number)
 }
 
-fn positive(text: &str) -> Result<f32> {
+pub fn positive(text: &str) -> Result<f32> {
     let number = not_negative(text)?;
     ensure!(number > 0.0, "it must be more than 0");
     Ok(number)

@@ -1,8 +1,11 @@
 //! Ctrl-C as an error, which unwinds through the destructors that release everything.
 
-use std::sync::{
-    Arc, OnceLock,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    ops::ControlFlow,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use anyhow::{Result, ensure};
@@ -33,6 +36,11 @@ pub fn catch() -> Result<()> {
 
 pub fn is_requested() -> bool {
     REQUESTED.get().is_some_and(|requested| requested.load(Relaxed))
+}
+
+/// The answer for a load's progress callback.
+pub fn flow() -> ControlFlow<()> {
+    if is_requested() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
 }
 
 pub fn check() -> Result<()> {

@@ -3,6 +3,7 @@
 //! It uses the libraries only through their public API, as an engine would. Each command returns
 //! one value that is both `Display` and `Serialize`, so people and scripts get the same facts.
 
+mod bench;
 mod commands;
 mod engine;
 mod flags;
@@ -50,6 +51,8 @@ enum Command {
     Load(load::Args),
     /// Load a model, then fetch each token's experts as an engine would
     Replay(replay::Args),
+    /// Measure this machine's load and link rates beside their ceilings and baselines
+    Bench(bench::Args),
     /// Write a model of random bytes, and optionally a routing trace for it
     Generate(generate::Args),
     /// Print a completion script for a shell
@@ -66,6 +69,7 @@ impl Cli {
             Command::Inspect(args) => terminal::print(&inspect::run(&args)?, json),
             Command::Load(args) => terminal::print(&load::run(&args)?, json),
             Command::Replay(args) => terminal::print(&replay::run(&args)?, json),
+            Command::Bench(args) => bench::run(&args, json),
             Command::Generate(args) => terminal::print(&generate::run(&args)?, json),
             Command::Completions(args) => terminal::print(&completions::run(&args)?, json),
         }

@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 use anyhow::Result;
 use expert_memory::{Catalog, Expert, ExpertId, ExpertSource, Part};
 
-/// Experts of one size and one part.
+/// Experts of one part each. A layer is given as the bytes of each of its experts.
 pub struct MemorySource {
     catalog: Catalog,
     writes: bool,
@@ -13,16 +13,21 @@ pub struct MemorySource {
 
 impl MemorySource {
     /// Reading leaves memory untouched, so on the simulator any size loads without taking RAM.
-    pub fn blank(layers: usize, per_layer: usize, bytes: usize) -> Result<Arc<Self>> {
-        Self::new(layers, per_layer, bytes, false)
+    pub fn blank(layers: &[usize], per_layer: usize) -> Result<Arc<Self>> {
+        Self::new(layers, per_layer, false)
     }
 
-    fn new(layers: usize, per_layer: usize, bytes: usize, writes: bool) -> Result<Arc<Self>> {
+    /// Reading writes bytes other than zero, which no page or link can skip.
+    pub fn filled(layers: &[usize], per_layer: usize) -> Result<Arc<Self>> {
+        Self::new(layers, per_layer, true)
+    }
+
+    fn new(layers: &[usize], per_layer: usize, writes: bool) -> Result<Arc<Self>> {
         let expert = |index| {
             let id = ExpertId::new((index / per_layer) as u32, (index % per_layer) as u32);
-            Expert::new(id, vec![Part::new("weights", bytes)])
+            Expert::new(id, vec![Part::new("weights", layers[index / per_layer])])
         };
-        let catalog = Catalog::new((0..layers * per_layer).map(expert).collect())?;
+        let catalog = Catalog::new((0..layers.len() * per_layer).map(expert).collect())?;
         Ok(Arc::new(Self { catalog, writes }))
     }
 }

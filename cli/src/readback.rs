@@ -61,7 +61,7 @@ impl Readback {
 
     fn check_batch(&mut self, pieces: &[Piece]) -> Result<Hasher> {
         self.download(pieces)?;
-        let compare = |expected: &mut Vec<u8>, piece: &Piece| self.compare(piece, expected);
+        let compare = |room: &mut Vec<u8>, piece: &Piece| self.compare(piece, room);
         pieces.par_iter().map_init(Vec::new, compare).try_reduce(Hasher::new, |mut left, right| {
             left.combine(&right);
             Ok(left)
@@ -86,10 +86,13 @@ impl Readback {
         Ok(enqueued.and(landed)?)
     }
 
-    fn compare(&self, piece: &Piece, expected: &mut Vec<u8>) -> Result<Hasher> {
+    fn compare(&self, piece: &Piece, room: &mut Vec<u8>) -> Result<Hasher> {
         let Piece { expert, number, part, offset, .. } = *piece;
         let actual = &self.buffer[offset..][..part.bytes];
-        expected.resize(part.bytes, 0);
+        if room.len() < part.bytes {
+            *room = vec![0; part.bytes];
+        }
+        let expected = &mut room[..part.bytes];
         let read = self.source.read(expert, number, 0, expected);
         read.with_context(|| format!("reading {expert}"))?;
         if actual != expected {

@@ -90,7 +90,7 @@ pub fn error(message: impl Display) {
     to_stderr(&format!("{} {}", style("error:").for_stderr().red().bold(), plain(message)));
 }
 
-fn to_stderr(line: &str) {
+pub fn to_stderr(line: &str) {
     // There is nowhere left to report that standard error is closed.
     let _ = BARS.suspend(|| writeln!(io::stderr(), "{line}"));
 }

@@ -70,7 +70,7 @@ fn replay_small_model(target: &Target) -> Result<Replayed> {
     let file = ScratchModel::write(model, &env::temp_dir())?;
     let model = Model::open(file.path())?;
     let trace = Trace::synthetic(model.catalog(), TOKENS, TOP_K, 0)?;
-    let mut engine = Engine::load(&backend, Arc::new(model), &config, true)?;
+    let mut engine = Engine::load(&backend, Arc::new(model), &config, true)?.show_warnings();
     let played = engine.replay(&trace)?;
     Replayed::conclude(engine, played)
 }
@@ -95,7 +95,7 @@ fn climb(machine: &Machine) -> Result<Climb> {
     let mut config = Config::default();
     // Locking would make this host really provide the pages.
     (config.lock, config.huge_pages) = (false, false);
-    let source = MemorySource::blank(1, experts, FULL_EXPERT_BYTES)?;
+    let source = MemorySource::blank(&[FULL_EXPERT_BYTES], experts)?;
     Ok(Climb {
         name: machine.name().into(),
         description: machine.description().into(),

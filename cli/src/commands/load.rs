@@ -53,7 +53,8 @@ impl Args {
 
     pub fn load(&self, model: Model) -> Result<Engine> {
         let config = self.placement.config(model.catalog())?;
-        Engine::load(&self.target.open()?, Arc::new(model), &config, self.verify)
+        let engine = Engine::load(&self.target.open()?, Arc::new(model), &config, self.verify)?;
+        Ok(engine.show_warnings())
     }
 }
 

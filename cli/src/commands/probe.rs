@@ -94,7 +94,7 @@ impl Probe {
     ) -> Result<(Self, u64)> {
         let mut config = Config::default();
         (config.route, config.pin_reserve, config.lock) = (route, Some(0), false);
-        let tiny = Complement::load(allocator.clone(), MemorySource::blank(1, 1, 256)?, &config)?;
+        let tiny = Complement::load(allocator.clone(), MemorySource::blank(&[256], 1)?, &config)?;
         let report = tiny.report();
         Ok((Self { allocator, route: report.route }, report.ram.budget_bytes))
     }

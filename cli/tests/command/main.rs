@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers may panic too")]
 
 mod bad_input;
+mod bench;
 mod load;
 mod process;
 mod real;

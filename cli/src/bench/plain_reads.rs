@@ -1,0 +1,88 @@
+//! Reading a model's experts with no layout and no bookkeeping: long runs, on many threads.
+
+use std::{io, ops::Range, sync::Mutex, thread};
+
+use anyhow::{Context, Result, anyhow};
+use expert_memory::Model;
+use hostpin_hal::{HostBuffer, os::DataFile};
+
+use crate::interrupt;
+
+/// A whole number of huge pages, so that threads seldom wait for each other's faults.
+const SPAN_BYTES: u64 = 16 << 20;
+
+/// [`DataFile::read`] or [`DataFile::read_direct`].
+pub type Read = fn(&DataFile, u64, &mut [u8]) -> io::Result<()>;
+
+pub struct PlainReads {
+    files: Vec<DataFile>,
+    /// The number of a file, and a range of it that holds only experts.
+    spans: Vec<(usize, Range<u64>)>,
+    threads: usize,
+}
+
+impl PlainReads {
+    pub fn new(model: &Model, threads: usize) -> Result<Self> {
+        let paths: Vec<_> = model.files().collect();
+        let mut parts = Vec::new();
+        for expert in model.catalog().experts() {
+            for (number, part) in expert.parts.iter().enumerate() {
+                let at = model.location(expert.id, number)?;
+                let file =
+                    paths.iter().position(|path| *path == at.file).context("no such file")?;
+                parts.push((file, at.offset, at.offset + part.bytes as u64));
+            }
+        }
+        parts.sort_unstable();
+        let runs = parts.chunk_by(|a, b| (a.0, a.2) == (b.0, b.1));
+        let spans = runs.flat_map(|run| {
+            let ((file, start, _), (_, _, end)) = (run[0], run[run.len() - 1]);
+            let starts = (start..end).step_by(SPAN_BYTES as usize);
+            starts.map(move |at| (file, at..end.min(at + SPAN_BYTES)))
+        });
+        let files = paths.into_iter().map(DataFile::open).collect::<Result<_, _>>()?;
+        Ok(Self { files, spans: spans.collect(), threads })
+    }
+
+    /// Fills `memory`, which is as long as all the experts.
+    pub fn fill(&self, mut memory: HostBuffer, read: Read) -> Result<HostBuffer> {
+        let mut rest = &mut memory[..];
+        let jobs = self.spans.iter().map_while(|(file, span)| {
+            let into = rest.split_off_mut(..(span.end - span.start) as usize)?;
+            Some((&self.files[*file], span.start, into))
+        });
+        let jobs = Mutex::new(jobs);
+        let next = || jobs.lock().ok()?.next();
+        let work = || -> Result<()> {
+            while let Some((file, offset, into)) = next() {
+                interrupt::check()?;
+                read(file, offset, into)?;
+            }
+            Ok(())
+        };
+        thread::scope(|scope| {
+            let readers: Vec<_> = (0..self.threads).map(|_| scope.spawn(work)).collect();
+            readers
+                .into_iter()
+                .try_for_each(|it| it.join().map_err(|_| anyhow!("a reader panicked"))?)
+        })?;
+        Ok(memory)
+    }
+
+    /// The share of the experts in the page cache, by samples, if the system tells.
+    pub fn cached_share(&self) -> Option<f64> {
+        let mut cached = 0;
+        for (file, span) in &self.spans {
+            cached += u32::from(self.files[*file].is_cached(span.start.midpoint(span.end))?);
+        }
+        Some(f64::from(cached) / self.spans.len() as f64)
+    }
+
+    pub fn evict(&self) -> io::Result<()> {
+        self.files.iter().try_for_each(DataFile::evict)
+    }
+
+    pub fn has_direct_reads(&self) -> bool {
+        self.files.iter().all(|file| file.read_direct(0, &mut [0]).is_ok())
+    }
+}

@@ -1,0 +1,45 @@
+//! That the benchmark measures what it says. No test depends on a speed.
+
+use super::*;
+
+const QUICK: &str = "bench --repeats 1 --model model.safetensors";
+
+fn names<'a>(list: &'a Value, key: &str) -> Vec<&'a str> {
+    list.as_array().unwrap().iter().map(|item| item[key].as_str().unwrap()).collect()
+}
+
+#[test]
+fn every_group_gives_its_rows_or_says_why_not_and_no_target_is_judged_without_a_gpu() {
+    let results = Folder::new().json(&format!("{QUICK} --backend host"));
+    let mut seen = [names(&results["rows"], "name"), names(&results["skipped"], "group")].concat();
+    seen.sort_unstable();
+    let all = "choose cold fetch idle lease load ram refill replay staged stream stream-512k";
+    assert_eq!(seen.join(" "), all);
+    let skipped = names(&results["skipped"], "group");
+    assert!(skipped.iter().all(|group| ["cold", "ram", "idle"].contains(group)), "{skipped:?}");
+    for row in results["rows"].as_array().unwrap() {
+        assert_eq!(row["series"][0]["role"], "hostpin");
+        assert!(row["series"][0]["median"].as_f64().unwrap() >= 0.0, "{row}");
+        assert!(row["targets"][0]["value"].is_f64() && row["targets"][0]["met"].is_null(), "{row}");
+    }
+}
+
+#[test]
+fn a_generated_model_is_removed_and_a_refused_baseline_is_a_note() {
+    let folder = Folder::new();
+    folder.write("small.toml", "format = 1\npins.largest = '40 MiB'");
+    let args = "bench --backend sim --machine small.toml --size 1MiB --repeats 2 --only Load,scale";
+    let rows = &folder.json(&format!("{args} --seconds 1e6"))["rows"];
+    assert_eq!(names(rows, "name"), ["load", "scale"]);
+    assert_eq!(rows[0]["series"][0]["samples"].as_array().unwrap().len(), 2);
+    assert_has(rows[0]["notes"][0].as_str().unwrap(), &["one allocation", "refused"]);
+    assert_eq!(folder.files(), 3);
+}
+
+#[test]
+fn a_failing_group_loses_no_other_result() {
+    let args = "bench --backend sim --size 1MiB --repeats 1 --scratch absent --only load,fetch";
+    let run = Folder::new().run(args).code(1);
+    assert_has(&stdout(&run), &["fetch: ", "one large pinned copy", "Failed    load: "]);
+    assert_has(&stderr(&run), &["error: load: writing in absent"]);
+}
