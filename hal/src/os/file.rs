@@ -5,11 +5,14 @@ use std::{
     fs::File,
     io::{self, ErrorKind},
     path::Path,
+    slice,
     sync::{
         OnceLock,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
+
+use super::Mapping;
 
 /// What a direct read's offset, length and address are multiples of.
 const BLOCK: usize = 4096;
@@ -66,20 +69,25 @@ impl DataFile {
     /// Like [`read`](Self::read), but from the disk, leaving the page cache as it is. Any offset
     /// and length will do. It fails where the file system has no direct reads, and outside Linux.
     pub fn read_direct(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        thread_local!(static BUFFER: RefCell<Option<Mapping>> = const { RefCell::new(None) });
         let file = self.direct.get_or_init(|| cache::reopen_direct(&self.handles[0]).ok());
         let file = file.as_ref().ok_or(ErrorKind::Unsupported)?;
         BUFFER.with_borrow_mut(|buffer| {
-            if buffer.is_empty() {
-                *buffer = vec![0; DIRECT_BYTES + BLOCK];
-            }
-            let aligned = buffer.as_ptr().addr().wrapping_neg() % BLOCK;
+            // One huge page is one segment for the disk's DMA. Small pages read a third slower.
+            let mapping = match buffer {
+                Some(mapping) => mapping,
+                None => buffer.insert(Mapping::new(DIRECT_BYTES, true).map_err(io::Error::other)?),
+            };
+            // SAFETY: the mapping has that many zeroed or written bytes, and is borrowed mutably
+            // for as long as the slice lives.
+            let buffer =
+                unsafe { slice::from_raw_parts_mut(mapping.start().as_ptr(), DIRECT_BYTES) };
             let mut done = 0;
             while done < into.len() {
                 let at = offset + done as u64;
                 let skip = (at % BLOCK as u64) as usize;
                 let len = (into.len() - done).min(DIRECT_BYTES - skip);
-                let blocks = &mut buffer[aligned..][..(skip + len).next_multiple_of(BLOCK)];
+                let blocks = &mut buffer[..(skip + len).next_multiple_of(BLOCK)];
                 read_at_least(file, at - skip as u64, skip + len, blocks)?;
                 into[done..][..len].copy_from_slice(&blocks[skip..][..len]);
                 done += len;
