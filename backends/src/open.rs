@@ -88,6 +88,7 @@ impl NativeDevice {
 /// Where a vendor's software is. By default a library that the process has already loaded is used,
 /// and otherwise the one that the system has installed.
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(not(all(feature = "cuda", feature = "hip")), allow(dead_code))]
 pub struct Libraries {
     pub(crate) runtime: Option<PathBuf>,
     pub(crate) nvml: Option<PathBuf>,

@@ -46,4 +46,3 @@ EXPORT(hipEventCreateWithFlags, (hipEvent_t *event, unsigned flags), (event, fla
 EXPORT(hipEventDestroy, (hipEvent_t event), (event))
 EXPORT(hipEventRecord, (hipEvent_t event, hipStream_t stream), (event, stream))
 EXPORT(hipEventQuery, (hipEvent_t event), (event))
-EXPORT(hipEventSynchronize, (hipEvent_t event), (event))

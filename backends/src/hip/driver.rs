@@ -100,11 +100,13 @@ unsafe impl Driver for Hip {
     }
 
     unsafe fn adopt_stream(&self, handle: Handle) -> Result<hipStream_t> {
+        let address = handle.0.addr();
         // It names another stream on each thread, and a timeline is shared between threads.
-        if handle.0.addr() == hipStreamPerThread {
+        if address == hipStreamPerThread {
             return Err(Error::Unsupported("adopting the per-thread stream"));
         }
-        Ok(handle)
+        // The same stream as null, but older runtimes dereference this spelling.
+        Ok(if address == hipStreamLegacy { Handle::NULL } else { handle })
     }
 
     unsafe fn destroy_stream(&self, stream: &hipStream_t) -> Result<()> {
@@ -140,7 +142,7 @@ unsafe impl Driver for Hip {
     }
 
     fn create_event(&self) -> Result<Handle> {
-        let flags = hipEventDisableTiming | hipEventBlockingSync;
+        let flags = hipEventDisableTiming;
         // SAFETY: the answer goes to a handle.
         out(Handle::NULL, |event| unsafe { self.api.hipEventCreateWithFlags(event, flags) })
     }
@@ -153,10 +155,5 @@ unsafe impl Driver for Hip {
     unsafe fn is_signalled(&self, event: Handle) -> Result<bool> {
         // SAFETY: the caller's promise.
         ready(unsafe { self.api.hipEventQuery(event) }, hipErrorNotReady)
-    }
-
-    unsafe fn sleep_until(&self, event: Handle) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.api.hipEventSynchronize(event) }
     }
 }

@@ -1,5 +1,8 @@
 //! The part of `hip_runtime_api.h` that we call: only what is the same in HIP 5, 6 and 7, which
 //! `hipDeviceProp_t` and `hipMemoryType` are not.
+//!
+//! `hipEventSynchronize` is left out because it holds the event's lock while it waits, which would
+//! block another thread's query of the same fence.
 
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
@@ -42,7 +45,6 @@ declare! {
         hipErrorNotReady: hipError_t = 600;
         hipErrorIllegalAddress: hipError_t = 700;
         hipErrorLaunchTimeOut: hipError_t = 702;
-        hipErrorContextIsDestroyed: hipError_t = 709;
         hipErrorAssert: hipError_t = 710;
         hipErrorLaunchFailure: hipError_t = 719;
         hipErrorNotSupported: hipError_t = 801;
@@ -54,8 +56,8 @@ declare! {
         hipHostRegisterPortable: c_uint = 1;
         hipHostRegisterMapped: c_uint = 2;
         hipStreamNonBlocking: c_uint = 1;
+        hipStreamLegacy: usize = 1;
         hipStreamPerThread: usize = 2;
-        hipEventBlockingSync: c_uint = 1;
         hipEventDisableTiming: c_uint = 2;
     }
     structs {}
@@ -89,7 +91,6 @@ declare! {
         fn hipEventDestroy(event: hipEvent_t);
         fn hipEventRecord(event: hipEvent_t, stream: hipStream_t);
         fn hipEventQuery(event: hipEvent_t);
-        fn hipEventSynchronize(event: hipEvent_t);
     }
     optional {}
 }
@@ -109,21 +110,26 @@ impl Api {
     }
 
     fn translate(&self, call: &'static str, result: hipError_t) -> Result<()> {
-        if !matches!(result, hipSuccess | hipErrorNotReady) {
-            // SAFETY: it takes nothing. From HIP 7 an error stays until it is read, and the
-            // engine's next check would take ours for its own.
-            unsafe { (self.hipGetLastError)() };
-        }
+        // The engine's next `hipGetLastError` must not take our result for its own. HIP 7 keeps an
+        // error until it is read. It never keeps "not ready", but older versions do, until any
+        // other call overwrites it; reading would swallow an error of the engine's in HIP 7.
+        // SAFETY: one call takes nothing, and the other's answer goes to an integer.
+        unsafe {
+            match result {
+                hipSuccess => return Ok(()),
+                hipErrorNotReady => (self.hipGetDevice)(&mut 0),
+                _ => (self.hipGetLastError)(),
+            }
+        };
         let code = result.into();
         Err(match result {
-            hipSuccess => return Ok(()),
             hipErrorOutOfMemory => Error::Refused { call, code },
+            // AMD's runtime reports every failure to pin existing pages this way.
             hipErrorInvalidValue if call == "hipHostRegister" => Error::Refused { call, code },
             hipErrorDeinitialized
             | hipErrorECCNotCorrectable
             | hipErrorIllegalAddress
             | hipErrorLaunchTimeOut
-            | hipErrorContextIsDestroyed
             | hipErrorAssert
             | hipErrorLaunchFailure => Error::DeviceLost { call, code },
             hipErrorNotSupported => Error::Unsupported(call),

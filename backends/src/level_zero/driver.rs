@@ -8,8 +8,6 @@ use std::{
         OnceLock,
         atomic::{AtomicU64, Ordering},
     },
-    thread,
-    time::Duration,
 };
 
 use hostpin_hal::{
@@ -354,18 +352,6 @@ unsafe impl Driver for LevelZero {
     unsafe fn is_signalled(&self, event: Handle) -> Result<bool> {
         // SAFETY: the caller's promise.
         ready(unsafe { self.api.zeEventQueryStatus(event) }, ZE_RESULT_NOT_READY)
-    }
-
-    /// Intel's driver waits by spinning, so it gets a microsecond at a time, with naps between.
-    unsafe fn sleep_until(&self, event: Handle) -> Result<()> {
-        let mut nap = Duration::from_micros(20);
-        // SAFETY: the caller's promise.
-        while !ready(unsafe { self.api.zeEventHostSynchronize(event, 1000) }, ZE_RESULT_NOT_READY)?
-        {
-            thread::sleep(nap);
-            nap = (nap * 3 / 2).min(Duration::from_millis(1));
-        }
-        Ok(())
     }
 
     unsafe fn reset_event(&self, event: Handle) -> Result<()> {

@@ -14,8 +14,8 @@ pub(super) fn policy(max_allocation: u64) -> ChunkPolicy {
     policy.max_chunk = MAX_CHUNK.min(max_allocation) as usize;
     policy.remedy = wddm_remedy()
         .unwrap_or(
-            "Intel's driver pins until RAM runs out, and xe stops at TTM's limit, half of RAM by \
-             default; free some RAM or raise the kernel parameter ttm.pages_limit.",
+            "On Linux, Intel's driver pins until RAM or the container's memory limit runs out; \
+             free some RAM or raise that limit.",
         )
         .into();
     policy

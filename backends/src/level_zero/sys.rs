@@ -176,7 +176,6 @@ declare! {
         );
         fn zeEventDestroy(event: ze_event_handle_t);
         fn zeEventQueryStatus(event: ze_event_handle_t);
-        fn zeEventHostSynchronize(event: ze_event_handle_t, timeout_ns: u64);
         fn zeEventHostReset(event: ze_event_handle_t);
     }
     optional {

@@ -18,6 +18,8 @@ mod tests;
 use std::{
     ffi::{c_char, c_void},
     ptr::{self, NonNull},
+    thread,
+    time::Duration,
 };
 
 pub(crate) use gpu::Gpu;
@@ -92,8 +94,17 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     fn create_event(&self) -> Result<Handle>;
     unsafe fn destroy_event(&self, event: Handle) -> Result<()>;
     unsafe fn is_signalled(&self, event: Handle) -> Result<bool>;
-    /// Waits for `event` without keeping a core busy.
-    unsafe fn sleep_until(&self, event: Handle) -> Result<()>;
+    /// Waits for `event` without keeping a core busy or blocking other threads' queries. The waits
+    /// of some drivers do one or the other, so by default this naps between queries.
+    unsafe fn sleep_until(&self, event: Handle) -> Result<()> {
+        let mut nap = Duration::from_micros(20);
+        // SAFETY: the caller's promise.
+        while !unsafe { self.is_signalled(event) }? {
+            thread::sleep(nap);
+            nap = (nap * 5 / 4).min(Duration::from_millis(1));
+        }
+        Ok(())
+    }
     /// Makes a signalled event fit to be recorded again, where that takes a call.
     unsafe fn reset_event(&self, _event: Handle) -> Result<()> {
         Ok(())
