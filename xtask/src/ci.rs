@@ -21,6 +21,7 @@ const STEPS: &[(&str, Step)] = &[
     ("miri", miri),
     ("matrix", || matrix::run(&[]).map(|()| Outcome::Passed)),
     ("abi", || script(".ci/abi")),
+    ("cudarc", || script(".ci/cudarc")),
     ("c", || script(".ci/c")),
     ("python", || script(".ci/python")),
 ];
