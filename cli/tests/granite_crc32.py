@@ -16,7 +16,8 @@ def experts_crc32(folder: Path) -> int:
     """Experts in (layer, expert) order, each one's parts in the order of their names."""
     layers: dict[int, dict[str, Any]] = defaultdict(dict)
     for file in folder.glob("*.safetensors"):
-        for name, tensor in safetensors.deserialize(file.read_bytes()):
+        content = safetensors.deserialize(file.read_bytes())  # type: ignore[no-untyped-call]
+        for name, tensor in content:
             if match := FUSED.search(name):
                 layers[int(match[1])][name] = tensor
     crc = 0

@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, ops::Range, ptr::NonNull, sync::Arc};
 use anyhow::{Result, ensure};
 use expert_memory::{Config, ExpertId, Stats};
 use hostpin_backends::machine::Machine;
-use hostpin_hal::{Backend, CopyQueue, DeviceBuffer, Hold, HostBuffer, RawCopy, Route, os};
+use hostpin_hal::{Backend, CopyQueue, DeviceBuffer, Error, Hold, HostBuffer, RawCopy, Route, os};
 
 use super::{
     plan::Plan,
@@ -164,7 +164,10 @@ impl Work {
         let (mut pages, allocator) = (self.pages()?, plan.backend.clone() as _);
         let len = pages.len();
         let pinned = match plan.config.route.unwrap_or(plan.backend.policy().route) {
-            Route::Register => pages.register_front(&allocator, len),
+            Route::Register => match pages.register_front(&allocator, len) {
+                Err(Error::Unsupported(_)) => HostBuffer::allocate(&allocator, len),
+                registered => registered,
+            },
             _ => HostBuffer::allocate(&allocator, len),
         };
         Link::new(plan, pinned?)

@@ -38,7 +38,7 @@ pub fn warm(plan: &Plan) -> Result<Row> {
         Baseline.by(BUFFERED, || warm_rate(&|| job.load_rate(&buffered))),
     ];
     job.warm_up()?;
-    let title = format!("{} from the page cache, all pinned", size(job.bytes));
+    let title = format!("load {} from the page cache, all pinned", size(job.bytes));
     let row = race(plan, Row::new(plan, "load", title, GB_PER_SECOND), contenders)?;
     // Being ready for a cold disk must cost a warm file nothing beyond noise.
     Ok(row.of_ceiling(0.85).against(ONE_ALLOCATION, AtLeast(10.0)).against(BUFFERED, AtLeast(0.95)))
@@ -53,7 +53,7 @@ pub fn cold(plan: &Plan) -> Result<Row> {
         Hostpin.by("hostpin", || job.cool().and_then(|()| job.load_rate(&job.model))),
         Ceiling.by("buffered reads", || cold_read(DataFile::read)),
     ];
-    let title = format!("{} from a cold disk, all pinned", size(job.bytes));
+    let title = format!("load {} from a cold disk, all pinned", size(job.bytes));
     let mut row = Row::new(plan, "cold", title, GB_PER_SECOND);
     if job.reads.has_direct_reads() {
         contenders.push(Ceiling.by("direct reads", || cold_read(DataFile::read_direct)));
