@@ -9,7 +9,7 @@ use expert_memory::{Catalog, Expert, ExpertId, Part, Profile, Trace};
 
 /// Layers 1 and 2, of four experts.
 static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
-    let expert = |n| Expert::new(ExpertId::new(1 + n / 4, n % 4), vec![Part::new("w", 1)]);
+    let expert = |n: u32| Expert::new(ExpertId::new(1 + n / 4, n % 4), vec![Part::new("w", 1)]);
     Catalog::new((0..8).map(expert).collect()).unwrap()
 });
 
