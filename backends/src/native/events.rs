@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hostpin_hal::{Fence, Result};
+use hostpin_hal::{Error, Fence, Result};
 use parking_lot::Mutex;
 
 use super::{Driver, Handle, gpu::Device};
@@ -91,7 +91,7 @@ impl Events {
         let retiring = mem::take(&mut *self.retiring.lock());
         for &event in &retiring {
             // SAFETY: the event is ours and was enqueued.
-            unsafe { driver.sleep_until(event) }?;
+            drain(|| unsafe { driver.sleep_until(event) })?;
         }
         let mut result = Ok(());
         for event in mem::take(&mut *self.idle.lock()).into_iter().chain(retiring) {
@@ -99,6 +99,15 @@ impl Events {
             result = result.and(unsafe { driver.destroy_event(event) });
         }
         result
+    }
+}
+
+/// Waits before something is destroyed. One failed wait says little, so it asks twice; and a lost
+/// device runs nothing any more.
+pub(super) fn drain(wait: impl Fn() -> Result<()>) -> Result<()> {
+    match wait().or_else(|_| wait()) {
+        Err(Error::DeviceLost { .. }) => Ok(()),
+        result => result,
     }
 }
 

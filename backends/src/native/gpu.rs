@@ -62,6 +62,10 @@ impl<D: Driver> Drop for Device<D> {
         }
         if let Err(error) = self.call(|driver| self.events.destroy(driver)) {
             tracing::debug!(%error, "events were not destroyed");
+            if !D::TRACKS_PENDING_WORK && !matches!(error, Error::DeviceLost { .. }) {
+                // The device may still write to them, so their pools and context must stay.
+                return;
+            }
         }
         // SAFETY: this is the last use of the field.
         unsafe { ManuallyDrop::drop(&mut self.opened) }

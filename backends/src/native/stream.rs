@@ -4,7 +4,11 @@ use std::{any::Any, mem, sync::Arc};
 
 use hostpin_hal::{CopyQueue, Fence, Held, RawCopy, Result, Timeline};
 
-use super::{Direction, Driver, Handle, events::EventFence, gpu::Device};
+use super::{
+    Direction, Driver, Handle,
+    events::{EventFence, drain},
+    gpu::Device,
+};
 
 pub(super) struct Stream<D: Driver> {
     raw: D::Stream,
@@ -41,8 +45,7 @@ impl<D: Driver> Stream<D> {
 
     fn destroy(&self) -> Result<()> {
         if !D::TRACKS_PENDING_WORK {
-            let drain = || self.record()?.wait();
-            drain().or_else(|_| drain())?;
+            drain(|| self.record()?.wait())?;
         }
         // SAFETY: the stream is ours, and it is idle or the driver waits until it is.
         self.device.call(|driver| unsafe { driver.destroy_stream(&self.raw) })
