@@ -1,0 +1,41 @@
+"""What hostpin raises and warns of."""
+
+
+class Error(Exception):
+    """The base of hostpin's exceptions."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument or a setting cannot be honoured, or the object was released."""
+
+
+class FileError(Error, OSError):
+    """A file could not be opened, read or written."""
+
+
+class FormatError(Error, ValueError):
+    """A file is not what it should be."""
+
+
+class BusyError(Error):
+    """Leases, loans or their tensors hold what is needed. The call can succeed once they go."""
+
+
+class NotPinnedError(Error):
+    """`require_pinned` is set, and not everything could be pinned."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The driver or the operating system failed."""
+
+
+class UnavailableError(DeviceError):
+    """The backend's library or device is missing."""
+
+
+class DeviceLostError(DeviceError):
+    """The device is gone. Every later call on its store fails too."""
+
+
+class DowngradeWarning(UserWarning):
+    """Something will be slower than it could be. The text names the cause and the remedy."""

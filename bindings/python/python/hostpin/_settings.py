@@ -1,0 +1,54 @@
+"""The keywords of `Store`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
+from typing import TypedDict
+
+
+class Settings(TypedDict, total=False):
+    """How to place experts. `None` is the default, and a size is bytes or text like "14 GiB"."""
+
+    backend: str | None
+    """auto, cuda, hip, level-zero, host or sim. auto takes the first GPU, or else host."""
+    device: int | str | None
+    """The device's index or PCI address."""
+    machine: str | PathLike[str] | None
+    """Limits to lay over the backend: one of `machines()`, or a TOML file."""
+    experts: Iterable[tuple[int, int]] | None
+    """The `(layer, expert)` pairs to hold, where one GPU serves part of a model."""
+    profile: str | PathLike[str] | Mapping[tuple[int, int], float] | None
+    """Which experts are hot: a profile's or a trace's file, or counts by `(layer, expert)`."""
+    progress: Callable[[int, int], object] | None
+    """Called with the bytes placed and the bytes to place. An exception cancels the load."""
+    vram_budget: int | str | None
+    """VRAM for the cache. By default all that is free beyond the reserve."""
+    vram_reserve: int | str | None
+    """VRAM to leave for activations and the key-value cache: 700 MiB by default."""
+    ram_budget: int | str | None
+    """The most RAM for experts; the rest stays in the file. By default what is available."""
+    pin_reserve: int | str | None
+    """Pinnable memory to leave for others."""
+    max_chunk: int | str | None
+    """The largest chunk to pin."""
+    route: str | None
+    """The way to pin: auto, allocate or register."""
+    require_pinned: bool | None
+    """Fail unless every expert outside the cache is pinned."""
+    lock: bool | None
+    """Keep what is not pinned out of swap. On by default."""
+    huge_pages: bool | None
+    """Advise huge pages. On by default."""
+    threads: int | None
+    """Threads that read and stage. By default one for each core, up to 32."""
+    tail_padding: int | str | None
+    """Zero bytes after each part, for kernels that read past the end."""
+    ring_slots: int | None
+    """Device slots for misses, which bounds the misses held at one time."""
+    lendable_bytes: int | str | None
+    """How much of the cache is also kept in RAM, so that a loan of it is quick to refill."""
+    swap_half_life: float | None
+    """Tokens after which a use counts half: 32 by default."""
+    swap_margin: float | None
+    """Uses by which an expert must lead one in the cache to take its slot: 1.5 by default."""
+    swaps_per_round: int | None
+    """The most swaps begun after one token: 8 by default. Zero fixes the cache."""

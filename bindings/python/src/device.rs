@@ -1,0 +1,114 @@
+//! A backend as Python's frameworks see it: a DLPack device, and streams named by their handles.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ptr,
+    sync::{Arc, Weak},
+};
+
+use expert_memory::hal::{Backend, HostTimeline, Timeline};
+use hostpin_backends::{BackendKind, machine::Machine};
+use parking_lot::Mutex;
+use pyo3::{exceptions::PyBufferError, intern, prelude::*};
+use pythonize::pythonize;
+
+use crate::{dlpack, error::OrRaise, events};
+
+/// CUDA's other name for stream 0, and the one that DLPack uses.
+const CU_STREAM_LEGACY: usize = 1;
+
+pub struct Device {
+    pub backend: Arc<dyn Backend>,
+    kind: Option<BackendKind>,
+    /// One timeline for each stream in use, so that two uses of a stream are seen to be in order.
+    streams: Mutex<HashMap<usize, Weak<dyn Timeline>>>,
+    host: Arc<dyn Timeline>,
+}
+
+impl Device {
+    pub fn new(backend: Arc<dyn Backend>) -> Self {
+        let kind = backend.info().backend.parse().ok();
+        Self { backend, kind, streams: Mutex::default(), host: HostTimeline::shared() }
+    }
+
+    /// Where a framework finds this backend's device memory.
+    pub fn dlpack(&self) -> PyResult<dlpack::Device> {
+        let info = self.backend.info();
+        match self.kind {
+            Some(BackendKind::Cuda) => Ok(dlpack::Device::cuda(info.index)),
+            Some(BackendKind::Hip) => Ok(dlpack::Device::rocm(info.index)),
+            Some(BackendKind::Host) => Ok(dlpack::Device::CPU),
+            // oneAPI tensors must belong to SYCL's default context, and the simulator's addresses
+            // are only numbers.
+            _ => Err(PyBufferError::new_err(format!(
+                "the {} backend's device memory cannot be a tensor",
+                info.backend
+            ))),
+        }
+    }
+
+    /// The timeline of a `stream` argument: a PyTorch stream, a native handle, or by default
+    /// PyTorch's current stream.
+    pub fn timeline(
+        &self,
+        py: Python<'_>,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Arc<dyn Timeline>> {
+        match (stream, self.kind) {
+            (Some(stream), _) => self.adopt(handle(stream)?),
+            (None, Some(BackendKind::Cuda | BackendKind::Hip)) => self.adopt(self.current(py)?),
+            (None, _) => Ok(self.host.clone()),
+        }
+    }
+
+    pub fn adopt(&self, handle: usize) -> PyResult<Arc<dyn Timeline>> {
+        let is_legacy = self.kind == Some(BackendKind::Cuda) && handle == CU_STREAM_LEGACY;
+        let handle = if is_legacy { 0 } else { handle };
+        let mut streams = self.streams.lock();
+        if let Some(timeline) = streams.get(&handle).and_then(Weak::upgrade) {
+            return Ok(timeline);
+        }
+        let stream = ptr::with_exposed_provenance_mut(handle);
+        // SAFETY: PyTorch never destroys a stream. Whoever passes another handle vouches for it,
+        // as with every library that takes one through DLPack.
+        let timeline = unsafe { self.backend.adopt_stream(stream, None) }.or_raise()?;
+        streams.retain(|_, timeline| timeline.strong_count() > 0);
+        streams.insert(handle, Arc::downgrade(&timeline));
+        Ok(timeline)
+    }
+
+    /// Until PyTorch has started on the GPU, if it ever does, its stream is the default one.
+    fn current(&self, py: Python<'_>) -> PyResult<usize> {
+        let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?;
+        let cuda = modules.call_method1(intern!(py, "get"), (intern!(py, "torch.cuda"),))?;
+        if cuda.is_none() || !cuda.call_method0(intern!(py, "is_initialized"))?.is_truthy()? {
+            return Ok(0);
+        }
+        handle(&cuda.call_method1(intern!(py, "current_stream"), (self.backend.info().index,))?)
+    }
+}
+
+fn handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
+    stream.getattr_opt(intern!(stream.py(), "cuda_stream"))?.as_ref().unwrap_or(stream).extract()
+}
+
+/// The devices of one backend, or by default every GPU here. A named backend that has none raises
+/// `UnavailableError` with the reason.
+#[pyfunction]
+#[pyo3(signature = (backend=None))]
+pub fn devices<'py>(py: Python<'py>, backend: Option<&str>) -> PyResult<Bound<'py, PyAny>> {
+    let devices = events::call(py, || match backend {
+        Some(name) => Ok(hostpin_backends::devices(name.parse()?)?),
+        None => {
+            let vendors = BackendKind::ALL.iter().filter(|kind| kind.is_gpu());
+            Ok(vendors.flat_map(|&kind| hostpin_backends::devices(kind)).flatten().collect())
+        }
+    })?;
+    Ok(pythonize(py, &devices)?)
+}
+
+/// The built-in machines that the `machine` setting takes, each with a line about it.
+#[pyfunction]
+pub fn machines() -> BTreeMap<String, String> {
+    Machine::built_in().iter().map(|it| (it.name().into(), it.description().into())).collect()
+}

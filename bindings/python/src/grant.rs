@@ -1,0 +1,125 @@
+//! Memory that the store has granted, and the tensors that share it.
+
+use std::{mem, ops::Range, sync::Arc};
+
+use expert_memory::{
+    ExpertView, Part,
+    hal::{self, Held, Timeline},
+};
+use pyo3::{exceptions::PyBufferError, intern, prelude::*};
+
+use crate::{
+    device::Device,
+    dlpack::{self, Export, Layout},
+    error::OrRaise,
+};
+
+/// A lease or a loan. It ends, and so records its fence, when the last tensor and the Python
+/// object have both let go.
+pub struct Grant {
+    pub terms: Terms,
+    pub device: Arc<Device>,
+    pub timeline: Arc<dyn Timeline>,
+}
+
+pub enum Terms {
+    Lease(expert_memory::Lease),
+    Loan(expert_memory::Loan),
+}
+
+/// Where some granted bytes are.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Device(u64),
+    Host(u64),
+    File,
+}
+
+impl Place {
+    /// Each part of an expert, and where it is.
+    pub fn of_parts(view: ExpertView<'_>) -> impl Iterator<Item = (&Part, Self)> {
+        let host = view.host_bytes().map(|bytes| bytes.as_ptr().expose_provenance() as u64);
+        let places = view.part_ranges().map(move |range| match (view.device_address(), host) {
+            (Some(address), _) => Self::Device(address + range.start as u64),
+            (None, Some(address)) => Self::Host(address + range.start as u64),
+            (None, None) => Self::File,
+        });
+        view.expert().parts.iter().zip(places)
+    }
+}
+
+impl Grant {
+    pub fn experts(&self) -> impl Iterator<Item = ExpertView<'_>> {
+        let lease = match &self.terms {
+            Terms::Lease(lease) => Some(lease),
+            Terms::Loan(_) => None,
+        };
+        lease.into_iter().flat_map(expert_memory::Lease::experts)
+    }
+
+    pub fn lent(&self) -> &[Range<u64>] {
+        match &self.terms {
+            Terms::Lease(_) => &[],
+            Terms::Loan(loan) => loan.ranges(),
+        }
+    }
+
+    pub fn locate(&self, place: Place) -> PyResult<(dlpack::Device, u64)> {
+        match place {
+            Place::Device(address) => Ok((self.device.dlpack()?, address)),
+            Place::Host(address) => Ok((dlpack::Device::CPU, address)),
+            Place::File => Err(PyBufferError::new_err(
+                "this expert is only in the file; fetch it instead of leasing it",
+            )),
+        }
+    }
+
+    /// A share for tensors that are used on `stream`, which is put in order with the grant's own.
+    pub fn share(self: &Arc<Self>, stream: Arc<dyn Timeline>) -> PyResult<Held> {
+        if Arc::ptr_eq(&stream, &self.timeline) {
+            return Ok(self.clone());
+        }
+        order(&self.timeline, &stream).or_raise()?;
+        Ok(Arc::new(Visit { grant: self.clone(), stream }))
+    }
+
+    /// `part` for a framework. `owner` is a share of this grant.
+    pub fn export(&self, part: &Part, place: Place, owner: Held) -> PyResult<Export> {
+        let (device, address) = self.locate(place)?;
+        let writable = matches!(self.terms, Terms::Loan(_));
+        Ok(Export { device, address, layout: Layout::of(part), writable, owner })
+    }
+
+    /// A maker of PyTorch tensors for the current stream. It skips the negotiation of
+    /// `__dlpack__`, which would cost more than the tensor does.
+    pub fn torch<'py>(
+        self: &Arc<Self>,
+        py: Python<'py>,
+    ) -> PyResult<impl Fn(&Part, Place) -> PyResult<Bound<'py, PyAny>>> {
+        let from_dlpack = py.import(intern!(py, "torch"))?.getattr(intern!(py, "from_dlpack"))?;
+        let owner = self.share(self.device.timeline(py, None)?)?;
+        Ok(move |part: &Part, place| {
+            from_dlpack.call1((self.export(part, place, owner.clone())?.into_capsule(py, false)?,))
+        })
+    }
+}
+
+/// A use of a grant on another stream than its own.
+struct Visit {
+    grant: Arc<Grant>,
+    stream: Arc<dyn Timeline>,
+}
+
+impl Drop for Visit {
+    /// Makes the grant's fence cover the other stream's work too.
+    fn drop(&mut self) {
+        if let Err(error) = order(&self.stream, &self.grant.timeline) {
+            tracing::debug!(%error, "leaking memory that a stream may still be using");
+            mem::forget(self.grant.clone());
+        }
+    }
+}
+
+fn order(first: &Arc<dyn Timeline>, then: &Arc<dyn Timeline>) -> hal::Result<()> {
+    then.wait_for(&first.record()?)
+}

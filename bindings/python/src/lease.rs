@@ -1,0 +1,192 @@
+//! `Lease`, `Expert` and `Loan`.
+//!
+//! Experts and buffers refer to their lease's [`Slot`] and not to the grant, so a loop variable
+//! that outlives a `with` block holds no memory. Only tensors do.
+
+use std::{ops::Range, sync::Arc};
+
+use expert_memory::{ExpertId, ExpertView, Part, Tier};
+use pyo3::{
+    exceptions::{PyIndexError, PyKeyError},
+    prelude::*,
+    types::{PyIterator, PyList, PyTuple},
+};
+use pythonize::pythonize;
+
+use crate::{
+    buffer::{Buffer, untyped},
+    grant::{Grant, Place},
+    slot::Slot,
+};
+
+/// Experts that stay where they are, in the order in which they were asked for.
+///
+/// Their memory is reused only when the lease is released, every tensor made from it is gone, and
+/// the stream has finished what was enqueued until then.
+#[pyclass(module = "hostpin", frozen, sequence)]
+pub struct Lease {
+    grant: Arc<Slot<Grant>>,
+    len: usize,
+}
+
+impl Lease {
+    pub fn new(grant: Grant) -> Self {
+        let len = grant.experts().count();
+        Self { grant: Arc::new(Slot::new(grant, "the lease was released")), len }
+    }
+
+    fn expert(&self, view: ExpertView<'_>) -> Expert {
+        let parts = Place::of_parts(view).map(|(part, place)| (part.clone(), place)).collect();
+        Expert { grant: self.grant.clone(), id: view.expert().id, tier: view.tier(), parts }
+    }
+}
+
+#[pymethods]
+impl Lease {
+    /// For each expert, its parts as PyTorch tensors for the current stream. This is the quickest
+    /// way to them.
+    fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Vec<Vec<Bound<'py, PyAny>>>> {
+        let grant = self.grant.get()?;
+        let tensor = grant.torch(py)?;
+        let parts = |view| Place::of_parts(view).map(|(part, place)| tensor(part, place)).collect();
+        grant.experts().map(parts).collect()
+    }
+
+    /// Gives up the lease. Tensors made from it stay valid.
+    fn release(&self, py: Python<'_>) {
+        self.grant.clear(py);
+    }
+
+    fn __len__(&self) -> usize {
+        self.len
+    }
+
+    fn __getitem__(&self, position: isize) -> PyResult<Expert> {
+        let grant = self.grant.get()?;
+        let start = if position < 0 { self.len } else { 0 };
+        let view = start.checked_add_signed(position).and_then(|at| grant.experts().nth(at));
+        view.map(|view| self.expert(view))
+            .ok_or_else(|| PyIndexError::new_err("lease index out of range"))
+    }
+
+    fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {
+        let experts: Vec<_> = self.grant.get()?.experts().map(|view| self.expert(view)).collect();
+        PyList::new(py, experts)?.try_iter()
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) {
+        self.release(py);
+    }
+}
+
+/// One expert of a lease.
+#[pyclass(module = "hostpin", frozen, mapping)]
+pub struct Expert {
+    grant: Arc<Slot<Grant>>,
+    id: ExpertId,
+    tier: Tier,
+    parts: Vec<(Part, Place)>,
+}
+
+impl Expert {
+    fn buffer(&self, (part, place): &(Part, Place)) -> Buffer {
+        Buffer { grant: self.grant.clone(), part: part.clone(), place: *place }
+    }
+}
+
+#[pymethods]
+impl Expert {
+    /// The model's number for the layer.
+    #[getter]
+    fn layer(&self) -> u32 {
+        self.id.layer
+    }
+
+    /// The expert's number within the layer.
+    #[getter]
+    fn index(&self) -> u32 {
+        self.id.expert
+    }
+
+    /// The memory that holds it. After a fetch that is always `"vram"`.
+    #[getter]
+    fn tier<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(pythonize(py, &self.tier)?)
+    }
+
+    /// Its tensors, in the order of their names.
+    #[getter]
+    fn parts(&self) -> Vec<Buffer> {
+        self.parts.iter().map(|part| self.buffer(part)).collect()
+    }
+
+    /// The one part whose dotted name contains `name`, such as `"down_proj"` or `"w2.weight"`.
+    fn __getitem__(&self, name: &str) -> PyResult<Buffer> {
+        let steps = format!(".{name}.");
+        let mut found = self.parts.iter().filter(|it| format!(".{}.", it.0.name).contains(&steps));
+        if let (Some(part), None) = (found.next(), found.next()) {
+            return Ok(self.buffer(part));
+        }
+        let names: Vec<_> = self.parts.iter().map(|(part, _)| part.name.as_str()).collect();
+        Err(PyKeyError::new_err(format!("{name} is not exactly one of {}", names.join(", "))))
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(format!("<hostpin.Expert: {} in {}>", self.id, self.tier(py)?))
+    }
+}
+
+/// Cache slots to use as scratch VRAM. Their experts are misses meanwhile.
+///
+/// The refill starts when the loan is released and every tensor made from it is gone.
+#[pyclass(module = "hostpin", frozen)]
+pub struct Loan {
+    grant: Arc<Slot<Grant>>,
+    ranges: Vec<Range<u64>>,
+}
+
+impl Loan {
+    pub fn new(grant: Grant) -> Self {
+        let ranges = grant.lent().to_vec();
+        Self { grant: Arc::new(Slot::new(grant, "the loan was released")), ranges }
+    }
+}
+
+#[pymethods]
+impl Loan {
+    /// Writable bytes, one buffer for each segment of the cache that the loan lies in.
+    #[getter]
+    fn buffers(&self) -> Vec<Buffer> {
+        let buffer = |range: &Range<u64>| Buffer {
+            grant: self.grant.clone(),
+            part: untyped("loan", (range.end - range.start) as usize),
+            place: Place::Device(range.start),
+        };
+        self.ranges.iter().map(buffer).collect()
+    }
+
+    /// All that is lent, which is at least what was asked for.
+    #[getter]
+    fn nbytes(&self) -> u64 {
+        self.ranges.iter().map(|range| range.end - range.start).sum()
+    }
+
+    /// Gives up the loan. Tensors made from it stay valid.
+    fn release(&self, py: Python<'_>) {
+        self.grant.clear(py);
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) {
+        self.release(py);
+    }
+}

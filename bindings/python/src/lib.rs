@@ -1,0 +1,45 @@
+//! The native module of the Python package `hostpin`. `_native.pyi` declares it to Python's tools.
+//!
+//! Two rules hold throughout:
+//!
+//! - Whatever can wait, a destructor included, runs with the GIL released.
+//! - A tensor owns no Python object and its deleter never enters Python, because frameworks free
+//!   tensors on any thread, with or without the GIL.
+
+#![cfg(feature = "module")]
+
+mod buffer;
+mod device;
+mod dlpack;
+mod error;
+mod events;
+mod grant;
+mod lease;
+mod model;
+mod settings;
+mod slot;
+mod store;
+mod trace;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        buffer::Buffer,
+        device::{devices, machines},
+        lease::{Expert, Lease, Loan},
+        model::Model,
+        store::Store,
+        trace::Trace,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init() {
+        crate::events::collect();
+    }
+}

@@ -1,0 +1,132 @@
+//! The keyword arguments of `Store`. `hostpin.Settings` declares and explains them.
+
+use std::{num::NonZeroUsize, path::PathBuf, sync::Arc};
+
+use expert_memory::{
+    Catalog, Config, Profile,
+    hal::{self, Backend, Route},
+};
+use hostpin_backends::{
+    BackendKind, DeviceSelector,
+    machine::{Machine, parse_size},
+};
+use pyo3::{
+    exceptions::{PyOverflowError, PyTypeError},
+    prelude::*,
+    types::{PyDict, PyMapping},
+};
+
+use crate::{
+    error::{ArgumentError, OrRaise},
+    events, model,
+};
+
+#[derive(Default)]
+pub struct Settings {
+    pub config: Config,
+    pub progress: Option<Py<PyAny>>,
+    backend: Option<BackendKind>,
+    device: DeviceSelector,
+    machine: Option<Machine>,
+}
+
+impl Settings {
+    pub fn read(keywords: Option<&Bound<'_, PyDict>>, catalog: &Catalog) -> PyResult<Self> {
+        let mut settings = Self::default();
+        for (name, value) in keywords.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
+            let name: &str = name.extract()?;
+            settings.set(name, &value, catalog).map_err(|error| blame(value.py(), name, error))?;
+        }
+        Ok(settings)
+    }
+
+    fn set(&mut self, name: &str, value: &Bound<'_, PyAny>, catalog: &Catalog) -> PyResult<()> {
+        let config = &mut self.config;
+        let word = || Ok::<_, PyErr>(value.str()?.to_str()?.trim().to_ascii_lowercase());
+        match name {
+            "backend" | "route" | "ram_budget" | "vram_budget" if word()? == "auto" => {}
+            "backend" => self.backend = Some(word()?.parse().or_raise()?),
+            "device" => self.device = word()?.parse().or_raise()?,
+            "machine" => {
+                let machine = Machine::open(value.extract::<PathBuf>()?);
+                self.machine = Some(machine.map_err(|it| ArgumentError::new_err(it.to_string()))?);
+            }
+            "progress" => self.progress = Some(value.clone().unbind()),
+            "experts" => {
+                let pairs = value.try_iter()?.map(|pair| model::pair(&pair?));
+                config.experts = Some(pairs.collect::<PyResult<_>>()?);
+            }
+            "profile" => config.profile = profile(value, catalog)?,
+            "ram_budget" => config.ram_budget = Some(size(value)?),
+            "vram_budget" => config.vram_budget = Some(size(value)?),
+            "vram_reserve" => config.vram_reserve = size(value)?,
+            "pin_reserve" => config.pin_reserve = Some(size(value)?.try_into()?),
+            "max_chunk" => config.max_chunk = Some(size(value)?.try_into()?),
+            "tail_padding" => config.tail_padding = size(value)?.try_into()?,
+            "lendable_bytes" => config.lendable_bytes = size(value)?,
+            "route" => config.route = Some(route(&word()?)?),
+            "require_pinned" => config.require_pinned = value.extract()?,
+            "lock" => config.lock = value.extract()?,
+            "huge_pages" => config.huge_pages = value.extract()?,
+            "threads" => config.threads = Some(positive(value)?),
+            "ring_slots" => config.ring_slots = Some(positive(value)?),
+            "swap_half_life" => config.swaps.half_life = value.extract()?,
+            "swap_margin" => config.swaps.margin = value.extract()?,
+            "swaps_per_round" => config.swaps.per_round = value.extract()?,
+            _ => return Err(PyTypeError::new_err("there is no such setting")),
+        }
+        Ok(())
+    }
+
+    pub fn open_backend(&self) -> hal::Result<Arc<dyn Backend>> {
+        let backend = match self.backend {
+            Some(kind) => hostpin_backends::open(kind, &self.device)?,
+            None => hostpin_backends::open_best(&self.device)?,
+        };
+        Ok(match &self.machine {
+            Some(machine) => machine.lay_over(backend),
+            None => backend,
+        })
+    }
+}
+
+/// Puts the setting's name in an error about its value.
+fn blame(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
+    let message = format!("{name}: {}", error.value(py));
+    if error.is_instance_of::<PyTypeError>(py) {
+        PyTypeError::new_err(message)
+    } else if error.is_instance_of::<ArgumentError>(py)
+        || error.is_instance_of::<PyOverflowError>(py)
+    {
+        ArgumentError::new_err(message)
+    } else {
+        error
+    }
+}
+
+/// A number of bytes, or text such as `"14 GiB"`.
+pub fn size(value: &Bound<'_, PyAny>) -> PyResult<u64> {
+    parse_size(value.str()?.to_str()?).map_err(|error| ArgumentError::new_err(error.to_string()))
+}
+
+fn positive(value: &Bound<'_, PyAny>) -> PyResult<NonZeroUsize> {
+    NonZeroUsize::new(value.extract()?).ok_or_else(|| ArgumentError::new_err("it cannot be 0"))
+}
+
+fn route(word: &str) -> PyResult<Route> {
+    match word {
+        "allocate" => Ok(Route::Allocate),
+        "register" => Ok(Route::Register),
+        _ => Err(ArgumentError::new_err(format!("{word:?} is not auto, allocate or register"))),
+    }
+}
+
+fn profile(value: &Bound<'_, PyAny>, catalog: &Catalog) -> PyResult<Profile> {
+    let Ok(counts) = value.cast::<PyMapping>() else {
+        let path: PathBuf = value.extract()?;
+        return events::call(value.py(), || Profile::open(path, catalog));
+    };
+    let counts = counts.keys()?.into_iter().zip(counts.values()?);
+    let counts = counts.map(|(pair, count)| Ok((model::pair(&pair)?, count.extract()?)));
+    Profile::from_counts(counts.collect::<PyResult<Vec<_>>>()?).or_raise()
+}

@@ -1,0 +1,204 @@
+//! `Store`.
+
+use std::{ops::ControlFlow, path::PathBuf, sync::Arc};
+
+use expert_memory::{Progress, hal::Timeline};
+use pyo3::{
+    prelude::*,
+    types::{PyDict, PyTuple},
+};
+use pythonize::pythonize;
+
+use crate::{
+    device::Device,
+    events,
+    grant::{Grant, Terms},
+    lease::{Lease, Loan},
+    model::{self, Counts, Model, Number},
+    settings::{self, Settings},
+    slot::Slot,
+};
+
+/// A model's experts in VRAM, RAM and the file, served a layer at a time.
+///
+/// `model` is a `Model` or its path, and `Settings` lists the keywords. For each layer, `fetch` or
+/// `lease` the routed experts, enqueue the work, release the lease and call `advance`. After each
+/// token call `end_token`. Any thread may call any method.
+#[pyclass(module = "hostpin", frozen, weakref)]
+pub struct Store {
+    open: Slot<Open>,
+    /// The model that the experts are from.
+    #[pyo3(get)]
+    model: Py<Model>,
+}
+
+struct Open {
+    store: expert_memory::Store,
+    device: Arc<Device>,
+}
+
+impl Store {
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&expert_memory::Store) -> expert_memory::Result<T> + Send,
+    ) -> PyResult<T> {
+        let open = self.open.get()?;
+        events::call(py, move || work(&open.store))
+    }
+
+    fn grant(
+        &self,
+        py: Python<'_>,
+        stream: Option<&Bound<'_, PyAny>>,
+        ask: impl FnOnce(&expert_memory::Store, &Arc<dyn Timeline>) -> expert_memory::Result<Terms>
+        + Send,
+    ) -> PyResult<Grant> {
+        let device = self.open.get()?.device.clone();
+        let timeline = device.timeline(py, stream)?;
+        Ok(Grant { terms: self.call(py, |store| ask(store, &timeline))?, device, timeline })
+    }
+}
+
+#[pymethods]
+impl Store {
+    #[new]
+    #[pyo3(signature = (model, **settings))]
+    fn new(
+        py: Python<'_>,
+        model: &Bound<'_, PyAny>,
+        settings: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Self> {
+        let model = Model::of(model)?;
+        let source = model.get().0.clone();
+        let settings = Settings::read(settings, source.catalog())?;
+        let backend = events::call(py, || Ok(settings.open_backend()?))?;
+        let device = Arc::new(Device::new(backend.clone()));
+
+        let mut raised = None;
+        let progress = |progress| match step(settings.progress.as_ref(), progress) {
+            Ok(()) => ControlFlow::Continue(()),
+            Err(error) => {
+                raised = Some(error);
+                ControlFlow::Break(())
+            }
+        };
+        let store = events::call(py, || {
+            expert_memory::Store::load_with_progress(backend, source, &settings.config, progress)
+        });
+        let store = store.map_err(|error| raised.unwrap_or(error))?;
+        Ok(Self { open: Slot::new(Open { store, device }, "the store is closed"), model })
+    }
+
+    /// The device, as `devices` lists it.
+    #[getter]
+    fn device<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(pythonize(py, self.open.get()?.device.backend.info())?)
+    }
+
+    /// Leases `experts` with all of them on the device, for work enqueued on `stream` from now on.
+    ///
+    /// The stream, by default PyTorch's current one, waits for the misses; the caller does not.
+    #[pyo3(signature = (layer, experts, *, stream=None))]
+    fn fetch(
+        &self,
+        py: Python<'_>,
+        layer: Number,
+        experts: &Bound<'_, PyAny>,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Lease> {
+        let ids = model::ids(layer.0, experts)?;
+        self.grant(py, stream, |store, on| store.fetch(&ids, on).map(Terms::Lease)).map(Lease::new)
+    }
+
+    /// Leases `experts` where they are. Nothing is copied, so misses come out as CPU tensors.
+    #[pyo3(signature = (layer, experts, *, stream=None))]
+    fn lease(
+        &self,
+        py: Python<'_>,
+        layer: Number,
+        experts: &Bound<'_, PyAny>,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Lease> {
+        let ids = model::ids(layer.0, experts)?;
+        self.grant(py, stream, |store, on| store.lease(&ids, on).map(Terms::Lease)).map(Lease::new)
+    }
+
+    /// Starts the copies of a fetch to come. It counts no use.
+    fn prefetch(&self, py: Python<'_>, layer: Number, experts: &Bound<'_, PyAny>) -> PyResult<()> {
+        let ids = model::ids(layer.0, experts)?;
+        self.call(py, |store| store.prefetch(&ids))
+    }
+
+    /// Moves swaps and refills on as far as they go without waiting. Call it between layers.
+    fn advance(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, expert_memory::Store::advance)
+    }
+
+    /// Ages the use counts by one token, and begins the swaps that they call for.
+    fn end_token(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, expert_memory::Store::end_token)
+    }
+
+    /// Waits until every swap and refill has landed, but for those that live leases block.
+    fn settle(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, expert_memory::Store::settle)
+    }
+
+    /// Lends at least `size` from the cold end of the cache, for work on `stream`.
+    #[pyo3(signature = (size, *, stream=None))]
+    fn lend(
+        &self,
+        py: Python<'_>,
+        size: &Bound<'_, PyAny>,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Loan> {
+        let bytes = settings::size(size)?;
+        self.grant(py, stream, |store, on| store.lend(bytes, on).map(Terms::Loan)).map(Loan::new)
+    }
+
+    /// The counts since the load.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(pythonize(py, &self.call(py, |store| Ok(store.stats()))?)?)
+    }
+
+    /// Where the experts are now, and every downgrade: the JSON of `hostpin load`.
+    fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let report = pythonize(py, &self.call(py, |store| Ok(store.report()))?)?;
+        report.set_item("backend", self.open.get()?.device.backend.info().backend)?;
+        Ok(report)
+    }
+
+    /// The profile of the load plus every use since, by `(layer, expert)`.
+    fn profile(&self, py: Python<'_>) -> PyResult<Counts> {
+        self.call(py, |store| Ok(model::counts(&store.profile()?)))
+    }
+
+    /// Writes the profile as a table. Give that to the next load, and it starts warm.
+    fn save_profile(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        self.call(py, |store| store.profile()?.save(path))
+    }
+
+    /// Frees the memory, as soon as no lease, loan or tensor needs it.
+    fn close(&self, py: Python<'_>) {
+        self.open.clear(py);
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) {
+        self.close(py);
+    }
+}
+
+/// Gives Python a turn during a load: its signal handlers, then the caller's callback.
+fn step(callback: Option<&Py<PyAny>>, progress: Progress) -> PyResult<()> {
+    Python::attach(|py| {
+        py.check_signals()?;
+        let arguments = (progress.done_bytes, progress.total_bytes);
+        callback.map_or(Ok(()), |callback| callback.call1(py, arguments).map(drop))
+    })
+}

@@ -1,0 +1,72 @@
+//! `Trace`.
+
+use std::{path::PathBuf, sync::Arc};
+
+use expert_memory::ExpertId;
+use pyo3::{
+    prelude::*,
+    types::{PyIterator, PyList},
+};
+
+use crate::{
+    error::{ArgumentError, OrRaise},
+    events,
+    model::{self, Counts, Model},
+};
+
+/// The experts that each token was routed to: empty, or read from `path`.
+///
+/// A token is a list of the experts' numbers for each layer that has experts.
+#[pyclass(module = "hostpin")]
+pub struct Trace {
+    model: Arc<expert_memory::Model>,
+    trace: expert_memory::Trace,
+}
+
+#[pymethods]
+impl Trace {
+    #[new]
+    #[pyo3(signature = (model, path=None))]
+    fn new(py: Python<'_>, model: &Bound<'_, PyAny>, path: Option<PathBuf>) -> PyResult<Self> {
+        let model = Model::of(model)?.get().0.clone();
+        let trace = events::call(py, || match path {
+            Some(path) => expert_memory::Trace::open(path, model.catalog()),
+            None => Ok(expert_memory::Trace::empty(model.catalog())),
+        })?;
+        Ok(Self { model, trace })
+    }
+
+    /// Adds a token.
+    fn append(&mut self, token: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (given, layers) = (token.len()?, self.model.catalog().layers());
+        if given != layers.len() {
+            let message = format!("the token has {given} layers and the model {}", layers.len());
+            return Err(ArgumentError::new_err(message));
+        }
+        let mut routed = Vec::new();
+        for (layer, experts) in layers.zip(token.try_iter()?) {
+            routed.extend(model::ids(layer[0].id.layer, &experts?)?);
+        }
+        self.trace.push_token(&routed).or_raise()
+    }
+
+    /// How often each `(layer, expert)` was chosen.
+    fn profile(&self) -> Counts {
+        model::counts(&self.trace.profile())
+    }
+
+    /// Writes the JSON Lines that `hostpin replay` reads, gzipped if the name ends in `.gz`.
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        events::call(py, || self.trace.save(path))
+    }
+
+    fn __len__(&self) -> usize {
+        self.trace.tokens().len()
+    }
+
+    fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {
+        let numbers = |layer: &[ExpertId]| layer.iter().map(|id| id.expert).collect::<Vec<_>>();
+        let tokens = self.trace.tokens().map(|token| token.map(numbers).collect::<Vec<_>>());
+        PyList::new(py, tokens)?.try_iter()
+    }
+}

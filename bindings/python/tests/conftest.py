@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import hostpin
+
+LAYERS, EXPERTS = (1, 3), 8
+SHAPES = {"down_proj": (32, 64), "gate_proj": (64, 32), "up_proj": (64, 32)}
+EXPERT_BYTES = 3 * 32 * 64 * 4
+
+
+def name(layer, expert, part):
+    return f"model.layers.{layer}.mlp.experts.{expert}.{part}.weight"
+
+
+@pytest.fixture(scope="session")
+def weights():
+    rng = np.random.default_rng(1)
+    return {
+        name(layer, expert, part): rng.standard_normal(shape, dtype=np.float32)
+        for layer in LAYERS
+        for expert in range(EXPERTS)
+        for part, shape in SHAPES.items()
+    }
+
+
+@pytest.fixture(scope="session")
+def path(weights, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "model.safetensors"
+    save_file(weights, path)
+    return path
+
+
+@pytest.fixture
+def store(path):
+    """Experts 0 and 1 of each layer are cached."""
+    with hostpin.Store(path, backend="host", ring_slots=3) as store:
+        yield store

@@ -1,0 +1,125 @@
+"""PyTorch's tensors, and on a GPU their order with its streams."""
+
+import pytest
+import torch
+from conftest import name
+from safetensors.torch import save_file
+
+import hostpin
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# Large enough that a kernel which did not wait for the copy would outrun it.
+ELEMENTS = 8 << 20
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float32"])
+def test_every_way_to_a_tensor_gives_the_same_memory_and_type(tmp_path, dtype):
+    values = torch.arange(12.0).view(3, 4).to(getattr(torch, dtype))
+    save_file({name(0, 0, "w"): values}, tmp_path / "model.safetensors")
+    with hostpin.Store(tmp_path, backend="host").fetch(0, torch.tensor([0])) as lease:
+        part = lease[0]["w"]
+        tensors = [torch.from_dlpack(part), part.tensor(), lease.tensors()[0][0]]
+        assert {it.data_ptr() for it in tensors} == {part.address}
+    for tensor in tensors:
+        assert (tensor.dtype, tensor.tolist()) == (values.dtype, values.tolist())
+
+
+def test_a_view_holds_the_slots_of_its_tensor(store):
+    view = store.fetch(1, [5, 6, 7]).tensors()[0][0][1:]
+    with pytest.raises(hostpin.BusyError):
+        store.fetch(3, [5])
+    del view
+    assert len(store.fetch(3, [5])) == 1
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Expert n is all n + 1."""
+    path = tmp_path_factory.mktemp("large") / "model.safetensors"
+    save_file({name(0, n, "w"): torch.full((ELEMENTS,), n + 1.0) for n in range(8)}, path)
+    return path
+
+
+@pytest.fixture
+def gpu(large):
+    """Experts 0 and 1 are cached, and all misses take turns in one slot."""
+    # A kernel's first launch loads it, which waits for the device and would hide a race.
+    stall()
+    extremes(torch.ones(ELEMENTS, device="cuda").fill_(0))
+    torch.cuda.synchronize()
+    with hostpin.Store(large, vram_budget=2 * 4 * ELEMENTS, ring_slots=1) as store:
+        yield store
+
+
+def stall():
+    """Keeps the current stream busy for some tens of milliseconds."""
+    torch.cuda._sleep(50_000_000)
+
+
+def extremes(tensor):
+    return torch.stack(tensor.aminmax())
+
+
+def values(results):
+    torch.cuda.synchronize()
+    return [it.tolist() for it in results]
+
+
+@needs_gpu
+@pytest.mark.parametrize("stream", [torch.cuda.default_stream, torch.cuda.Stream])
+@pytest.mark.parametrize("export", [torch.from_dlpack, hostpin.Buffer.tensor])
+def test_kernels_follow_the_copy_and_precede_the_slots_reuse(gpu, stream, export):
+    results = []
+    with torch.cuda.stream(stream()):
+        for expert in range(8):
+            with gpu.fetch(0, [expert]) as lease:
+                results.append(extremes(export(lease[0]["w"])))
+                stall()
+                results.append(extremes(export(lease[0]["w"])))
+        assert not torch.cuda.current_stream().query()
+    assert values(results) == [[n // 2 + 1] * 2 for n in range(16)]
+
+
+@needs_gpu
+@pytest.mark.parametrize("export", [torch.from_dlpack, hostpin.Buffer.tensor])
+def test_a_tensor_may_be_taken_on_another_stream_than_its_lease(gpu, export):
+    fetching, computing, results = torch.cuda.Stream(), torch.cuda.Stream(), []
+    for expert in range(2, 8):
+        with gpu.fetch(0, [expert], stream=fetching) as lease, torch.cuda.stream(computing):
+            results.append(extremes(export(lease[0]["w"])))
+            stall()
+            results.append(extremes(export(lease[0]["w"])))
+    assert values(results) == [[n // 2 + 1] * 2 for n in range(4, 16)]
+
+
+@needs_gpu
+def test_a_device_tensor_outlives_swaps_and_its_store(gpu):
+    (kept,), (other,) = gpu.fetch(0, [0, 1]).tensors()
+    for _ in range(8):
+        for expert in (6, 7):
+            gpu.fetch(0, [expert]).release()
+        gpu.end_token()
+    gpu.settle()
+    gpu.close()
+    assert kept.is_cuda
+    assert values([extremes(kept), extremes(other)]) == [[1, 1], [2, 2]]
+
+
+@needs_gpu
+def test_a_leased_miss_is_a_pinned_cpu_tensor(gpu):
+    (hit,), (miss,) = gpu.lease(0, [0, 5]).tensors()
+    assert hit.is_cuda
+    assert miss.is_pinned()
+    assert values([extremes(miss)]) == [[6, 6]]
+
+
+@needs_gpu
+def test_a_refill_follows_the_work_on_the_loan(gpu):
+    with torch.cuda.stream(torch.cuda.Stream()), gpu.lend(1) as loan:
+        stall()
+        results = [extremes(loan.buffers[0].tensor().view(torch.float32).fill_(-1))]
+    gpu.settle()
+    with gpu.lease(0, [0, 1]) as lease:
+        assert [it.tier for it in lease] == ["vram", "vram"]
+        results += [extremes(part) for (part,) in lease.tensors()]
+    assert values(results) == [[-1, -1], [1, 1], [2, 2]]
