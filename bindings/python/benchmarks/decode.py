@@ -106,8 +106,8 @@ def run_resident(folder: str, layers: int, prompt: torch.Tensor, tokens: int) ->
     )
     with prompt.device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    # With small embeddings a random model repeats one token, and so one route. With these it
-    # wanders, and routes almost evenly: the worst case for a cache.
+    # With small embeddings a random model repeats one token, and so one route, which would flatter
+    # the cache and make equal tokens mean little.
     torch.nn.init.normal_(model.get_input_embeddings().weight)
     model.save_pretrained(folder, save_original_format=False)
     return decode(model.eval(), prompt, tokens)
