@@ -9,14 +9,11 @@ use hostpin_hal::HostTimeline;
 
 const ROUTED: usize = 8;
 
-/// Nanoseconds for one call, in the fastest of many short rounds.
-fn fastest(mut call: impl FnMut()) -> f64 {
-    let round = |_| {
-        let started = Instant::now();
-        (0..256).for_each(|_| call());
-        started.elapsed().as_secs_f64() * 1e9 / 256.0
-    };
-    (0..2000).map(round).fold(f64::INFINITY, f64::min)
+/// Nanoseconds for one call, over a short round.
+fn round(call: impl Fn()) -> f64 {
+    let started = Instant::now();
+    (0..256).for_each(|_| call());
+    started.elapsed().as_secs_f64() * 1e9 / 256.0
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -27,13 +24,19 @@ fn main() -> Result<(), Box<dyn Error>> {
     let ids: [_; ROUTED] = std::array::from_fn(|at| ExpertId::new(20, 13 * at as u32));
     let c_ids = ids.map(HostpinExpertId::from);
 
-    let rust = fastest(|| {
+    let rust = || {
         for view in store.0.lease(black_box(&ids), &timeline.0).expect("a lease").experts() {
-            black_box((view.tier(), view.device_address(), view.host_bytes(), view.device_alias()));
+            black_box((
+                view.size(),
+                view.tier(),
+                view.device_address(),
+                view.host_bytes(),
+                view.device_alias(),
+            ));
         }
-    });
+    };
     // SAFETY: the calls follow the header's rules, and all zeros are a view.
-    let c = fastest(|| unsafe {
+    let c = || unsafe {
         let (mut lease, ids) = (ptr::null_mut(), black_box(c_ids.as_ptr()));
         let status =
             hostpin_store_lease(Some(&store), ids, ROUTED, Some(&timeline), Some(&mut lease));
@@ -46,7 +49,10 @@ fn main() -> Result<(), Box<dyn Error>> {
             black_box(view);
         }
         hostpin_lease_release(lease);
-    });
+    };
+    // In turns, so that both meet the same machine, and the fastest round of each.
+    let rounds = (0..2000).map(|_| (round(rust), round(c)));
+    let (rust, c) = rounds.fold((f64::MAX, f64::MAX), |a, b| (a.0.min(b.0), a.1.min(b.1)));
     println!(
         "lease {ROUTED} experts, view each, release: {rust:.0} ns in Rust, {c:.0} ns through C"
     );

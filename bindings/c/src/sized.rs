@@ -51,6 +51,7 @@ pub(crate) unsafe fn read<T: Input>(from: *const T, name: &str) -> Result<T> {
 /// # Safety
 ///
 /// `to` is null or points to as many writable bytes as its `struct_size` says.
+#[inline(always)]
 pub(crate) unsafe fn write<T: SizedStruct>(to: *mut T, value: T) -> Result {
     // SAFETY: the caller's promise. Every write is within `size`, which covers `struct_size`.
     unsafe {
@@ -70,6 +71,7 @@ pub(crate) unsafe fn write<T: SizedStruct>(to: *mut T, value: T) -> Result {
 /// # Safety
 ///
 /// `of` is null or points to a `struct_size`.
+#[inline(always)]
 unsafe fn size<T: SizedStruct>(of: *const T, name: &str) -> Result<usize> {
     // SAFETY: the caller's promise.
     let size = *unsafe { of.cast::<usize>().as_ref() }.ok_or_else(|| null(name))?;
@@ -77,7 +79,12 @@ unsafe fn size<T: SizedStruct>(of: *const T, name: &str) -> Result<usize> {
     if (1..=MAX_SIZE).contains(&size) && size.is_multiple_of(size_of::<usize>()) {
         return Ok(size);
     }
-    Err(Failure::invalid(format!(
+    Err(unset(name, size))
+}
+
+#[cold]
+fn unset(name: &str, size: usize) -> Failure {
+    Failure::invalid(format!(
         "`{name}` has a struct_size of {size}; initialise it with HOSTPIN_INIT"
-    )))
+    ))
 }

@@ -104,6 +104,7 @@ impl Failure {
 }
 
 /// Runs the body of a function. Success touches no thread-local state.
+#[inline(always)]
 pub(crate) fn guard(body: impl FnOnce() -> Result) -> HostpinStatus {
     match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => HostpinStatus::Ok,

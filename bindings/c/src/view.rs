@@ -56,12 +56,13 @@ pub struct HostpinView {
 unsafe impl SizedStruct for HostpinView {}
 
 impl HostpinView {
+    #[inline(always)]
     pub(crate) fn of(expert: ExpertView, part: u32) -> Result<Self> {
-        let mut parts = expert.part_ranges();
-        let count = parts.len();
+        let count = expert.expert().parts.len();
         let range = match part {
             HOSTPIN_WHOLE => 0..expert.size(),
-            _ => parts
+            _ => expert
+                .part_ranges()
                 .nth(part as usize)
                 .ok_or_else(|| out_of_range("part", part as usize, count))?,
         };
