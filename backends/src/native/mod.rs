@@ -19,7 +19,7 @@ use std::{
     ffi::{c_char, c_void},
     ptr::{self, NonNull},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 pub(crate) use gpu::Gpu;
@@ -97,11 +97,12 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     /// Waits for `event` without keeping a core busy or blocking other threads' queries. The waits
     /// of some drivers do one or the other, so by default this naps between queries.
     unsafe fn sleep_until(&self, event: Handle) -> Result<()> {
-        let mut nap = Duration::from_micros(20);
+        let start = Instant::now();
         // SAFETY: the caller's promise.
         while !unsafe { self.is_signalled(event) }? {
-            thread::sleep(nap);
-            nap = (nap * 5 / 4).min(Duration::from_millis(1));
+            // A small share of the wait so far, which bounds how late it can end.
+            let nap = start.elapsed() / 64;
+            thread::sleep(nap.clamp(Duration::from_micros(20), Duration::from_millis(1)));
         }
         Ok(())
     }
