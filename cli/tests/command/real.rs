@@ -4,12 +4,21 @@ use std::env;
 
 use super::*;
 
+/// A Python that has `safetensors`, in an environment of its own under the target folder.
+fn python() -> Command {
+    let venv = Path::new(env!("CARGO_TARGET_TMPDIR")).join("venv");
+    Command::new("python3").args(["-m", "venv"]).arg(&venv).assert().success();
+    let python = || Command::new(venv.join("bin/python"));
+    python().args(["-m", "pip", "install", "safetensors"]).assert().success();
+    python()
+}
+
 #[test]
-#[ignore = "needs the model in HOSTPIN_TEST_MODEL, and safetensors for the python3 on PATH"]
+#[ignore = "needs the model in HOSTPIN_TEST_MODEL, and python3 with pip"]
 fn the_real_model_verifies_with_the_crc_that_python_computes() {
     let model = fs::canonicalize(env::var_os("HOSTPIN_TEST_MODEL").unwrap()).unwrap();
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/granite_crc32.py");
-    let expected = json(Command::new("python3").arg(script).arg(&model));
+    let expected = json(python().arg(script).arg(&model));
     let report = json(Folder::new().command("load --verify --json").arg(model));
     assert_eq!(report["verified"], serde_json::json!({"experts": 768, "crc32": expected}));
 }
