@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use crate::{
     matrix,
-    shell::{Outcome, cargo, check, command, output, works},
+    shell::{Outcome, cargo, check, command, output, root, works},
 };
 
 type Step = fn() -> Result<Outcome>;
@@ -14,8 +14,9 @@ type Step = fn() -> Result<Outcome>;
 const STEPS: &[(&str, Step)] = &[
     ("fmt", || check(&mut cargo("fmt --all --check"))),
     ("test", || check(&mut cargo("test --locked --workspace --no-fail-fast"))),
-    ("data", || tests_that_need("HOSTPIN_TEST_DATA")),
-    ("model", || tests_that_need("HOSTPIN_TEST_MODEL")),
+    ("data", || tests_with("HOSTPIN_TEST_DATA")),
+    ("model", || tests_with("HOSTPIN_TEST_MODEL")),
+    ("disk", disk),
     ("clippy", || check(&mut cargo("clippy --workspace --all-targets -- -D warnings"))),
     ("doc", || check(cargo("doc --workspace --lib --no-deps").env("RUSTDOCFLAGS", "-D warnings"))),
     ("miri", miri),
@@ -51,11 +52,24 @@ pub fn run(chosen: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// Runs the tests whose `#[ignore = "..."]` names `variable`.
-fn tests_that_need(variable: &str) -> Result<Outcome> {
-    if env::var_os(variable).is_none() {
-        return Ok(Outcome::Skipped(format!("{variable} is not set")));
+fn tests_with(variable: &str) -> Result<Outcome> {
+    match env::var_os(variable) {
+        Some(_) => tests_that_need(variable),
+        None => Ok(Outcome::Skipped(format!("{variable} is not set"))),
     }
+}
+
+fn disk() -> Result<Outcome> {
+    let input = format!("if={}", env::current_exe()?.display());
+    if !works(command("dd").arg(input).args(["of=/dev/null", "iflag=direct", "bs=4096", "count=1"]))
+    {
+        return Ok(Outcome::Skipped("the build folder's disk has no direct reads".into()));
+    }
+    tests_that_need("direct reads")
+}
+
+/// Runs the tests whose `#[ignore = "..."]` names `need`.
+fn tests_that_need(need: &str) -> Result<Outcome> {
     let tests =
         |options: &str| cargo(&format!("test --workspace --tests --no-fail-fast -- {options}"));
     let list = output(&mut tests("--list --ignored"))?;
@@ -64,11 +78,9 @@ fn tests_that_need(variable: &str) -> Result<Outcome> {
     let reasons = output(tests("--exact").args(ignored))?;
     let names: Vec<_> = (reasons.lines())
         .filter_map(|line| line.strip_prefix("test ")?.split_once(" ... ignored, "))
-        .filter_map(|(name, reason)| reason.contains(variable).then_some(name))
+        .filter_map(|(name, reason)| reason.contains(need).then_some(name))
         .collect();
-    if names.is_empty() {
-        return Ok(Outcome::Skipped(format!("no Rust test needs {variable}")));
-    }
+    ensure!(!names.is_empty(), "no ignored test needs {need}");
     check(tests("--ignored --exact").args(names))
 }
 
@@ -83,5 +95,5 @@ fn miri() -> Result<Outcome> {
 }
 
 fn script(path: &str) -> Result<Outcome> {
-    check(&mut command(crate::shell::root().join(path)))
+    check(&mut command(root().join(path)))
 }

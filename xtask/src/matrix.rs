@@ -5,6 +5,7 @@ use std::{
     env::consts::{DLL_PREFIX, DLL_SUFFIX, EXE_SUFFIX, OS},
     fs,
     io::{BufRead, BufReader},
+    path::PathBuf,
     process::{Command, Stdio},
 };
 
@@ -15,7 +16,8 @@ use crate::{
     wine,
 };
 
-const BUILD: &str = "build --package hostpin-matrix --package hostpin-emulated";
+/// More than the matrix needs, but with the features of `cargo test`, so nothing is built twice.
+const BUILD: &str = "build --workspace --bins --lib --tests";
 const MSVC: &str = "x86_64-pc-windows-msvc";
 const FEATURES: [&str; 3] = ["cuda", "hip", "level-zero"];
 
@@ -38,7 +40,7 @@ struct Table<'a> {
 
 pub fn run(words: &[String]) -> Result<()> {
     let mut table = Table { words, ..Table::default() };
-    shell::run(&mut cargo(&format!("{BUILD} --package hostpin")))?;
+    shell::run(&mut cargo(BUILD))?;
     let mut runner = command(pack()?);
     for (option, path) in REAL.map(|(option, path)| (option, target().join(path))) {
         if path.exists() {
@@ -81,7 +83,7 @@ pub fn run(words: &[String]) -> Result<()> {
 }
 
 /// Puts the runner and its library in a folder that can be copied to a machine with no Rust.
-fn pack() -> Result<std::path::PathBuf> {
+fn pack() -> Result<PathBuf> {
     let folder = target().join("matrix");
     fs::create_dir_all(&folder)?;
     let runner = format!("hostpin-matrix{EXE_SUFFIX}");

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, process::Command};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::shell::{command, lacks_target, output, target, works};
 
@@ -37,12 +37,13 @@ pub fn inside(command: &mut Command) -> &mut Command {
         .env("CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER", "wine")
 }
 
-/// Creates the prefix, once.
+/// Creates the prefix, once, and keeps Wine running between the programs that follow.
 pub fn prepare() -> Result<()> {
+    fs::create_dir_all(prefix())?;
+    // This fails if a server is running already. Its processes must not inherit a pipe of ours.
+    works(inside(&mut command("wineserver")).arg("--persistent=20"));
+    ensure!(works(inside(&mut command("wine")).arg("wineboot")), "Wine does not start");
     let dll = prefix().join("drive_c/windows/system32/bcryptprimitives.dll");
-    if !dll.exists() {
-        output(inside(&mut command("wine")).args(["wineboot", "--init"]))?;
-    }
     if !dll.exists() {
         let source = prefix().join("bcryptprimitives.c");
         fs::write(&source, BCRYPTPRIMITIVES)?;
