@@ -111,6 +111,17 @@ print(peak() - before)
     assert 0.8 < grown / hostpin.Model(large).expert_bytes < 1.2
 
 
+def test_a_hub_name_is_found_in_the_hubs_cache(tmp_path):
+    repository, commit = tmp_path / "models--example--tiny", "0" * 40
+    tiny.model("olmoe").save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    options = {"cache_dir": tmp_path, "local_files_only": True}
+    model = from_pretrained("example/tiny", device="cpu", **options)
+    assert model.name_or_path == "example/tiny"
+    assert_same(model, plain("example/tiny", **options))
+
+
 def test_options_reach_transformers(tmp_path):
     tiny.model("olmoe").bfloat16().save_pretrained(tmp_path)
     options = {"dtype": torch.float32, "num_experts_per_tok": 3, "attn_implementation": "eager"}
