@@ -11,10 +11,30 @@ use std::{
 };
 
 use super::rig::{Rig, Verdict, ensure, pattern, same};
-use crate::{CopyOp, Fence, Queue, Result, Transfer};
+use crate::{CopyOp, DeviceBuffer, Fence, Hold, Queue, RawCopy, Result, Transfer};
 
 /// Long enough that a real copy is still running when the next call is made.
-const SLOW: usize = 8 << 20;
+const SLOW: usize = 4 << 20;
+
+/// Through the raw queue, because the safe one puts a fence between any two calls.
+pub(super) fn one_queue(rig: &Rig) -> Verdict {
+    let (mut expected, tail) = (pattern(1, SLOW), pattern(2, 256));
+    let (device, end) = (DeviceBuffer::allocate(&rig.backend, SLOW)?, SLOW - tail.len());
+    let held = Arc::new((rig.pinned(&expected)?, rig.pinned(&tail)?, device));
+    let (long, short, device) = &*held;
+    let queue = rig.backend.create_queue()?;
+    // SAFETY: the ranges lie in buffers that nothing else uses, and the hold keeps them.
+    let enqueued = unsafe {
+        (queue.upload(&[RawCopy::new(long.start(), device.address(), SLOW)]))
+            .and(queue.upload(&[RawCopy::new(short.start(), device.address() + end as u64, 256)]))
+            .and(queue.zero(device.address() + SLOW as u64 - 8, 8))
+    };
+    Hold::new(queue, vec![held.clone()]).wait().and(enqueued)?;
+    expected[end..].copy_from_slice(&tail);
+    expected[SLOW - 8..].fill(0);
+    let (.., device) = Arc::into_inner(held).expect("the hold has let go");
+    rig.expect(device, &expected)
+}
 
 /// Overwrites the end of a long copy with a short one on `second`, which must wait its turn.
 fn overwrite(rig: &Rig, second: &Queue) -> Verdict {
@@ -24,10 +44,6 @@ fn overwrite(rig: &Rig, second: &Queue) -> Verdict {
     second.upload([CopyOp::new(&patch, &mut slot).at(SLOW - tail.len())])?;
     expected[SLOW - tail.len()..].copy_from_slice(&tail);
     rig.expect(slot.finish()?, &expected)
-}
-
-pub(super) fn one_queue(rig: &Rig) -> Verdict {
-    overwrite(rig, &rig.queue)
 }
 
 pub(super) fn two_queues(rig: &Rig) -> Verdict {
@@ -83,7 +99,7 @@ pub(super) fn many_fences(rig: &Rig) -> Verdict {
             fence.wait()?;
             ensure(fence.is_done()?, "a fence is not done after its wait")?;
         }
-        one_queue(rig)?;
+        overwrite(rig, &rig.queue)?;
     }
     ensure(first.is_done()?, "a fence that had passed is pending again")
 }
