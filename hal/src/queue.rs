@@ -1,24 +1,24 @@
 //! Checked copies. All validation of a copy is here, for every backend.
 
-use std::{mem, sync::Arc};
+use std::{mem, ops::Range, sync::Arc};
 
 use crate::{
     Backend, CopyQueue, DeviceBuffer, Error, Held, Hold, HostBuffer, RawCopy, Result, Timeline,
     Transfer,
 };
 
-/// One copy of a batch, from the start of a shared source into an exclusive destination.
+/// One copy of a batch, from a shared source into an exclusive destination.
 pub struct CopyOp<'a, S, D> {
     source: &'a Arc<S>,
     target: &'a mut Transfer<D>,
     offset: usize,
-    len: Option<usize>,
+    part: Option<Range<usize>>,
 }
 
 impl<'a, S, D> CopyOp<'a, S, D> {
     /// Copies all of `source` to the start of `target`.
     pub fn new(source: &'a Arc<S>, target: &'a mut Transfer<D>) -> Self {
-        Self { source, target, offset: 0, len: None }
+        Self { source, target, offset: 0, part: None }
     }
 
     /// Writes at `offset` in the destination.
@@ -26,20 +26,22 @@ impl<'a, S, D> CopyOp<'a, S, D> {
         Self { offset, ..self }
     }
 
-    /// Copies only the first `len` bytes of the source.
-    pub fn first(self, len: usize) -> Self {
-        Self { len: Some(len), ..self }
+    /// Copies only this range of the source.
+    pub fn only(self, part: Range<usize>) -> Self {
+        Self { part: Some(part), ..self }
     }
 
-    fn checked_len(&self, source_len: usize, target_len: usize) -> Result<usize> {
-        let (offset, len) = (self.offset, self.len.unwrap_or(source_len));
-        if len > source_len || offset.checked_add(len).is_none_or(|end| end > target_len) {
-            return Err(Error::Invalid(format!(
-                "a copy of {len} bytes from a buffer of {source_len} \
-                 to offset {offset} of a buffer of {target_len}"
-            )));
+    /// The range of the source, once it is known to fit both buffers.
+    fn checked(&self, source_len: usize, target_len: usize) -> Result<Range<usize>> {
+        let (offset, part) = (self.offset, self.part.clone().unwrap_or(0..source_len));
+        let fits_target = offset.checked_add(part.len()).is_some_and(|end| end <= target_len);
+        if part.start <= part.end && part.end <= source_len && fits_target {
+            return Ok(part);
         }
-        Ok(len)
+        Err(Error::Invalid(format!(
+            "a copy of bytes {part:?} of a buffer of {source_len} \
+             to offset {offset} of a buffer of {target_len}"
+        )))
     }
 }
 
@@ -73,8 +75,10 @@ impl Queue {
     ) -> Result<Hold> {
         let describe = |copy: &CopyOp<HostBuffer, DeviceBuffer>| {
             let device = self.ours(copy.target.in_flight())?;
-            let len = copy.checked_len(copy.source.len(), device.len())?;
-            Ok(RawCopy::new(copy.source.start(), device.address() + copy.offset as u64, len))
+            let part = copy.checked(copy.source.len(), device.len())?;
+            // SAFETY: `checked` put the range inside the buffer.
+            let start = unsafe { copy.source.start().add(part.start) };
+            Ok(RawCopy::new(start, device.address() + copy.offset as u64, part.len()))
         };
         // SAFETY: `batch` passes checked ranges and keeps them as the trait requires.
         self.batch(copies, describe, |raw| unsafe { self.raw.upload(raw) })
@@ -87,10 +91,10 @@ impl Queue {
     ) -> Result<Hold> {
         let describe = |copy: &CopyOp<DeviceBuffer, HostBuffer>| {
             let (device, host) = (self.ours(copy.source)?, copy.target.in_flight());
-            let len = copy.checked_len(device.len(), host.size())?;
-            // SAFETY: `checked_len` put the offset inside the buffer.
+            let part = copy.checked(device.len(), host.size())?;
+            // SAFETY: `checked` put the offset inside the buffer.
             let start = unsafe { host.start().add(copy.offset) };
-            Ok(RawCopy::new(start, device.address(), len))
+            Ok(RawCopy::new(start, device.address() + part.start as u64, part.len()))
         };
         // SAFETY: `batch` passes checked ranges and keeps them as the trait requires.
         self.batch(copies, describe, |raw| unsafe { self.raw.download(raw) })

@@ -136,7 +136,7 @@ fn any_one_failed_call_ends_in_the_right_bytes_or_an_error_and_leaks_nothing() {
         let mut device = DeviceBuffer::allocate(&rig.backend, 8)?;
         let mut slots = [device.split_front(4)?, device].map(Transfer::new);
         Queue::new(&rig.backend)?.zero(&mut slots[1])?;
-        rig.queue.upload(slots.iter_mut().map(|slot| CopyOp::new(&source, slot).first(4)))?;
+        rig.queue.upload(slots.iter_mut().map(|slot| CopyOp::new(&source, slot).only(0..4)))?;
         let [_, slot] = slots;
         let mut target = Transfer::new(HostBuffer::allocate(&rig.pins, 4)?);
         rig.queue.download([CopyOp::new(&Arc::new(slot.finish()?), &mut target)])?;
@@ -274,11 +274,11 @@ fn a_bad_or_empty_request_never_reaches_the_driver() {
     let (rig, other) = (Rig::new(), Rig::new());
     let (source, mut slot, mut foreign) = (rig.source(b"abcd"), rig.slot(6), other.slot(6));
     for (at, len) in [(3, 4), (0, 5), (usize::MAX, 4), (7, 0)] {
-        assert!(invalid(rig.queue.upload([CopyOp::new(&source, &mut slot).at(at).first(len)])));
+        assert!(invalid(rig.queue.upload([CopyOp::new(&source, &mut slot).at(at).only(0..len)])));
     }
     let batch = [CopyOp::new(&source, &mut slot), CopyOp::new(&source, &mut foreign)];
     assert!(invalid(rig.queue.upload(batch)) && invalid(rig.queue.zero(&mut foreign)));
-    rig.queue.upload([CopyOp::new(&source, &mut slot).first(0)]).unwrap();
+    rig.queue.upload([CopyOp::new(&source, &mut slot).only(0..0)]).unwrap();
     rig.queue.zero(&mut Transfer::new(slot.wait().unwrap().split_front(0).unwrap())).unwrap();
     let (device, mut small) = (Arc::new(slot.finish().unwrap()), Transfer::new(rig.pinned(b"a")));
     assert!(invalid(rig.queue.download([CopyOp::new(&device, &mut small)])));

@@ -77,9 +77,12 @@ impl<'a> Placer<'a> {
         if all == 0 {
             return Ok(Vec::new());
         }
+        tracing::debug!(experts = order.len(), "reading into RAM");
         let work = Work::new(self.inventory, order, &blocks, self.ram);
         let (mut regions, pinned, filled) = thread::scope(|scope| {
-            let mut readers = Readers::start(scope, &work, self.config.threads())?;
+            // With many readers, pinning behind them takes a core of its own.
+            let threads = self.config.threads();
+            let mut readers = Readers::start(scope, &work, threads - usize::from(threads > 4))?;
             let (mut regions, pinned) = self.pin(&blocks, &mut readers, tracker)?;
             if blocks.experts(0..pinned).end < required {
                 return Err(self.not_pinned(&sizes[..required]));
@@ -91,6 +94,7 @@ impl<'a> Placer<'a> {
             regions.extend(readers.filled.drain(..));
             Ok((regions, pinned, readers.limit()))
         })?;
+        tracing::debug!(chunks = self.history.chunks.len(), "read and pinned");
         self.history.ram_ran_low |= filled < all;
         self.spent += blocks.bytes(0..filled) as u64;
         if self.config.lock {
@@ -110,12 +114,11 @@ impl<'a> Placer<'a> {
         let (lens, policy) = (blocks.lens(), &self.pinner.policy);
         let registering = policy.route == Route::Register;
         let mut ladder = Ladder::new(policy.max_chunk, policy.min_chunk);
-        if registering {
-            readers.fill(self.pinner.map(lens.iter().sum())?, 0..lens.len())?;
-        }
-        if self.history.chunks.is_empty() && !self.history.exhausted {
-            self.pinner.hold_reserve(self.ram.reserve)?;
-        }
+        let image = registering.then(|| self.pinner.map(lens.iter().sum())).transpose()?;
+        let is_first_run = self.history.chunks.is_empty() && !self.history.exhausted;
+        self.pinner.hold_reserve(if is_first_run { self.ram.reserve } else { 0 }, || {
+            image.map_or(Ok(()), |image| readers.fill(image, 0..lens.len()))
+        })?;
         let (mut registered, mut previous) = (Vec::new(), 0);
         while let Some(run) =
             ladder.next(&lens[..readers.limit()]).filter(|_| !self.history.exhausted)
@@ -143,6 +146,7 @@ impl<'a> Placer<'a> {
             let bytes = run.bytes as u64;
             match answer {
                 Ok(()) => {
+                    tracing::trace!(bytes, "pinned a chunk");
                     ladder.grant(&run);
                     previous = run.units.start;
                     self.history

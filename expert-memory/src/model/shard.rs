@@ -3,7 +3,7 @@
 use std::{
     io::{self, BufReader, ErrorKind, Read},
     path::{Path, PathBuf},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use hostpin_hal::os::DataFile;
@@ -16,16 +16,22 @@ use crate::{
 /// Shorter reads share their pages with their neighbours, and gain from the cache.
 const MIN_DIRECT_BYTES: usize = 64 << 10;
 
+/// After this many warm reads in a row, only one in as many is checked. Asking takes the lock on
+/// the address space, and on every read that cost a load 15% beside a driver that pins.
+const WARM_STREAK: usize = 64;
+
 pub(super) struct Shard {
     path: PathBuf,
     file: DataFile,
     direct_works: AtomicBool,
+    warm_streak: AtomicUsize,
 }
 
 impl Shard {
     pub fn open(path: &Path) -> Result<Self> {
         let file = DataFile::open(path).at(path)?;
-        let shard = Self { path: path.into(), file, direct_works: AtomicBool::new(true) };
+        let shard =
+            Self { path: path.into(), file, direct_works: true.into(), warm_streak: 0.into() };
         shard.start().and_then(|start| refuse_placeholder(&start)).at(path)?;
         Ok(shard)
     }
@@ -84,11 +90,9 @@ impl Shard {
 
     /// Reads from the page cache what is there, and otherwise around it.
     pub fn read_once(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        // One page stands for the range: a wrong guess costs only time. It is the middle one,
-        // since the reads of neighbours bring in both ends.
         let cold = into.len() >= MIN_DIRECT_BYTES
             && self.direct_works.load(Relaxed)
-            && self.file.is_cached(offset + into.len() as u64 / 2) == Some(false);
+            && self.seems_cold(offset + into.len() as u64 / 2);
         if cold {
             let Err(error) = self.file.read_direct(offset, into) else { return Ok(()) };
             // If the fault is the file's and not the method's, the plain read reports it.
@@ -96,6 +100,18 @@ impl Shard {
             self.direct_works.store(false, Relaxed);
         }
         self.read(offset, into)
+    }
+
+    /// One page stands for a range: a wrong guess costs only time. It is the middle one, since the
+    /// reads of neighbours bring in both ends.
+    fn seems_cold(&self, middle: u64) -> bool {
+        let streak = self.warm_streak.fetch_add(1, Relaxed);
+        let is_sampled = streak < WARM_STREAK || streak.is_multiple_of(WARM_STREAK);
+        let cold = is_sampled && self.file.is_cached(middle) == Some(false);
+        if cold {
+            self.warm_streak.store(0, Relaxed);
+        }
+        cold
     }
 }
 

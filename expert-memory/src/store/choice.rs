@@ -1,22 +1,26 @@
 //! Which experts to swap: decayed use counts, and a margin against churn. No driver is involved.
 
+use std::ops::Range;
+
 use crate::SwapPolicy;
 
 /// A count below this is zero, which keeps decay out of slow subnormal numbers.
 const NEGLIGIBLE: f32 = 1e-6;
 
-/// What a swap may do with an expert.
+/// The scan rules out this many experts at a time, with vector instructions.
+const BLOCK: usize = 32;
+
+/// What a swap may do with an expert. As wide as a count, so that the two vectorise together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 pub(super) enum Standing {
     /// May be promoted.
-    Outside = 0,
+    Outside,
     /// May be evicted.
-    Cached = 1,
+    Cached,
     /// On the move, lent, or not held by this store.
-    Fixed = 2,
+    Fixed,
 }
-
-const STANDINGS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Swap {
@@ -27,29 +31,43 @@ pub(super) struct Swap {
 /// Each expert's decayed count, size class and standing.
 pub(super) struct Heat {
     counts: Vec<f32>,
-    /// Class and standing in one number, so that the scan needs no branch on either.
-    groups: Vec<u32>,
-    classes: usize,
+    standings: Vec<Standing>,
+    classes: Vec<usize>,
+    /// For each class, its experts in runs of at most [`BLOCK`] neighbours.
+    blocks: Vec<Vec<Range<usize>>>,
 }
 
-/// The best few of one group, best first.
-#[derive(Clone, Default)]
-struct Leaders(Vec<(f32, usize)>);
+/// The few experts with the highest scores, best first.
+struct Leaders {
+    best: Vec<(f32, usize)>,
+    room: usize,
+    /// The score to beat.
+    bar: f32,
+}
 
 impl Heat {
     /// Every expert starts [`Standing::Fixed`].
     pub fn new(counts: Vec<f32>, classes: &[usize]) -> Self {
-        let group = |class| (class * STANDINGS + Standing::Fixed as usize) as u32;
-        let groups = classes.iter().map(group).collect();
-        Self { counts, groups, classes: classes.iter().max().map_or(0, |last| last + 1) }
+        let mut blocks = vec![Vec::new(); classes.iter().max().map_or(0, |last| last + 1)];
+        let mut end = 0;
+        for block in classes.chunk_by(usize::eq).flat_map(|run| run.chunks(BLOCK)) {
+            blocks[block[0]].push(end..end + block.len());
+            end += block.len();
+        }
+        Self {
+            standings: vec![Standing::Fixed; counts.len()],
+            counts,
+            classes: classes.into(),
+            blocks,
+        }
     }
 
     pub fn class(&self, expert: usize) -> usize {
-        self.groups[expert] as usize / STANDINGS
+        self.classes[expert]
     }
 
     pub fn set(&mut self, expert: usize, standing: Standing) {
-        self.groups[expert] = (self.class(expert) * STANDINGS + standing as usize) as u32;
+        self.standings[expert] = standing;
     }
 
     pub fn touch(&mut self, expert: usize) {
@@ -67,40 +85,49 @@ impl Heat {
     /// In each class, pairs the hottest experts outside with the coldest inside for as long as they
     /// lead by the margin: at most a round's worth for a class, the greatest lead first.
     pub fn choose(&self, policy: &SwapPolicy) -> Vec<Swap> {
-        // For a group, the sign that makes its best count the greatest, and the score to beat.
-        let open = f32::NEG_INFINITY;
-        let mut bars =
-            [(1.0, policy.margin), (-1.0, open), (0.0, f32::INFINITY)].repeat(self.classes);
-        let mut leaders = vec![Leaders::default(); bars.len()];
-        for (expert, (&count, &group)) in self.counts.iter().zip(&self.groups).enumerate() {
-            let (sign, bar) = &mut bars[group as usize];
-            if count * *sign > *bar {
-                *bar = leaders[group as usize]
-                    .admit(count * *sign, expert, policy.per_round)
-                    .max(*bar);
-            }
+        let mut swaps = Vec::new();
+        for blocks in self.blocks.iter().filter(|_| policy.per_round > 0) {
+            let mut hot = Leaders::new(policy.per_round, policy.margin);
+            let mut cold = Leaders::new(policy.per_round, f32::NEG_INFINITY);
+            blocks.iter().for_each(|block| self.scan(block.clone(), &mut hot, &mut cold));
+            let pairs = hot.best.into_iter().zip(cold.best);
+            let leads = pairs
+                .map(|((high, hot), (minus_low, cold))| (high + minus_low, Swap { hot, cold }));
+            swaps.extend(leads.filter(|&(lead, _)| lead > policy.margin));
         }
-        let mut swaps: Vec<(f32, Swap)> = leaders
-            .chunks(STANDINGS)
-            .flat_map(|class| class[0].0.iter().zip(&class[1].0))
-            .map(|(&(high, hot), &(minus_low, cold))| (high + minus_low, Swap { hot, cold }))
-            .filter(|&(lead, _)| lead > policy.margin)
-            .collect();
         swaps.sort_by(|a, b| b.0.total_cmp(&a.0));
         swaps.into_iter().map(|(_, swap)| swap).collect()
+    }
+
+    fn scan(&self, block: Range<usize>, hot: &mut Leaders, cold: &mut Leaders) {
+        let members = self.counts[block.clone()].iter().zip(&self.standings[block.clone()]);
+        // `&` and `|`, because a branch here would keep the loop from vectorising.
+        let contends = |(&count, &standing): (&f32, &Standing)| {
+            (standing == Standing::Outside) & (count > hot.bar)
+                | (standing == Standing::Cached) & (-count > cold.bar)
+        };
+        if members.clone().fold(0, |any, member| any | u32::from(contends(member))) == 0 {
+            return;
+        }
+        for (expert, (&count, &standing)) in block.zip(members) {
+            if (count > hot.bar) & (standing == Standing::Outside) {
+                hot.admit(count, expert);
+            } else if (-count > cold.bar) & (standing == Standing::Cached) {
+                cold.admit(-count, expert);
+            }
+        }
     }
 }
 
 impl Leaders {
-    /// Keeps the best `most`, and returns the score that the next one has to beat.
-    #[cold]
-    fn admit(&mut self, score: f32, expert: usize, most: usize) -> f32 {
-        self.0.insert(self.0.partition_point(|&(other, _)| other >= score), (score, expert));
-        self.0.truncate(most);
-        match self.0.last() {
-            _ if self.0.len() < most => f32::NEG_INFINITY,
-            last => last.map_or(f32::INFINITY, |&(worst, _)| worst),
-        }
+    fn new(room: usize, bar: f32) -> Self {
+        Self { best: Vec::with_capacity(room + 1), room, bar }
+    }
+
+    fn admit(&mut self, score: f32, expert: usize) {
+        self.best.insert(self.best.partition_point(|&(other, _)| other >= score), (score, expert));
+        self.best.truncate(self.room);
+        self.bar = self.best.get(self.room - 1).map_or(self.bar, |&(worst, _)| worst);
     }
 }
 

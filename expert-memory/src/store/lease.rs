@@ -127,9 +127,9 @@ impl Shared {
             cell: misses[distinct.partition_point(|&other| other < vacancy.expert)].1,
             slot: &mut vacancy.target,
         });
-        let arrival = ordered.map_err(Into::into).and_then(|()| {
-            self.stager.deliver(link, &self.inventory, Reading::Repeatedly, deliveries)
-        });
+        let arrival = ordered
+            .map_err(Into::into)
+            .and_then(|()| self.stager.deliver(link, Reading::Repeatedly, deliveries));
 
         let mut ring = self.ring.lock();
         ring.restore(

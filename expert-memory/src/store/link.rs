@@ -1,17 +1,28 @@
 //! A copy queue whose holds all retire, and whose bytes are counted.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use hostpin_hal::{self as hal, Backend, CopyOp, DeviceBuffer, Hold, HostBuffer, Queue, Transfer};
 
-use super::retirement::Retirement;
+use super::{retirement::Retirement, spares::Spare};
 use crate::Result;
 
 /// A device slot that copies may be writing.
 pub(super) type Target = Transfer<DeviceBuffer>;
+
+/// The bytes `part` of `from`, on their way to `offset` in `slot`.
+pub(super) struct Upload<'a> {
+    pub from: &'a Arc<HostBuffer>,
+    pub part: Range<usize>,
+    pub slot: &'a mut Target,
+    pub offset: usize,
+}
 
 pub(super) struct Link {
     pub queue: Queue,
@@ -27,47 +38,21 @@ impl Link {
         Ok(Self { queue, retirement, uploaded: 0.into(), downloaded: 0.into(), staged: 0.into() })
     }
 
-    /// Uploads pinned cells in one batch.
-    pub fn upload(&self, batch: &mut [(&Arc<HostBuffer>, &mut Target)]) -> Result<()> {
-        let bytes = batch.iter().map(|(cell, _)| cell.len()).sum();
-        let copies = batch.iter_mut().map(|(cell, slot)| CopyOp::new(cell, slot));
-        let enqueued = self.queue.upload(copies);
-        self.account(
-            enqueued,
-            batch.first().and_then(|(_, slot)| slot.last_write()),
-            &self.uploaded,
-            bytes,
-        )
+    /// Enqueues one batch of uploads, which is not empty.
+    pub fn upload(&self, batch: &mut [Upload]) -> Result<()> {
+        let bytes = batch.iter().map(|upload| upload.part.len()).sum();
+        let enqueued = self.queue.upload(batch.iter_mut().map(|upload| {
+            CopyOp::new(upload.from, upload.slot).only(upload.part.clone()).at(upload.offset)
+        }));
+        self.account(enqueued, batch[0].slot.last_write(), &self.uploaded, bytes)
     }
 
-    /// Uploads the first `len` bytes of a staging buffer to `offset` in `slot`.
-    pub fn upload_piece(
-        &self,
-        piece: &Arc<HostBuffer>,
-        len: usize,
-        slot: &mut Target,
-        offset: usize,
-    ) -> Result<()> {
-        let enqueued = self.queue.upload([CopyOp::new(piece, slot).first(len).at(offset)]);
-        self.account(enqueued, slot.last_write(), &self.uploaded, len)?;
-        self.staged.fetch_add(len as u64, Relaxed);
-        Ok(())
-    }
-
-    pub fn download(
-        &self,
-        slot: &Arc<DeviceBuffer>,
-        cell: &mut Transfer<HostBuffer>,
-    ) -> Result<()> {
-        let enqueued = self.queue.download([CopyOp::new(slot, cell)]);
-        self.account(enqueued, cell.last_write(), &self.downloaded, slot.len())
-    }
-
-    /// A hold that passes once everything enqueued so far is over.
-    pub fn mark(&self) -> Hold {
-        let hold = Hold::new(self.queue.timeline().clone(), Vec::new());
-        self.retirement.push(hold.clone());
-        hold
+    /// Enqueues one batch of downloads, which is not empty.
+    pub fn download(&self, batch: &mut [(&Arc<DeviceBuffer>, &mut Spare)]) -> Result<()> {
+        let bytes = batch.iter().map(|(slot, _)| slot.len()).sum();
+        let enqueued =
+            self.queue.download(batch.iter_mut().map(|(slot, to)| CopyOp::new(slot, to)));
+        self.account(enqueued, batch[0].1.last_write(), &self.downloaded, bytes)
     }
 
     /// A failed copy leaves a hold too, found only in its destination.

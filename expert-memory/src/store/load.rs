@@ -47,7 +47,7 @@ pub(super) fn load(
     progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<Shared> {
     let started = Instant::now();
-    let inventory = Inventory::new(source, config)?;
+    let inventory = Arc::new(Inventory::new(source, config)?);
     let (ranking, kind) = (inventory.ranking(), backend.info().kind);
     let mut tracker = Tracker::new(inventory.total(), progress);
     let mut warnings = Vec::new();
@@ -56,7 +56,7 @@ pub(super) fn load(
     let (fetch_link, swap_link) =
         (Link::new(backend, &retirement)?, Link::new(backend, &retirement)?);
     let mut pinner = Pinner::new(backend.clone(), config, &mut warnings)?;
-    let stager = Stager::new(&mut pinner, inventory.largest(), config.threads(), &mut warnings)?;
+    let stager = Stager::new(&mut pinner, &inventory, config.threads(), &mut warnings)?;
     let (ram, free) = (Ram::read(backend.clone(), config)?, backend.free_vram()?);
     let ring = make_ring(backend, &fetch_link, &inventory, config, &mut warnings)?;
     let ring_bytes = (ring.len() * inventory.largest()) as u64;
@@ -188,7 +188,7 @@ fn fill_cache(
             cell: entries[expert].cell.as_ref(),
             slot,
         });
-        stager.deliver(link, inventory, Reading::Once, deliveries)?;
+        stager.deliver(link, Reading::Once, deliveries)?;
         batches.grant(&run);
         tracker.add(run.bytes)?;
     }

@@ -1,11 +1,12 @@
 //! The complement, plus a cache on the device that adapts to the routing.
 //!
-//! Locks, in the order in which they may nest: the mover, a stager lane, then the table or the
+//! Locks, in the order in which they may nest: the mover, the staging ring, then the table or the
 //! ring. The last two are never held across I/O, a driver call or the release of memory.
 
 mod budget;
 mod choice;
 mod classes;
+mod crew;
 mod lease;
 mod link;
 mod load;
@@ -56,7 +57,7 @@ pub struct Store(Arc<Shared>);
 struct Shared {
     /// First, so that dropping the store waits for the device before it frees anything.
     retirement: Arc<Retirement>,
-    inventory: Inventory,
+    inventory: Arc<Inventory>,
     table: Mutex<Table>,
     ring: Mutex<Ring>,
     mover: Mutex<Mover>,

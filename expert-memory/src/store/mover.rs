@@ -49,6 +49,17 @@ struct Move {
     owes_cell: bool,
 }
 
+impl Move {
+    /// Keeps both experts out of other swaps.
+    fn fix(&self, store: &Shared) {
+        let heat = &mut store.table.lock().heat;
+        self.cold
+            .into_iter()
+            .chain([self.hot])
+            .for_each(|expert| heat.set(expert, Standing::Fixed));
+    }
+}
+
 impl Mover {
     pub fn new(spares: Spares) -> Self {
         let (evicting, draining, rehoming) = Default::default();
@@ -57,7 +68,7 @@ impl Mover {
 
     /// Begins as many of `swaps` as a round and the spares allow.
     pub fn begin(&mut self, store: &Shared, swaps: Vec<Swap>) -> Result<()> {
-        let mut allowed = store.swaps.per_round;
+        let (mut downloads, mut allowed) = (Vec::new(), store.swaps.per_round);
         for Swap { hot, cold } in swaps {
             let table = store.table.lock();
             let (class, leaving) = (table.heat.class(hot), &table.entries[cold]);
@@ -68,21 +79,26 @@ impl Mover {
             let memory = slot.memory.clone();
             drop(table);
             if owes_cell {
-                let Some(mut spare) = self.spares.take(class) else { continue };
-                if let Err(error) = store.swap_link.download(&memory, &mut spare) {
-                    self.spares.put_back(class, spare);
-                    return Err(error);
-                }
-                self.evicting.push((step, spare));
+                let Some(spare) = self.spares.take(class) else { continue };
+                downloads.push((step, class, memory, spare));
             } else {
+                step.fix(store);
                 self.evict(store, step, None);
             }
-            let heat = &mut store.table.lock().heat;
-            heat.set(hot, Standing::Fixed);
-            heat.set(cold, Standing::Fixed);
             allowed -= 1;
         }
-        Ok(())
+        let mut batch: Vec<_> =
+            downloads.iter_mut().map(|(.., slot, spare)| (&*slot, spare)).collect();
+        let enqueued = if batch.is_empty() { Ok(()) } else { store.swap_link.download(&mut batch) };
+        for (step, class, _, spare) in downloads {
+            if enqueued.is_ok() {
+                step.fix(store);
+                self.evicting.push((step, spare));
+            } else {
+                self.spares.put_back(class, spare);
+            }
+        }
+        enqueued
     }
 
     /// Brings `expert` back into a slot that was lent.
@@ -93,16 +109,16 @@ impl Mover {
 
     /// Takes every step that needs no waiting for the device.
     pub fn advance(&mut self, store: &Shared) -> Result<()> {
-        if self.is_idle() {
-            return Ok(());
-        }
         for (step, cell) in landed(&mut self.evicting)? {
             self.evict(store, step, Some(cell));
         }
         for (step, memory) in landed(&mut self.filling)? {
             self.publish(store, step, memory);
         }
-        store.retirement.poll()?;
+        if self.draining.len() + self.rehoming.len() > 0 || self.spares.await_readers() {
+            store.retirement.poll()?;
+            self.spares.collect();
+        }
         for (cold, home) in unique(&mut self.rehoming) {
             self.rehome(store, cold, home);
         }
@@ -138,7 +154,7 @@ impl Mover {
     }
 
     fn is_idle(&self) -> bool {
-        self.rehoming.is_empty() && !self.touches_slots_from(0)
+        self.rehoming.is_empty() && !self.spares.await_readers() && !self.touches_slots_from(0)
     }
 
     fn evict(&mut self, store: &Shared, step: Move, cell: Option<HostBuffer>) {
@@ -152,6 +168,9 @@ impl Mover {
     }
 
     fn fill(&mut self, store: &Shared) -> Result<()> {
+        if self.empty.is_empty() {
+            return Ok(());
+        }
         let table = store.table.lock();
         let cells: Vec<_> =
             self.empty.iter().map(|(step, _)| table.entries[step.hot].cell.clone()).collect();
@@ -161,12 +180,7 @@ impl Mover {
             cell: cell.as_ref(),
             slot,
         });
-        store.stager.deliver(
-            &store.swap_link,
-            &store.inventory,
-            Reading::Repeatedly,
-            deliveries,
-        )?;
+        store.stager.deliver(&store.swap_link, Reading::Repeatedly, deliveries)?;
         self.filling.append(&mut self.empty);
         Ok(())
     }

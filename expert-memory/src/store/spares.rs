@@ -63,10 +63,19 @@ impl Spares {
     }
 
     pub fn take(&mut self, class: usize) -> Option<Spare> {
+        self.free[class].pop()
+    }
+
+    /// Whether any recycled cell is not free yet.
+    pub fn await_readers(&self) -> bool {
+        !self.returning.is_empty()
+    }
+
+    /// Frees the recycled cells whose last reader is gone.
+    pub fn collect(&mut self) {
         for (class, cell) in unique(&mut self.returning) {
             self.free[class].push(Transfer::new(cell));
         }
-        self.free[class].pop()
     }
 
     /// Takes back a spare that was not used after all.

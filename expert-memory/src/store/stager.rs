@@ -1,36 +1,42 @@
 //! Getting experts to the device from wherever they are.
 //!
-//! Pinned experts go in one batch. The rest are cut into pieces, and each of several lanes copies
-//! or reads a piece into a pinned buffer of its own and uploads that. A buffer is shared with its
-//! upload until that upload's fence has passed, so it cannot be rewritten early.
+//! Pinned experts go in one batch. The rest go in waves through a ring of pinned buffers: all
+//! threads fill one buffer, in small jobs so that they end together, and it leaves as one batch
+//! while they fill the next. A buffer is shared with its upload until that upload's fence has
+//! passed, so it cannot be rewritten early.
 
 use std::{
     collections::VecDeque,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    mem,
+    ops::Range,
+    panic,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use hostpin_hal::{self as hal, Hold, HostBuffer, HostMemory, os};
+use hostpin_hal::{Hold, HostBuffer, HostMemory, os};
 use parking_lot::Mutex;
 
-use super::link::{Link, Target};
+use super::{
+    crew::{Crew, Job},
+    link::{Link, Target, Upload},
+};
 use crate::{
     Error, Result, Warning, WarningKind,
     complement::Pinner,
     inventory::{Inventory, Reading},
 };
 
-const MAX_RING: usize = 64 << 20;
+const BUFFERS: usize = 4;
+/// More threads than this add nothing to a link of 50 GB/s.
+const MAX_THREADS: usize = 16;
+/// A buffer has one expert's worth for each thread, up to this much: 64 MiB for the whole ring.
+const MAX_SHARE: usize = 1 << 20;
 /// A ring is not shrunk below this to get it pinned.
 const MIN_RING: usize = 128 << 10;
-const MAX_PIECE: usize = 2 << 20;
-/// Below this, the calls for a piece cost more than another lane gains.
-const MIN_PIECE: usize = 256 << 10;
-const MAX_LANES: usize = 16;
-/// A lane fills one buffer while another is in flight.
-const BUFFERS_PER_LANE: std::ops::RangeInclusive<usize> = 2..=4;
+/// A request goes in two waves or more, so that filling and sending overlap, but a wave smaller
+/// than this is not worth waking the threads again.
+const MIN_WAVE: usize = 4 << 20;
+const JOB: usize = 256 << 10;
 
 /// One expert to send, from its cell or else from the source.
 pub(super) struct Delivery<'a> {
@@ -40,11 +46,15 @@ pub(super) struct Delivery<'a> {
 }
 
 pub(super) struct Stager {
-    lanes: Vec<Mutex<VecDeque<Buffer>>>,
-    /// Serves every lane but the first, which is the caller's.
-    helpers: rayon::ThreadPool,
-    piece: usize,
+    inventory: Arc<Inventory>,
+    ring: Mutex<Ring>,
     pub bytes: usize,
+}
+
+struct Ring {
+    /// The one used longest ago is first.
+    buffers: VecDeque<Buffer>,
+    crew: Crew<Fill>,
 }
 
 struct Buffer {
@@ -52,30 +62,40 @@ struct Buffer {
     upload: Option<Hold>,
 }
 
-/// An unpinned expert, whose slot the lanes share.
-struct Staged<'a> {
+/// Filling a slice of a buffer with an expert's bytes from `at` on.
+struct Fill {
+    inventory: Arc<Inventory>,
+    reading: Reading,
     expert: usize,
-    cell: Option<&'a Arc<HostBuffer>>,
-    slot: Mutex<&'a mut Target>,
+    cell: Option<Arc<HostBuffer>>,
+    at: usize,
+    into: HostBuffer,
 }
 
-struct Piece<'a> {
-    of: &'a Staged<'a>,
-    offset: usize,
-    len: usize,
+impl Job for Fill {
+    fn run(&mut self) -> Result<()> {
+        let Self { inventory, reading, expert, cell, at, into } = self;
+        let Some(cell) = cell else { return inventory.read(*expert, *at, into, *reading) };
+        let len = into.len();
+        into.copy_from_slice(&cell[*at..][..len]);
+        Ok(())
+    }
 }
+
+/// A delivery, and the bytes of its expert that go in this wave.
+type Piece<'a, 'b> = (&'a mut Delivery<'b>, Range<usize>);
 
 impl Stager {
     /// Pins a ring, smaller if need be, and pageable only if even a small one is refused.
     pub fn new(
         pinner: &mut Pinner,
-        largest_expert: usize,
+        inventory: &Arc<Inventory>,
         threads: usize,
         warnings: &mut Vec<Warning>,
     ) -> Result<Self> {
-        let piece = largest_expert.next_multiple_of(os::page_size()).min(MAX_PIECE);
-        let lanes = threads.min(MAX_LANES);
-        let wanted = piece * (lanes * BUFFERS_PER_LANE.end()).min(MAX_RING / piece);
+        let threads = threads.min(MAX_THREADS);
+        let share = inventory.largest().next_multiple_of(os::page_size()).min(MAX_SHARE);
+        let wanted = BUFFERS * threads * share;
         let mut bytes = wanted;
         let mut ring = loop {
             match pinner.try_pin(bytes)? {
@@ -94,113 +114,106 @@ impl Stager {
             }
         };
         let bytes = ring.len();
-        let piece = piece.min(bytes / BUFFERS_PER_LANE.start());
-        let count = (bytes / piece / BUFFERS_PER_LANE.start()).min(lanes);
-        let mut lanes: Vec<Mutex<VecDeque<_>>> = (0..count).map(|_| Mutex::default()).collect();
-        for turn in 0..bytes / piece {
-            let memory = Arc::new(ring.split_front(piece)?);
-            lanes[turn % count].get_mut().push_back(Buffer { memory, upload: None });
-        }
-        let helpers = rayon::ThreadPoolBuilder::new()
-            .num_threads((count - 1).max(1))
-            .thread_name(|_| "hostpin-stage".into())
-            .build()
-            .map_err(|error| hal::Error::Os {
-                call: "starting a stager thread",
-                cause: std::io::Error::other(error),
-            })?;
-        Ok(Self { lanes, helpers, piece, bytes })
+        let buffer =
+            |_| Ok(Buffer { memory: ring.split_front(bytes / BUFFERS)?.into(), upload: None });
+        let buffers = (0..BUFFERS).map(buffer).collect::<Result<_>>()?;
+        let ring = Mutex::new(Ring { buffers, crew: Crew::new(threads)? });
+        Ok(Self { inventory: inventory.clone(), ring, bytes })
     }
 
     /// Returns once every copy is enqueued on `link`, with a hold that passes when all are over.
     pub fn deliver<'a>(
         &self,
         link: &Link,
-        inventory: &Inventory,
         reading: Reading,
         deliveries: impl IntoIterator<Item = Delivery<'a>>,
     ) -> Result<Option<Hold>> {
         let (mut pinned, mut staged) = (Vec::new(), Vec::new());
-        for Delivery { expert, cell, slot } in deliveries {
-            match cell {
-                Some(cell) if cell.memory() == HostMemory::Pinned => pinned.push((cell, slot)),
-                _ => staged.push(Staged { expert, cell, slot: Mutex::new(slot) }),
+        for delivery in deliveries {
+            match delivery.cell {
+                Some(from) if from.memory() == HostMemory::Pinned => {
+                    pinned.push(Upload {
+                        from,
+                        part: 0..from.len(),
+                        slot: delivery.slot,
+                        offset: 0,
+                    });
+                }
+                _ => staged.push(delivery),
             }
         }
         if !pinned.is_empty() {
             link.upload(&mut pinned)?;
         }
-        if staged.is_empty() {
-            return Ok(pinned.first().and_then(|(_, slot)| slot.last_write().cloned()));
-        }
-        self.stage(link, inventory, reading, &self.cut(inventory, &staged))?;
-        Ok(Some(link.mark()))
+        self.stage(link, reading, &mut staged)?;
+        let last = staged.last().map(|it| &it.slot).or(pinned.last().map(|it| &it.slot));
+        Ok(last.and_then(|slot| slot.last_write().cloned()))
     }
 
-    /// Cuts finer when the request is too small to give every lane a whole buffer.
-    fn cut<'a>(&self, inventory: &Inventory, staged: &'a [Staged<'a>]) -> Vec<Piece<'a>> {
-        let total: usize = staged.iter().map(|of| inventory.size(of.expert)).sum();
-        let most = (total / self.lanes.len()).max(MIN_PIECE).min(self.piece);
-        let pieces_of = |of: &'a Staged<'a>| {
-            let size = inventory.size(of.expert);
-            let even = size.div_ceil(size.div_ceil(most)).next_multiple_of(256).min(most);
-            (0..size).step_by(even).map(move |offset| Piece {
-                of,
-                offset,
-                len: even.min(size - offset),
-            })
-        };
-        staged.iter().flat_map(pieces_of).collect()
-    }
-
-    fn stage(
-        &self,
-        link: &Link,
-        inventory: &Inventory,
-        reading: Reading,
-        pieces: &[Piece],
-    ) -> Result<()> {
-        let (next, failure) = (AtomicUsize::new(0), OnceLock::new());
-        let work = |lane: &Mutex<VecDeque<Buffer>>| {
-            while failure.get().is_none()
-                && let Some(piece) = pieces.get(next.fetch_add(1, Relaxed))
-            {
-                let mut lane = lane.lock();
-                lane.rotate_left(1);
-                if let Err(error) = lane[0].send(piece, link, inventory, reading) {
-                    failure.get_or_init(|| error);
+    /// Sends the experts, laid end to end, in waves of equal length.
+    fn stage(&self, link: &Link, reading: Reading, mut rest: &mut [Delivery]) -> Result<()> {
+        let total: usize = rest.iter().map(|it| self.inventory.size(it.expert)).sum();
+        let waves = total.div_ceil(self.bytes / BUFFERS).max((total / MIN_WAVE).min(2));
+        // The bytes of the first of `rest` that earlier waves took.
+        let mut sent = 0;
+        while !rest.is_empty() {
+            let (mut room, mut pieces, mut finished) = (total.div_ceil(waves), Vec::new(), 0);
+            for delivery in rest.iter_mut() {
+                let size = self.inventory.size(delivery.expert);
+                let part = sent..size.min(sent + room);
+                room -= part.len();
+                (sent, finished) =
+                    if part.end == size { (0, finished + 1) } else { (part.end, finished) };
+                pieces.push((delivery, part));
+                if room == 0 {
+                    break;
                 }
             }
-        };
-        self.helpers.in_place_scope(|scope| {
-            for lane in self.lanes.iter().take(pieces.len()).skip(1) {
-                scope.spawn(|_| work(lane));
-            }
-            work(&self.lanes[0]);
-        });
-        failure.into_inner().map_or(Ok(()), Err)
-    }
-}
-
-impl Buffer {
-    fn send(
-        &mut self,
-        piece: &Piece,
-        link: &Link,
-        inventory: &Inventory,
-        reading: Reading,
-    ) -> Result<()> {
-        let Piece { of, offset, len } = *piece;
-        self.upload.as_ref().map_or(Ok(()), Hold::wait)?;
-        let memory =
-            Arc::get_mut(&mut self.memory).ok_or(Error::Busy("a staging buffer is in flight"))?;
-        match of.cell {
-            Some(cell) => memory[..len].copy_from_slice(&cell[offset..offset + len]),
-            None => inventory.read(of.expert, offset, &mut memory[..len], reading)?,
+            self.send(link, reading, pieces)?;
+            rest = &mut rest[finished..];
         }
-        let mut slot = of.slot.lock();
-        let enqueued = link.upload_piece(&self.memory, len, &mut slot, offset);
-        self.upload = slot.last_write().cloned();
-        enqueued
+        Ok(())
+    }
+
+    fn send(&self, link: &Link, reading: Reading, pieces: Vec<Piece>) -> Result<()> {
+        let Ring { buffers, crew } = &mut *self.ring.lock();
+        buffers.rotate_left(1);
+        let buffer = &mut buffers[BUFFERS - 1];
+        buffer.upload.as_ref().map_or(Ok(()), Hold::wait)?;
+        let memory =
+            Arc::get_mut(&mut buffer.memory).ok_or(Error::Busy("a staging buffer is in flight"))?;
+
+        let mut jobs = Vec::new();
+        for (Delivery { expert, cell, .. }, part) in &pieces {
+            let even = part.len().div_ceil(part.len().div_ceil(JOB));
+            for at in part.clone().step_by(even) {
+                let (inventory, into) =
+                    (self.inventory.clone(), memory.split_front(even.min(part.end - at))?);
+                jobs.push(Fill {
+                    inventory,
+                    reading,
+                    expert: *expert,
+                    cell: cell.cloned(),
+                    at,
+                    into,
+                });
+            }
+        }
+        let (jobs, outcome) = crew.run(jobs);
+        for Fill { into, .. } in jobs.into_iter().rev() {
+            let rest = mem::replace(memory, into);
+            memory.join(rest).ok().expect("the slices of a buffer come back in order");
+        }
+        outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))?;
+
+        let (from, mut end) = (&buffer.memory, 0);
+        let mut batch = Vec::with_capacity(pieces.len());
+        for (Delivery { slot, .. }, part) in pieces {
+            batch.push(Upload { from, part: end..end + part.len(), slot, offset: part.start });
+            end += part.len();
+        }
+        let enqueued = link.upload(&mut batch);
+        buffer.upload = batch[0].slot.last_write().cloned();
+        enqueued.inspect(|()| _ = link.staged.fetch_add(end as u64, Relaxed))
     }
 }

@@ -43,12 +43,12 @@ pub(super) fn exact_ranges(rig: &Rig) -> Verdict {
     let (mut expected, patch) = (pattern(1, 1000), pattern(2, 500));
     let mut slot = rig.upload(&Arc::new(rig.pinned(&expected)?))?;
     rig.queue
-        .upload([CopyOp::new(&Arc::new(rig.pinned(&patch)?), &mut slot).at(101).first(333)])?;
+        .upload([CopyOp::new(&Arc::new(rig.pinned(&patch)?), &mut slot).at(101).only(0..333)])?;
     expected[101..434].copy_from_slice(&patch[..333]);
 
     let mut around = pattern(3, 2000);
     let mut target = Transfer::new(rig.pinned(&around)?);
-    rig.queue.download([CopyOp::new(&Arc::new(slot.finish()?), &mut target).at(7).first(999)])?;
+    rig.queue.download([CopyOp::new(&Arc::new(slot.finish()?), &mut target).at(7).only(0..999)])?;
     around[7..1006].copy_from_slice(&expected[..999]);
     same(target.wait()?, &around)
 }
