@@ -41,3 +41,7 @@ pub use self::{
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/embedding.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
