@@ -181,14 +181,7 @@ unsafe impl Driver for Cuda {
     }
 
     unsafe fn copy(&self, &stream: &CUstream, way: Direction, copies: &[RawCopy]) -> Result<()> {
-        if copies.len() > 1 && self.batches.load(Ordering::Relaxed) {
-            // SAFETY: the caller's promise.
-            match unsafe { self.batch(stream, way, copies) } {
-                Err(Error::Unsupported(_)) => self.batches.store(false, Ordering::Relaxed),
-                result => return result,
-            }
-        }
-        copies.iter().try_for_each(|&RawCopy { host, device, len, .. }| {
+        let one = |&RawCopy { host, device, len, .. }: &RawCopy| {
             let host = host.as_ptr().cast();
             // SAFETY: the caller's promise.
             unsafe {
@@ -197,7 +190,18 @@ unsafe impl Driver for Cuda {
                     Direction::Download => self.api.cuMemcpyDtoHAsync_v2(host, device, len, stream),
                 }
             }
-        })
+        };
+        // A plain copy starts sooner than a batch, and keeps the link busy while that is prepared.
+        let Some((first, rest)) = copies.split_first() else { return Ok(()) };
+        one(first)?;
+        if rest.len() > 1 && self.batches.load(Ordering::Relaxed) {
+            // SAFETY: the caller's promise.
+            match unsafe { self.batch(stream, way, rest) } {
+                Err(Error::Unsupported(_)) => self.batches.store(false, Ordering::Relaxed),
+                result => return result,
+            }
+        }
+        rest.iter().try_for_each(one)
     }
 
     unsafe fn zero(&self, stream: &CUstream, address: u64, len: usize) -> Result<()> {
@@ -216,7 +220,8 @@ unsafe impl Driver for Cuda {
     }
 
     fn create_event(&self) -> Result<Handle> {
-        let flags = CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC;
+        // Not a blocking event: its interrupts add 6 µs to a fetch even when nobody sleeps.
+        let flags = CU_EVENT_DISABLE_TIMING;
         // SAFETY: the answer goes to a handle.
         out(Handle::NULL, |event| unsafe { self.api.cuEventCreate(event, flags) })
     }
@@ -229,10 +234,5 @@ unsafe impl Driver for Cuda {
     unsafe fn is_signalled(&self, event: Handle) -> Result<bool> {
         // SAFETY: the caller's promise.
         ready(unsafe { self.api.cuEventQuery(event) }, CUDA_ERROR_NOT_READY)
-    }
-
-    unsafe fn sleep_until(&self, event: Handle) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.api.cuEventSynchronize(event) }
     }
 }

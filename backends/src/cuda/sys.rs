@@ -66,7 +66,6 @@ declare! {
         CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
         CU_STREAM_NON_BLOCKING: c_uint = 1;
         CU_STREAM_PER_THREAD: usize = 2;
-        CU_EVENT_BLOCKING_SYNC: c_uint = 1;
         CU_EVENT_DISABLE_TIMING: c_uint = 2;
         CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: CUmemcpySrcAccessOrder = 1;
     }
@@ -108,7 +107,6 @@ declare! {
         fn cuEventDestroy_v2(event: CUevent);
         fn cuEventRecord(event: CUevent, stream: CUstream);
         fn cuEventQuery(event: CUevent);
-        fn cuEventSynchronize(event: CUevent);
     }
     optional {
         // Only adoption calls this.

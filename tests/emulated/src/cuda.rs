@@ -158,5 +158,4 @@ face! { code, gpu;
     fn cuEventDestroy_v2(event: usize) { gpu.in_context()?.events.remove(event)? }
     fn cuEventRecord(event: usize, stream: usize) { gpu.in_context()?.record(event, stream)? }
     fn cuEventQuery(event: usize) { gpu.in_context()?.query(event)? }
-    fn cuEventSynchronize(event: usize) { gpu.in_context()?.fence(event)?.wait()? }
 }
