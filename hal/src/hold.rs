@@ -1,6 +1,6 @@
 //! Keeping values alive until a timeline has finished with them.
 
-use std::{any::Any, mem, sync::Arc};
+use std::{any::Any, mem::ManuallyDrop, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -25,7 +25,8 @@ struct Shared {
 struct Pending {
     /// Missing while recording fails. Any later fence of the same timeline serves as well.
     fence: Option<Arc<dyn Fence>>,
-    values: Vec<Held>,
+    /// Only a passed fence drops them, so every other way out, a panic too, leaks them.
+    values: ManuallyDrop<Vec<Held>>,
 }
 
 impl Hold {
@@ -33,6 +34,7 @@ impl Hold {
     ///
     /// If no fence can be recorded now, the next use of the hold tries again and reports the error.
     pub fn new(timeline: Arc<dyn Timeline>, values: Vec<Held>) -> Self {
+        let values = ManuallyDrop::new(values);
         let fence = timeline.record().ok();
         let pending = Mutex::new(Some(Pending { fence, values }));
         Self(Arc::new(Shared { timeline, pending }))
@@ -103,7 +105,8 @@ impl Shared {
 
     /// Drops the values under the lock, so that whoever sees the hold released finds them gone.
     fn release(&self) {
-        *self.pending.lock() = None;
+        let mut pending = self.pending.lock();
+        drop(pending.take().map(|passed| ManuallyDrop::into_inner(passed.values)));
     }
 }
 
@@ -112,7 +115,6 @@ impl Drop for Shared {
         // One failed wait says little about the work behind it, so ask twice before leaking.
         if let Err(error) = self.wait().or_else(|_| self.wait()) {
             tracing::debug!(%error, "leaking buffers that the device may still be using");
-            mem::forget(self.pending.get_mut().take().map(|pending| pending.values));
         }
     }
 }

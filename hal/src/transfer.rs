@@ -1,6 +1,6 @@
 //! A buffer that copies may be writing.
 
-use std::{collections::VecDeque, mem, sync::Arc};
+use std::{collections::VecDeque, mem::ManuallyDrop, sync::Arc};
 
 use crate::{DeviceBuffer, Hold, Result, Timeline};
 
@@ -54,8 +54,9 @@ use crate::{DeviceBuffer, Hold, Result, Timeline};
 ///
 /// Dropping a transfer waits. If that fails, the buffer is leaked.
 pub struct Transfer<B> {
-    /// Missing only while the transfer is being taken apart.
-    buffer: Option<B>,
+    /// Missing only while the transfer is being taken apart. Only a successful wait lets it go, so
+    /// every other way out, a panic too, leaks it.
+    buffer: Option<ManuallyDrop<B>>,
     /// Oldest first. Each is ordered after the one before it.
     writes: VecDeque<Hold>,
 }
@@ -63,7 +64,7 @@ pub struct Transfer<B> {
 impl<B> Transfer<B> {
     /// Makes `buffer` a destination.
     pub fn new(buffer: B) -> Self {
-        Self { buffer: Some(buffer), writes: VecDeque::new() }
+        Self { buffer: Some(ManuallyDrop::new(buffer)), writes: VecDeque::new() }
     }
 
     /// Whether every copy is over. Never waits for the device.
@@ -84,13 +85,13 @@ impl<B> Transfer<B> {
             write.wait()?;
             self.writes.pop_back();
         }
-        Ok(self.buffer.as_mut().expect(PRESENT))
+        Ok(self.buffer.as_deref_mut().expect(PRESENT))
     }
 
     /// Waits for every copy, and returns the buffer.
     pub fn finish(mut self) -> Result<B> {
         self.wait()?;
-        Ok(self.buffer.take().expect(PRESENT))
+        Ok(ManuallyDrop::into_inner(self.buffer.take().expect(PRESENT)))
     }
 
     /// The hold of the last copy, which is ordered after all the others.
@@ -105,7 +106,7 @@ impl<B> Transfer<B> {
 
     /// The buffer, for its address and length alone.
     pub(crate) fn in_flight(&self) -> &B {
-        self.buffer.as_ref().expect(PRESENT)
+        self.buffer.as_deref().expect(PRESENT)
     }
 
     pub(crate) fn push(&mut self, write: Hold) {
@@ -128,8 +129,8 @@ const PRESENT: &str = "a transfer has its buffer until it is consumed";
 impl<B> Drop for Transfer<B> {
     fn drop(&mut self) {
         // One failed wait says little about the work behind it, so ask twice before leaking.
-        if !self.writes.is_empty() && self.wait().is_err() && self.wait().is_err() {
-            mem::forget(self.buffer.take());
+        if self.writes.is_empty() || self.wait().is_ok() || self.wait().is_ok() {
+            drop(self.buffer.take().map(ManuallyDrop::into_inner));
         }
     }
 }

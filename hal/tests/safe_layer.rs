@@ -2,7 +2,12 @@
 
 #![allow(clippy::unwrap_used)]
 
-use std::{mem, sync::Arc, thread};
+use std::{
+    mem,
+    panic::{self, AssertUnwindSafe},
+    sync::{Arc, Once},
+    thread,
+};
 
 use hostpin_backends::sim::{Call, POISON, Sim};
 use hostpin_hal::{
@@ -116,6 +121,28 @@ fn a_copy_whose_end_cannot_be_known_is_leaked() {
         assert_eq!(rig.live(), (1, 1));
         rig.sim.run_all();
     }
+}
+
+#[test]
+fn a_backend_that_panics_frees_nothing_in_flight() {
+    let rig = Rig::new();
+    let panics_at = |call, step: &dyn Fn()| {
+        let first = Once::new();
+        rig.sim.fail_all(call, move || {
+            first.call_once_force(|state| assert!(state.is_poisoned(), "a fault in the backend"));
+            fault()
+        });
+        assert!(panic::catch_unwind(AssertUnwindSafe(step)).is_err());
+        rig.sim.heal();
+    };
+    let hold = || Hold::new(rig.queue.timeline().clone(), vec![rig.source(b"abcd")]);
+    panics_at(Call::Record, &|| drop(hold()));
+    assert_eq!(rig.live(), (1, 0));
+    panics_at(Call::Wait, &|| drop(hold()));
+    assert_eq!(rig.live(), (2, 0));
+    panics_at(Call::Wait, &|| drop(rig.uploading(b"abcd")));
+    assert_eq!(rig.live(), (3, 1));
+    rig.sim.run_all();
 }
 
 #[test]
