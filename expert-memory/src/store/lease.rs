@@ -1,6 +1,10 @@
 //! Giving experts to an engine: where they are, or brought to the device.
 
-use std::{mem, sync::Arc};
+use std::{
+    mem,
+    panic::{self, AssertUnwindSafe},
+    sync::Arc,
+};
 
 use hostpin_hal::{Hold, Timeline};
 
@@ -120,27 +124,29 @@ impl Shared {
         let mut claim = self.ring.lock().claim(&distinct)?;
 
         let link = &self.fetch_link;
-        let ordered =
-            claim.readers.iter().try_for_each(|reader| reader.order_before(link.queue.timeline()));
         let deliveries = claim.vacancies.iter_mut().map(|vacancy| Delivery {
             expert: vacancy.expert,
             cell: misses[distinct.partition_point(|&other| other < vacancy.expert)].1,
             slot: &mut vacancy.target,
         });
-        let arrival = ordered
-            .map_err(Into::into)
-            .and_then(|()| self.stager.deliver(link, Reading::Repeatedly, deliveries));
+        // The source is the engine's code. If it panics, the ring must still get its slots back.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            claim
+                .readers
+                .iter()
+                .try_for_each(|reader| reader.order_before(link.queue.timeline()))?;
+            self.stager.deliver(link, Reading::Repeatedly, deliveries)
+        }));
 
-        let mut ring = self.ring.lock();
-        ring.restore(
-            mem::take(&mut claim.vacancies),
-            arrival.as_ref().ok().and_then(Option::as_ref),
-        );
-        if arrival.is_err() {
+        let (mut ring, vacancies) = (self.ring.lock(), mem::take(&mut claim.vacancies));
+        if let Ok(Ok(arrival)) = &outcome {
+            ring.restore(vacancies, arrival.as_ref());
+        } else {
+            ring.restore(vacancies, None);
             ring.release(claim.slots.values().map(|claimed| claimed.slot), None);
         }
         drop(ring);
-        claim.arrivals.extend(arrival?);
+        claim.arrivals.extend(outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))?);
         Ok(claim)
     }
 }

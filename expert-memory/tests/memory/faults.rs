@@ -1,6 +1,9 @@
 //! Failing the nth driver call and the nth read, for every n.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    panic::{self, AssertUnwindSafe},
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use expert_memory::{
     Result, Store,
@@ -8,7 +11,7 @@ use expert_memory::{
 };
 use hostpin_backends::sim::Sim;
 
-use crate::{loans::scribble, support::*};
+use crate::{loans::scribble, serving::four_tiers, support::*};
 
 type Step<'a> = &'a dyn Fn() -> Result<()>;
 
@@ -109,5 +112,27 @@ fn a_model_file_that_shrinks_is_named_and_the_rest_is_still_served() {
     );
     store.fetch(&[id(0, 0)], &timeline).unwrap();
     drop(store);
+    assert_clean(&sim);
+}
+
+#[test]
+fn a_source_that_panics_costs_no_slot() {
+    let (sim, source, store) = four_tiers();
+    let (engine, on_file) = (Engine::new(&sim), &source.ids()[12..]);
+    let steps: [Step; 3] =
+        [&|| engine.layer(&store, on_file), &|| store.prefetch(on_file), &|| {
+            store.lend(1, &engine.timeline)?.give_back()
+        }];
+    for step in steps {
+        *source.trap.lock() = || panic!("a fault in the source");
+        assert!(panic::catch_unwind(AssertUnwindSafe(step)).is_err());
+        *source.trap.lock() = || Ok(());
+        store.settle().unwrap();
+        assert_eq!(store.report().tiers.vram.experts, 4);
+        // Four misses need the whole ring, and push the four on file out of it.
+        engine.layer(&store, &source.ids()[4..8]).unwrap();
+    }
+    engine.verify(&store, &source.ids());
+    drop((store, engine));
     assert_clean(&sim);
 }

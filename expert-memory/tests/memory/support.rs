@@ -35,6 +35,8 @@ pub struct Source {
     pub reads: AtomicU64,
     /// The number of the one read that fails.
     pub failing_read: AtomicU64,
+    /// Runs before every read, to fail or panic in its place.
+    pub trap: Mutex<fn() -> io::Result<()>>,
 }
 
 impl Source {
@@ -57,7 +59,13 @@ impl Source {
             (0..per_layer).map(move |expert| Expert::new(id(layer, expert), parts.clone()))
         });
         let catalog = Catalog::new(experts.collect()).unwrap();
-        Arc::new(Self { catalog, hollow, reads: 0.into(), failing_read: u64::MAX.into() })
+        Arc::new(Self {
+            catalog,
+            hollow,
+            reads: 0.into(),
+            failing_read: u64::MAX.into(),
+            trap: Mutex::new(|| Ok(())),
+        })
     }
 
     pub fn ids(&self) -> Vec<ExpertId> {
@@ -75,6 +83,7 @@ impl ExpertSource for Source {
     }
 
     fn read(&self, id: ExpertId, part: usize, offset: usize, into: &mut [u8]) -> io::Result<()> {
+        self.trap.lock()()?;
         if self.reads.fetch_add(1, Relaxed) == self.failing_read.load(Relaxed) {
             return Err(io::Error::other("injected"));
         }
