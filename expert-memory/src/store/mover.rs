@@ -68,6 +68,10 @@ impl Mover {
 
     /// Begins as many of `swaps` as a round and the spares allow.
     pub fn begin(&mut self, store: &Shared, swaps: Vec<Swap>) -> Result<()> {
+        // Only a failed fill leaves slots here. Until it works, evicting would drain the cache.
+        if !self.empty.is_empty() {
+            return Ok(());
+        }
         let (mut downloads, mut allowed) = (Vec::new(), store.swaps.per_round);
         for Swap { hot, cold } in swaps {
             let table = store.table.lock();

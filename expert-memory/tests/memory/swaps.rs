@@ -113,3 +113,22 @@ fn a_saved_profile_starts_the_next_store_warm_and_outlasts_its_first_tokens() {
     store.settle().unwrap();
     assert_eq!(hot.map(|id| tier(&store, id)), [Tier::Vram; 4]);
 }
+
+#[test]
+fn a_source_that_keeps_failing_does_not_drain_the_cache() {
+    let (sim, source, store) = four_tiers();
+    let engine = Engine::new(&sim);
+    *source.trap.lock() = || Err(std::io::Error::other("the disk is gone"));
+    for on_file in source.ids()[12..].chunks(1) {
+        (0..3).for_each(|_| drop(store.lease(on_file, &engine.timeline).unwrap()));
+        let error = store.end_token().and_then(|()| store.settle()).unwrap_err();
+        assert_eq!(error.to_string(), "reading expert 12 of layer 0: the disk is gone");
+        assert_eq!(store.report().tiers.vram.experts, 3);
+    }
+    *source.trap.lock() = || Ok(());
+    for _ in 0..2 {
+        store.end_token().and_then(|()| store.settle()).unwrap();
+    }
+    assert_eq!([12, 13, 14, 15].map(|expert| tier(&store, id(0, expert))), [Tier::Vram; 4]);
+    engine.verify(&store, &source.ids());
+}
