@@ -47,7 +47,7 @@ pub struct Config {
     /// 128 MiB of them, and at most two layers' worth.
     pub ring_slots: Option<NonZeroUsize>,
     /// How much of the cache is also kept in RAM, so that lending it sends no expert to the file
-    /// and the refill runs at link speed. None by default.
+    /// and the refill runs at link speed. None by default. An integrated GPU keeps nothing twice.
     pub lendable_bytes: u64,
     /// How the cache adapts.
     pub swaps: SwapPolicy,

@@ -13,7 +13,8 @@ pub enum WarningKind {
     PinRefused,
     /// The operating system would not lock what is not pinned.
     LockRefused,
-    /// Experts stay in the file, because of the RAM budget or because RAM ran low.
+    /// Experts stay in the file, or go there during a loan, because of the RAM budget or because
+    /// RAM ran low.
     OnFile,
     /// Registering is unsupported, so the slower route is used.
     RouteChanged,

@@ -60,15 +60,12 @@ pub(super) fn load(
     let (ram, free) = (Ram::read(backend.clone(), config)?, backend.free_vram()?);
     let ring = make_ring(backend, &fetch_link, &inventory, config, &mut warnings)?;
     let ring_bytes = (ring.len() * inventory.largest()) as u64;
+    let ring_in_ram = if kind == DeviceKind::Discrete { 0 } else { ring_bytes };
     let budget = Budget {
         kind,
         config,
         free_vram: free.usable_bytes().saturating_sub(ring_bytes),
-        free_ram: ram.room.saturating_sub(if kind == DeviceKind::Discrete {
-            0
-        } else {
-            ring_bytes
-        }),
+        free_ram: ram.room.saturating_sub(ring_in_ram),
     };
 
     let sizes = inventory.sizes(ranking);
@@ -87,7 +84,9 @@ pub(super) fn load(
         let is_missing = |&index: &usize| entries[index].cell.is_none();
         let mut order: Vec<usize> = complement.iter().copied().filter(is_missing).collect();
         let required = order.len();
-        order.extend(duplicates.iter().filter(|_| budget.allows_duplicates()));
+        if budget.allows_duplicates() {
+            order.extend(duplicates.iter().copied().filter(is_missing));
+        }
         for (&index, cell) in order.iter().zip(placer.place(&order, required, &mut tracker)?) {
             entries[index].cell = Some(Arc::new(cell));
         }
@@ -96,7 +95,9 @@ pub(super) fn load(
     let planned = sizer.slots();
     place(&ranking[planned..], &ranking[sizer.lendable()..planned])?;
     let free_after_bytes = sizer.keep_free(budget.measured_reserve())?;
-    place(&ranking[sizer.slots()..planned], &[])?;
+    if sizer.slots() < planned {
+        place(&ranking[sizer.slots()..planned], &ranking[sizer.lendable()..sizer.slots()])?;
+    }
 
     let vram = VramReport {
         runtime_free_bytes: free.runtime_free_bytes,
@@ -111,6 +112,7 @@ pub(super) fn load(
     };
     review::cache(&vram, &free, &budget, inventory.total(), &mut warnings);
     let occupants = ranking[..sizer.slots()].to_vec();
+    let lendable: usize = sizes[sizer.lendable()..sizer.slots()].iter().sum();
     fill_cache(&stager, &swap_link, &inventory, sizer.segments, &mut entries, &mut tracker)?;
     tracker.finish()?;
 
@@ -129,6 +131,9 @@ pub(super) fn load(
     report.ram.complement_bytes = in_ram(&ranking[occupants.len()..]);
     report.ram.spare_bytes = spares.bytes as u64;
     report.ram.staging_bytes = stager.bytes as u64;
+    if budget.allows_duplicates() {
+        review::duplicates(report.ram.duplicate_bytes, lendable as u64, &mut report.warnings);
+    }
 
     let heat = classes.initial_heat(&inventory, config, occupants.len())?;
     Ok(Shared {

@@ -56,3 +56,15 @@ pub(super) fn ring(slots: usize, wanted: usize, warnings: &mut Vec<Warning>) {
         warnings.push(Warning::raise(WarningKind::VramShort, message, FREE_VRAM));
     }
 }
+
+pub(super) fn duplicates(held: u64, lendable: u64, warnings: &mut Vec<Warning>) {
+    if held < lendable {
+        let message = format!(
+            "RAM holds {} of the lendable {}, so a loan sends the other experts to the file.",
+            human(held),
+            human(lendable),
+        );
+        let remedy = "Free some RAM, raise the budget, or make less of the cache lendable.";
+        warnings.push(Warning::raise(WarningKind::OnFile, message, remedy));
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use expert_memory::{Error, Loan, Store, Tier};
+use expert_memory::{Error, Loan, Store, Tier, WarningKind};
 
 use crate::{serving::four_tiers, support::*};
 
@@ -86,4 +86,13 @@ fn a_loan_that_cannot_be_made_says_why_and_changes_nothing() {
     assert!(matches!(refusal(1), Error::Busy(why) if why.contains("another loan")));
     drop((lease, loan));
     engine.verify(&store, &source.ids());
+}
+
+#[test]
+fn lendable_experts_that_ram_cannot_hold_get_a_warning() {
+    let mut config = cache_of(32 * KIB);
+    (config.lendable_bytes, config.ram_budget) = (16 << 10, Some(36 << 10));
+    let report = Store::load(sim(KIB), Source::uniform(1, 16, 4 * KIB), &config).unwrap().report();
+    assert_eq!((report.tiers.file.experts, kinds(&report)), (0, vec![WarningKind::OnFile]));
+    assert!(report.warnings[0].message.starts_with("RAM holds 4.0 KiB of the lendable 16.0 KiB"));
 }

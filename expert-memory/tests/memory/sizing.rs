@@ -53,6 +53,23 @@ fn vram_that_goes_while_pinning_is_given_back_and_its_experts_are_kept() {
 }
 
 #[test]
+fn a_cache_that_shrinks_after_pinning_still_has_its_lendable_experts_in_ram() {
+    let sim = Sim::with_vram(RESERVE + (100 << 20));
+    sim.set_available_ram(1 << 40);
+    let backend: Arc<dyn Backend> = sim;
+    let (mut config, mut other_program) = (config(), None);
+    (config.ring_slots, config.lendable_bytes) = (4.try_into().ok(), 8 << 20);
+    let source = Source::hollow(&[MIB; 4], 20);
+    let store = Store::load_with_progress(backend.clone(), source, &config, |_| {
+        other_program.get_or_insert_with(|| DeviceBuffer::allocate(&backend, 33 * MIB).unwrap());
+        ControlFlow::Continue(())
+    });
+    let report = store.unwrap().report();
+    assert_eq!((report.tiers.vram.experts, report.ram.duplicate_bytes), (31, 8 << 20));
+    assert_eq!(report.warnings, []);
+}
+
+#[test]
 fn a_limit_on_one_allocation_cuts_the_cache_into_segments() {
     let mut info = DeviceInfo::new("sim", "card", DeviceKind::Discrete, 8 << 30);
     info.max_allocation_bytes = 100 << 10;
