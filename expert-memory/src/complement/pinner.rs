@@ -79,7 +79,7 @@ impl Pinner {
     ) -> Result<()> {
         let whole = |bytes: usize| bytes.next_multiple_of(os::page_size());
         let (bytes, piece) =
-            (whole(bytes), whole(self.policy.min_chunk.max(bytes / RESERVE_PIECES)));
+            (whole(bytes), whole(self.policy.min_chunk.clamp(bytes / RESERVE_PIECES, bytes)));
         let mut pages = self.pages_to_register(bytes)?;
         meanwhile()?;
         while let missing @ 1.. = bytes.saturating_sub(self.reserved()) {

@@ -97,6 +97,18 @@ fn a_driver_is_not_asked_for_more_than_its_known_limit() {
 }
 
 #[test]
+fn a_policy_with_no_bound_on_chunks_gets_one_chunk() {
+    by_both_routes(|sim, load, mut config| {
+        let mut policy = sim.policy();
+        policy.min_chunk = usize::MAX;
+        sim.set_policy(policy);
+        (config.max_chunk, config.pin_reserve) = (Some(usize::MAX), Some(64 * KIB));
+        let report = load(&config).unwrap().report().clone();
+        assert_eq!((report.chunks.len(), report.stop), (1, Stop::Complete));
+    });
+}
+
+#[test]
 fn where_registering_is_unsupported_the_driver_allocates() {
     let sim = sim(32 * KIB);
     sim.set_registering(false);
