@@ -1,15 +1,19 @@
 //! Failing the nth driver call and the nth read, for every n.
 
 use std::{
+    ops::ControlFlow,
     panic::{self, AssertUnwindSafe},
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use expert_memory::{
-    Result, Store,
+    Result, Store, WarningKind,
     hal::{self, Route},
 };
-use hostpin_backends::sim::Sim;
+use hostpin_backends::sim::{Call, Sim};
 
 use crate::{loans::scribble, serving::four_tiers, support::*};
 
@@ -135,4 +139,30 @@ fn a_source_that_panics_costs_no_slot() {
     engine.verify(&store, &source.ids());
     drop((store, engine));
     assert_clean(&sim);
+}
+
+#[test]
+fn a_driver_that_grants_nothing_after_a_refused_pin_has_already_granted_the_rest() {
+    let (sim, source) = (sim(8 * KIB), Source::uniform(1, 32, 8 * KIB));
+    let refused = Arc::new(AtomicBool::new(false));
+    let exhausted = refused.clone();
+    sim.refuse_pins(move |pin| {
+        exhausted.fetch_or(pin.pinned_bytes + pin.len > 128 * KIB, Relaxed);
+        exhausted.load(Relaxed)
+    });
+    let mut config = cache_of(32 * KIB);
+    config.max_chunk = Some(16 * KIB);
+    let store = Store::load_with_progress(sim.clone(), source.clone(), &config, |_| {
+        if refused.load(Relaxed) {
+            sim.fail_all(Call::CreateQueue, driver_error);
+            sim.fail_all(Call::AllocateDevice, driver_error);
+        }
+        ControlFlow::Continue(())
+    });
+    let store = store.unwrap();
+    assert_eq!(kinds(&store.report()), [WarningKind::PinRefused]);
+    heat(&store, &[id(0, 20)]);
+    store.settle().unwrap();
+    assert_eq!(store.stats().swaps, 1);
+    Engine::new(&sim).verify(&store, &source.ids());
 }
