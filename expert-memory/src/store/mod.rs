@@ -54,8 +54,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Store(Arc<Shared>);
 
+/// The fields may drop in any order: what the device still uses belongs to a hold, which waits.
 struct Shared {
-    /// First, so that dropping the store waits for the device before it frees anything.
     retirement: Arc<Retirement>,
     inventory: Arc<Inventory>,
     table: Mutex<Table>,
@@ -133,8 +133,8 @@ impl Store {
         self.0.checked(|| self.0.prefetch(experts))
     }
 
-    /// Moves swaps and refills on as far as they go without waiting. Call it between layers: the
-    /// sooner a swap lands, the more it is worth.
+    /// Moves swaps and refills on as far as they can go now. Call it between layers: the sooner a
+    /// swap lands, the more it is worth. The host waits only while unpinned experts are staged.
     pub fn advance(&self) -> Result<()> {
         self.0
             .checked(|| self.0.mover.try_lock().map_or(Ok(()), |mut mover| mover.advance(&self.0)))
@@ -163,8 +163,8 @@ impl Store {
 
     /// Lends at least `bytes` from the cold end of the cache, for work on `timeline`.
     ///
-    /// Waits for dropped leases to retire. A live lease on those slots, or another loan, is
-    /// [`Error::Busy`].
+    /// Waits for swaps to land and dropped leases to retire. A live lease on those slots, or
+    /// another loan, is [`Error::Busy`].
     pub fn lend(&self, bytes: u64, timeline: &Arc<dyn Timeline>) -> Result<Loan> {
         self.0.checked(|| Loan::new(&self.0, bytes, timeline))
     }
