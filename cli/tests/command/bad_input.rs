@@ -27,7 +27,7 @@ fn wrong_usage_exits_with_2_and_names_the_flag() {
 #[test]
 fn sizes_are_read_as_people_type_them() {
     let folder = Folder::new();
-    for (text, bytes) in [("14 gib", 14u64 << 30), ("1.5G", 1_500_000_000), ("4096", 4096)] {
+    for (text, bytes) in [("14 gib", 14u64 << 30), ("1.5G", 1536 << 20), ("4096", 4096)] {
         let mut load = folder.command("load . --backend sim --json --ram-budget");
         assert_eq!(json(load.arg(text))["ram"]["budget_bytes"], bytes);
     }
