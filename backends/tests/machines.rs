@@ -151,6 +151,12 @@ fn a_file_as_people_save_it_gives_the_clean_result() {
 }
 
 #[test]
+fn a_number_in_quotes_is_that_number() {
+    let quoted = Machine::parse("m", "format = '1'\nvram.overhead_percent = '1.5 %'").unwrap();
+    assert_eq!(quoted, Machine::parse("m", "vram.overhead_percent = 1.5").unwrap());
+}
+
+#[test]
 fn a_wrong_file_gets_its_name_its_line_and_the_cause() {
     for (text, line, cause) in [
         ("[pins]\r\n\r\nlargets = 1", 3, "unknown field `largets`, expected one of `regions`"),
@@ -172,12 +178,14 @@ fn a_wrong_file_gets_its_name_its_line_and_the_cause() {
 }
 
 #[test]
-fn a_missing_binary_or_huge_file_is_refused_by_name() {
+fn a_missing_empty_binary_or_huge_file_is_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("pc.toml");
     let message = || Machine::open(&path).unwrap_err().to_string();
     assert!(message().contains("pc.toml: no such file or built-in machine"));
     assert!(message().contains("arc-a770"));
+    fs::write(&path, "\r\n").unwrap();
+    assert!(message().contains("pc.toml: the file is empty"));
     fs::write(&path, b"\xff\xfer\0").unwrap();
     assert!(message().contains("pc.toml: not UTF-8"));
     fs::write(&path, "\n".repeat(65 << 10)).unwrap();

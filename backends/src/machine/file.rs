@@ -62,16 +62,21 @@ struct Header {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(try_from = "f64")]
+#[serde(try_from = "Value")]
 struct Format;
 
-impl TryFrom<f64> for Format {
+impl TryFrom<Value> for Format {
     type Error = String;
 
-    fn try_from(format: f64) -> Result<Self, String> {
-        let unknown = || format!("format {format} is unknown; this version reads format {FORMAT}");
-        (format == FORMAT).then_some(Self).ok_or_else(unknown)
+    fn try_from(value: Value) -> Result<Self, String> {
+        let unknown = || format!("format {value} is unknown; this version reads format {FORMAT}");
+        (unquoted(&value).parse() == Ok(FORMAT)).then_some(Self).ok_or_else(unknown)
     }
+}
+
+/// Sizes need quotes, so people put them around other numbers too.
+fn unquoted(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -88,8 +93,7 @@ impl TryFrom<Value> for Size {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        parse_size(&text).map(Self).map_err(|error| error.to_string())
+        parse_size(&unquoted(&value)).map(Self).map_err(|error| error.to_string())
     }
 }
 
@@ -106,14 +110,17 @@ impl TryFrom<Size> for Chunk {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(try_from = "f64")]
+#[serde(try_from = "Value")]
 pub(super) struct Percent(pub f64);
 
-impl TryFrom<f64> for Percent {
+impl TryFrom<Value> for Percent {
     type Error = &'static str;
 
-    fn try_from(percent: f64) -> Result<Self, Self::Error> {
-        (0.0..=100.0).contains(&percent).then_some(Self(percent)).ok_or("a percentage is 0 to 100")
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        match unquoted(&value).trim_end_matches([' ', '%']).parse::<f64>() {
+            Ok(percent @ 0.0..=100.0) => Ok(Self(percent)),
+            _ => Err("a percentage is 0 to 100"),
+        }
     }
 }
 

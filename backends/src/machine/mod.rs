@@ -113,5 +113,9 @@ fn read(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other("a machine file has at most 64 KiB"));
     }
+    // A failed save would otherwise pass for a machine with no limits.
+    if bytes.trim_ascii().is_empty() {
+        return Err(io::Error::other("the file is empty"));
+    }
     String::from_utf8(bytes).map_err(|_| io::Error::other("not UTF-8 text; save it as UTF-8"))
 }
