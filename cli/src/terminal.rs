@@ -1,6 +1,7 @@
 //! All output: results on standard output; warnings, logs and progress on standard error.
 
 use std::{
+    env,
     fmt::{self, Display},
     io::{self, ErrorKind, Write},
     sync::LazyLock,
@@ -115,8 +116,10 @@ pub fn start_logging(verbosity: u8) {
     let levels = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG, LevelFilter::TRACE];
     let level = levels[usize::from(verbosity).min(levels.len() - 1)];
     let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(|| Log);
+    // The level goes first, so a RUST_LOG that is meant for another program hides no warning.
+    let directives = format!("{level},{}", env::var(EnvFilter::DEFAULT_ENV).unwrap_or_default());
     tracing_subscriber::registry()
-        .with(EnvFilter::builder().with_default_directive(level.into()).from_env_lossy())
+        .with(EnvFilter::builder().parse_lossy(directives))
         .with(filter_fn(|event| event.target() != REPORTED_WARNINGS))
         .with(lines.without_time().with_target(verbosity > 1))
         .init();

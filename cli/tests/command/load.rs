@@ -102,3 +102,16 @@ fn the_vram_flags_reach_the_store() {
     assert!((185 << 10..=200 << 10).contains(&number(&report["vram"]["cache_bytes"])));
     assert!(number(&report["ram"]["duplicate_bytes"]) >= 50 << 10);
 }
+
+#[test]
+fn rust_log_silences_only_what_it_names() {
+    let folder = Folder::new();
+    let logs = |filter: &str| {
+        stderr(
+            &folder.command("load . --backend sim -v").env("RUST_LOG", filter).assert().success(),
+        )
+    };
+    assert_has(&logs(""), &["INFO"]);
+    assert_has(&logs("another_program=debug"), &["INFO"]);
+    assert_eq!([logs("off"), logs("expert_memory=warn")], ["", ""]);
+}
