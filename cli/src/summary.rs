@@ -14,7 +14,9 @@ const MAX_LISTED: usize = 6;
 
 pub fn report(f: &mut fmt::Formatter, report: &Report) -> fmt::Result {
     let (experts, bytes) = (count(report.experts, "expert"), report.expert_bytes);
-    let (seconds, rate) = (report.seconds, bytes as f64 / 1e9 / report.seconds);
+    // Experts that stay in the file were never read.
+    let (seconds, read) = (report.seconds, bytes - report.tiers.file.bytes);
+    let rate = read as f64 / 1e9 / seconds;
     field(f, "Loaded", format!("{experts}, {}, in {seconds:.2} s ({rate:.1} GB/s)", size(bytes)))?;
     writeln!(f, "\n{:10}{}", "", bar(&report.tiers, BAR_WIDTH))?;
     for Tier { name, glyph, style, tally } in tiers(&report.tiers) {

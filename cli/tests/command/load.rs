@@ -115,3 +115,12 @@ fn rust_log_silences_only_what_it_names() {
     assert_has(&logs("another_program=debug"), &["INFO"]);
     assert_eq!([logs("off"), logs("expert_memory=warn")], ["", ""]);
 }
+
+#[test]
+fn experts_left_in_the_file_add_nothing_to_the_load_rate() {
+    let folder = Folder::new();
+    let model = SyntheticModel::new(vec![vec![1 << 20]], 16);
+    model.write(folder.path().join("big.safetensors")).unwrap();
+    let run = folder.run("load big.safetensors --backend host --vram-budget 0 --ram-budget 0");
+    assert_has(&stdout(&run.success()), &["(0.0 GB/s)"]);
+}
