@@ -60,8 +60,16 @@ pub fn folder_for(path: &Path) -> Result<&Path> {
     if path.is_dir() {
         bail!("{}: this is a folder, and a file name is needed", path.display());
     }
+    if path.exists() && !path.is_file() {
+        bail!("{}: this is not a regular file", path.display());
+    }
     if !folder.is_dir() {
         bail!("{}: there is no folder {}", path.display(), folder.display());
+    }
+    // A link may lead to another folder.
+    if !path.is_symlink() {
+        let unwritable = || format!("{}: writing in {}", path.display(), folder.display());
+        tempfile::tempfile_in(folder).with_context(unwritable)?;
     }
     Ok(folder)
 }

@@ -60,6 +60,12 @@ pub fn model_size(text: &str) -> Result<u64> {
 }
 
 pub fn run(args: &Args) -> Result<Generated> {
+    if args.model.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) {
+        bail!(
+            "{}: only safetensors can be generated, so end the name in .safetensors",
+            args.model.display()
+        );
+    }
     for path in [&args.model].into_iter().chain(&args.trace) {
         scratch::folder_for(path)?;
         ensure!(args.force || !path.exists(), "{}: it exists; --force replaces it", path.display());
