@@ -123,6 +123,7 @@ struct Skipped(&'static str);
 /// Prints the results itself, since they are worth having even when a group has failed.
 pub fn run(args: &Args, json: bool) -> Result<()> {
     let (started, groups) = (Instant::now(), args.groups());
+    ensure!(!groups.is_empty(), "--skip leaves no group to measure");
     let plan = Plan::new(args, groups.contains(&Group::Scale))?;
     if let Some(model) = &args.peak_of {
         return process::print_peak(&plan, model);

@@ -43,3 +43,8 @@ fn a_failing_group_loses_no_other_result() {
     assert_has(&stdout(&run), &["fetch: ", "one large pinned copy", "Failed    load: "]);
     assert_has(&stderr(&run), &["error: load: writing in absent"]);
 }
+
+#[test]
+fn measuring_nothing_is_no_success() {
+    assert_has(&Folder::new().fails("bench --only idle --skip idle", 1), &["no group"]);
+}

@@ -116,6 +116,10 @@ fn table(options: &Options) -> ExitCode {
     }
     if !options.no_total {
         println!("\nmatrix: {passed} passed, {failed} failed, {skipped} skipped");
+        if passed + failed + skipped == 0 {
+            eprintln!("no row contains all of {:?}", options.words);
+            return ExitCode::FAILURE;
+        }
     }
     ExitCode::from(u8::from(failed > 0))
 }
