@@ -140,5 +140,4 @@ face! { code, gpu;
     fn hipEventDestroy(event: usize) { gpu.on_device()?.events.remove(event)? }
     fn hipEventRecord(event: usize, stream: usize) { gpu.on_device()?.record(event, stream)? }
     fn hipEventQuery(event: usize) { gpu.on_device()?.query(event)? }
-    fn hipEventSynchronize(event: usize) { gpu.on_device()?.fence(event)?.wait()? }
 }

@@ -44,8 +44,7 @@ tables! {
         0 zeEventPoolCreate, 1 zeEventPoolDestroy
     }
     zeGetEventProcAddrTable {
-        0 zeEventCreate, 1 zeEventDestroy, 3 zeEventHostSynchronize, 4 zeEventQueryStatus,
-        5 zeEventHostReset
+        0 zeEventCreate, 1 zeEventDestroy, 4 zeEventQueryStatus, 5 zeEventHostReset
     }
     zesGetGlobalProcAddrTable {
         0 zesInit

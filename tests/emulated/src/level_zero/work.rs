@@ -147,11 +147,4 @@ face! { code, gpu;
     fn zeEventQueryStatus(event: usize) {
         gpu.level_zero.events.get(event)?.signal()?.is_done()?.then_some(()).ok_or(Fault::NotReady)?
     }
-    fn zeEventHostSynchronize(event: usize, timeout_ns: u64) {
-        let fence = gpu.level_zero.events.get(event)?.signal()?;
-        if timeout_ns == u64::MAX {
-            fence.wait()?;
-        }
-        fence.is_done()?.then_some(()).ok_or(Fault::NotReady)?
-    }
 }
