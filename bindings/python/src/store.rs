@@ -166,6 +166,7 @@ impl Store {
     fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let report = pythonize(py, &self.call(py, |store| Ok(store.report()))?)?;
         report.set_item("backend", self.open.get()?.device.backend.info().backend)?;
+        report.set_item("device", self.device(py)?)?;
         Ok(report)
     }
 

@@ -219,6 +219,7 @@ def test_every_declared_setting_is_taken(path):
     assert settings.keys() == hostpin.Settings.__annotations__.keys()
     store = hostpin.Store(path, **settings)
     report, padded = store.report(), EXPERT_BYTES + 3 * 256
+    assert report["device"] == store.device
     assert (report["backend"], store.device["backend"], report["route"]) == (
         "sim",
         "sim",
