@@ -1,8 +1,8 @@
 //! Every check, with one summary. A failed step does not stop the later ones.
 
-use std::{env, time::Instant};
+use std::{env, thread, time::Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     matrix,
@@ -24,7 +24,7 @@ const STEPS: &[(&str, Step)] = &[
     ("abi", || script(".ci/abi")),
     ("cudarc", || script(".ci/cudarc")),
     ("c", || script(".ci/c")),
-    ("python", || script(".ci/python")),
+    ("python", python),
 ];
 
 pub fn run(chosen: &[String]) -> Result<()> {
@@ -32,20 +32,32 @@ pub fn run(chosen: &[String]) -> Result<()> {
     if let Some(unknown) = chosen.iter().find(|name| !names.contains(&name.as_str())) {
         bail!("there is no step {unknown:?}; the steps are {}", names.join(", "));
     }
-    let (mut summary, mut passed, mut failed, mut skipped) = (String::new(), 0, 0, 0);
-    for (name, step) in STEPS {
-        if !chosen.is_empty() && !chosen.iter().any(|it| it == name) {
-            continue;
-        }
+    let timed = |&(name, step): &(&'static str, Step)| {
         println!("\n== {name}");
         let start = Instant::now();
-        let (count, result) = match step() {
+        (name, step(), start.elapsed().as_secs())
+    };
+    let steps =
+        STEPS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|it| it == name));
+    // The longest step mostly downloads and runs on one core, so it goes beside the others.
+    let (beside, in_turn): (Vec<_>, Vec<_>) = steps.partition(|(name, _)| *name == "python");
+    let mut results = Vec::new();
+    let later = thread::scope(|scope| {
+        let later = scope.spawn(|| beside.into_iter().map(timed).collect::<Vec<_>>());
+        results.extend(in_turn.into_iter().map(timed));
+        later.join()
+    });
+    results.extend(later.ok().context("a step panicked")?);
+
+    let (mut summary, mut passed, mut failed, mut skipped) = (String::new(), 0, 0, 0);
+    for (name, outcome, seconds) in results {
+        let (count, result) = match outcome {
             Ok(Outcome::Passed) => (&mut passed, "passed".into()),
             Ok(Outcome::Skipped(reason)) => (&mut skipped, format!("skipped: {reason}")),
             Err(error) => (&mut failed, format!("FAILED: {error:#}")),
         };
         *count += 1;
-        summary += &format!("{name:<8}{:>5} s  {result}\n", start.elapsed().as_secs());
+        summary += &format!("{name:<8}{seconds:>5} s  {result}\n");
     }
     println!("\n{summary}\nci: {passed} passed, {failed} failed, {skipped} skipped");
     ensure!(failed == 0, "a step failed");
@@ -96,4 +108,11 @@ fn miri() -> Result<Outcome> {
 
 fn script(path: &str) -> Result<Outcome> {
     check(&mut command(root().join(path)))
+}
+
+/// Prints at the end, in one piece, and keeps PyTorch from spinning on the other steps' core.
+fn python() -> Result<Outcome> {
+    let log = output(command(root().join(".ci/python")).env("OMP_NUM_THREADS", "1"))?;
+    println!("\n== python\n{log}");
+    Ok(Outcome::Passed)
 }
