@@ -755,8 +755,8 @@ HostpinStatus hostpin_report_warning(const HostpinReport *report,
                                      size_t index,
                                      HostpinWarning *out);
 
-// Gives the whole report, with the keys of `hostpin load --json`. The text lives as long as the
-// handle.
+// Gives the whole report, with the keys of `hostpin load --json` but for `backend` and `device`.
+// The text lives as long as the handle.
 HostpinStatus hostpin_report_json(const HostpinReport *report, const char **out);
 
 // Releases a report.

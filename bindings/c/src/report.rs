@@ -212,8 +212,8 @@ pub unsafe extern "C" fn hostpin_report_warning(
     })
 }
 
-/// Gives the whole report, with the keys of `hostpin load --json`. The text lives as long as the
-/// handle.
+/// Gives the whole report, with the keys of `hostpin load --json` but for `backend` and `device`.
+/// The text lives as long as the handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_report_json(
     report: Option<&HostpinReport>,

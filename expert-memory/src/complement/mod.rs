@@ -7,7 +7,7 @@ mod placer;
 mod ram;
 mod readers;
 
-use std::{iter, ops::ControlFlow, sync::Arc, time::Instant};
+use std::{fmt, iter, ops::ControlFlow, sync::Arc, time::Instant};
 
 use hostpin_hal::{HostBuffer, HostPinAllocator};
 pub(crate) use pinner::Pinner;
@@ -80,5 +80,11 @@ impl Complement {
     /// What the load did.
     pub fn report(&self) -> &Report {
         &self.report
+    }
+}
+
+impl fmt::Debug for Complement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Complement").field("tiers", &self.report.tiers).finish_non_exhaustive()
     }
 }

@@ -1,7 +1,7 @@
 //! Giving experts to an engine: where they are, or brought to the device.
 
 use std::{
-    mem,
+    fmt, mem,
     panic::{self, AssertUnwindSafe},
     sync::Arc,
 };
@@ -148,5 +148,11 @@ impl Shared {
         drop(ring);
         claim.arrivals.extend(outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))?);
         Ok(claim)
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lease").field("experts", &self.experts.len()).finish_non_exhaustive()
     }
 }

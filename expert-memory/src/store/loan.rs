@@ -1,6 +1,6 @@
 //! Lending the cold end of the cache as scratch VRAM.
 
-use std::{ops::Range, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 use hostpin_hal::{Held, Hold, Timeline};
 
@@ -98,5 +98,11 @@ impl Drop for Loan {
         self.store.retirement.push(Hold::new(self.timeline.clone(), memory));
         let mut mover = self.store.mover.lock();
         self.slots.drain(..).for_each(|(expert, slot)| mover.refill(expert, slot));
+    }
+}
+
+impl fmt::Debug for Loan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loan").field("ranges", &self.ranges).finish_non_exhaustive()
     }
 }

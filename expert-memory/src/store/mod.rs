@@ -22,6 +22,7 @@ mod stager;
 mod table;
 
 use std::{
+    fmt,
     ops::ControlFlow,
     sync::{
         Arc, OnceLock,
@@ -215,5 +216,11 @@ impl Shared {
                 self.lost.get_or_init(|| (call, code));
             }
         })
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").field("experts", &self.0.report.experts).finish_non_exhaustive()
     }
 }

@@ -29,14 +29,19 @@ pub(super) fn cache(
     }
     let mut warn =
         |kind, message, remedy: &str| warnings.push(Warning::raise(kind, message, remedy));
+    let largest = vram.ring_bytes / vram.ring_slots as u64;
     let (cache, left) = (human(cache_bytes), human(free_after_bytes));
     if free_after_bytes < budget.measured_reserve() {
         let reserve = human(reserve_bytes);
         let message =
             format!("With a cache of {cache}, {left} of VRAM is free; the reserve is {reserve}.");
         warn(WarningKind::VramShort, message, FREE_VRAM);
+    } else if let Some(asked) = asked.filter(|&asked| cache_bytes == 0 && asked < largest) {
+        let message =
+            format!("The cache is empty, because a budget of {} holds no expert.", human(asked));
+        warn(WarningKind::VramShort, message, "A bare number is bytes; 0 asks for no cache.");
     } else if let Some(asked) = asked
-        && cache_bytes + vram.ring_bytes / vram.ring_slots as u64 <= asked.min(model)
+        && cache_bytes + largest <= asked.min(model)
     {
         let message = format!("The cache has {cache} of the {} asked for.", human(asked));
         warn(WarningKind::VramShort, message, FREE_VRAM);

@@ -88,6 +88,19 @@ fn a_budget_beyond_the_card_is_cut_with_a_warning() {
 }
 
 #[test]
+fn a_budget_that_holds_no_expert_is_a_warning_unless_it_is_zero() {
+    let warnings = |bytes| {
+        let store = Store::load(sim(MIB), Source::uniform(2, 4, 4 * KIB), &cache_of(bytes));
+        store.unwrap().report().warnings
+    };
+    assert_eq!(
+        warnings(14)[0].message,
+        "The cache is empty, because a budget of 14 B holds no expert."
+    );
+    assert_eq!((warnings(0), warnings(4 * KIB)), (vec![], vec![]));
+}
+
+#[test]
 fn a_card_with_less_than_the_reserve_still_serves_every_expert() {
     let (sim, source) = (Sim::with_vram(MIB as u64), Source::uniform(2, 4, 4 * KIB));
     let store = Store::load(sim.clone(), source.clone(), &config()).unwrap();
