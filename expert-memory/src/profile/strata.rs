@@ -26,7 +26,7 @@ pub(super) fn read(mut bytes: impl Read, catalog: &Catalog) -> io::Result<Vec<(E
     let counts_dense = numbers.last().is_some_and(|&last| last as usize + 1 == layers);
     let widest = catalog.layers().map(<[_]>::len).max();
     if !(skips_dense || counts_dense) || widest != Some(experts as usize) {
-        let found = format_args!("the profile has {layers} layers of {experts} experts");
+        let found = format!("the profile has {layers} layers of {experts} experts");
         return Err(input::mismatch(found, catalog));
     }
 

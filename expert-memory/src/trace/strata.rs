@@ -32,7 +32,7 @@ pub(super) fn read(bytes: impl BufRead, catalog: &Catalog) -> io::Result<Trace> 
     if !numbers.clone().eq(input::layer_numbers(catalog)) && !numbers.eq(0..count as u32) {
         let experts = layers.values().flat_map(|layer| &layer.experts).max();
         let (layers, last) = (layers.len(), experts.unwrap_or(&0));
-        let found = format_args!("the dump has {layers} layers and experts up to number {last}");
+        let found = format!("the dump has {layers} layers and experts up to number {last}");
         return Err(input::mismatch(found, catalog));
     }
     let tokens = layers.values().map(|layer| layer.counts.len()).max().unwrap_or(0);
