@@ -11,7 +11,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use hostpin_backends::{BackendKind, DeviceSelector, Libraries, machine::Machine, sim::Sim};
 use hostpin_hal::Backend;
 use tempfile::TempDir;
@@ -88,9 +88,13 @@ impl<'a> Rig<'a> {
     /// From now on, uses a copy of the library that lacks `symbol`.
     pub fn hide(&mut self, symbol: &str) -> Result<()> {
         let (mut bytes, name) = (fs::read(&self.library)?, format!("\0{symbol}\0"));
+        // Every occurrence, since the linker may put a string of the same text before the export's.
+        let windows = bytes.windows(name.len()).enumerate();
+        let found: Vec<_> =
+            windows.filter(|(_, it)| *it == name.as_bytes()).map(|it| it.0).collect();
+        ensure!(!found.is_empty(), "{symbol} is not exported");
         // Changing the last letter leaves the export table's order as good as it was.
-        let at = bytes.windows(name.len()).position(|window| window == name.as_bytes());
-        bytes[at.with_context(|| format!("{symbol} is not exported"))? + symbol.len()] += 1;
+        found.into_iter().for_each(|at| bytes[at + symbol.len()] += 1);
         self.library = self.folder.path().join(format!("without-{symbol}{DLL_SUFFIX}"));
         Ok(fs::write(&self.library, bytes)?)
     }
