@@ -13,6 +13,7 @@ const MAX_SWAPS_PER_ROUND: usize = 4096;
 /// How to place experts. Start from [`Config::default`]; sizes are in bytes.
 ///
 /// A [`Complement`](crate::Complement) ignores the fields from `vram_budget` on.
+/// [`Pins`](crate::Pins) also ignore `experts`, `profile` and `tail_padding`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {

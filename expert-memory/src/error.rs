@@ -41,6 +41,15 @@ pub enum Error {
         /// The source's error.
         cause: io::Error,
     },
+    /// The engine's function failed to fill a block.
+    #[error("filling block {block}: {cause}")]
+    #[non_exhaustive]
+    Fill {
+        /// The block's position in the call.
+        block: usize,
+        /// The function's error.
+        cause: io::Error,
+    },
     /// The model, or the part of it that was loaded, has no such expert.
     #[error("there is no {0} here")]
     UnknownExpert(ExpertId),
@@ -48,7 +57,7 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// Pinning everything was required, and not possible.
-    #[error("not all of the complement could be pinned: {0}")]
+    #[error("{0}")]
     NotPinned(String),
     /// One fetch has more distinct misses than the ring has slots.
     #[error("{misses} misses do not fit a ring of {slots} slots; fetch fewer or enlarge the ring")]

@@ -1,8 +1,8 @@
 //! The one algorithm for taking memory from something that may refuse.
 //!
 //! Ask for the longest run of units that fits a cap; on a refusal halve the cap; stop when a small
-//! run is refused. It encodes no theory of why a driver refuses, and it serves pinned chunks,
-//! locked ranges and VRAM segments alike.
+//! run is refused. A large unit that is refused alone can be passed over. The ladder encodes no
+//! theory of why a driver refuses, and it serves pinned chunks, locked ranges and VRAM alike.
 
 use std::ops::Range;
 
@@ -16,34 +16,59 @@ pub(crate) struct Run {
 pub(crate) struct Ladder {
     cap: usize,
     min: usize,
-    granted: usize,
+    /// A larger unit is not worth asking for.
+    ceiling: usize,
+    position: usize,
 }
 
 impl Ladder {
     pub fn new(max: usize, min: usize) -> Self {
-        Self { cap: max, min: min.min(max), granted: 0 }
+        Self { cap: max, min: min.min(max), ceiling: usize::MAX, position: 0 }
     }
 
-    /// The units granted so far, which are always a prefix.
-    pub fn granted(&self) -> usize {
-        self.granted
+    /// Begins on another list of units, and remembers what was refused.
+    pub fn restart(&mut self) {
+        self.position = 0;
+    }
+
+    /// The first unit that is neither granted nor passed over.
+    pub fn position(&self) -> usize {
+        self.position
     }
 
     /// What to ask for next, given every unit's size: one unit at least, unless none is left.
     pub fn next(&self, sizes: &[usize]) -> Option<Run> {
-        let rest = sizes.get(self.granted..).filter(|rest| !rest.is_empty())?;
+        let rest = sizes.get(self.position..).filter(|rest| !rest.is_empty())?;
         let count = fitting(rest, self.cap as u64).max(1);
-        Some(Run { units: self.granted..self.granted + count, bytes: rest[..count].iter().sum() })
+        Some(Run { units: self.position..self.position + count, bytes: rest[..count].iter().sum() })
     }
 
-    pub fn grant(&mut self, run: &Run) {
-        self.granted = run.units.end;
+    /// Moves past a run that was granted, or is given up.
+    pub fn pass(&mut self, run: &Run) {
+        self.position = run.units.end;
+    }
+
+    /// Whether earlier refusals leave hope for `run`.
+    pub fn is_worth_asking(&self, run: &Run) -> bool {
+        run.bytes <= self.ceiling
+    }
+
+    /// Whether a refusal of `run` leaves nothing smaller to ask for.
+    pub fn is_last_rung(&self, run: &Run) -> bool {
+        run.bytes <= self.min
+    }
+
+    /// Asks for nothing like `refused` again, once there is no stepping down from it. Units a
+    /// quarter smaller are still tried, which keeps the refusals logarithmic.
+    pub fn give_up(&mut self, refused: &Run) {
+        self.ceiling = if self.is_last_rung(refused) { 0 } else { refused.bytes / 4 * 3 };
+        self.cap = self.cap.min(self.ceiling);
     }
 
     /// Steps down after a refusal. False when there is no smaller request worth making.
     #[must_use]
     pub fn step_down(&mut self, refused: &Run) -> bool {
-        if refused.units.len() == 1 || refused.bytes <= self.min {
+        if refused.units.len() == 1 || self.is_last_rung(refused) {
             return false;
         }
         while self.cap >= refused.bytes {
@@ -71,14 +96,16 @@ mod tests {
     fn climb(sizes: &[usize], max: usize, min: usize, mut room: usize) -> Vec<isize> {
         let (mut ladder, mut requests) = (Ladder::new(max, min), Vec::new());
         while let Some(run) = ladder.next(sizes) {
-            if run.bytes <= room {
+            if !ladder.is_worth_asking(&run) {
+                ladder.pass(&run);
+            } else if run.bytes <= room {
                 room -= run.bytes;
                 requests.push(run.bytes as isize);
-                ladder.grant(&run);
+                ladder.pass(&run);
             } else {
                 requests.push(-(run.bytes as isize));
                 if !ladder.step_down(&run) {
-                    break;
+                    ladder.give_up(&run);
                 }
             }
         }
@@ -102,6 +129,17 @@ mod tests {
 
     #[test]
     fn a_unit_larger_than_the_cap_is_asked_for_alone() {
-        assert_eq!(climb(&[500, 5, 500, 5], 100, 10, 600), [500, 5, -500]);
+        assert_eq!(climb(&[500, 5, 500, 5], 100, 10, 600), [500, 5, -500, 5]);
+    }
+
+    #[test]
+    fn a_refused_unit_is_passed_over_and_its_like_are_not_asked_for() {
+        assert_eq!(climb(&[1100, 200, 1000, 700, 200], 256, 32, 1024), [-1100, 200, 700, -200]);
+    }
+
+    #[test]
+    fn ever_smaller_units_cost_few_refusals() {
+        let sizes: Vec<_> = (1..=4096).rev().collect();
+        assert_eq!(climb(&sizes, 256, 32, 0).len(), 18);
     }
 }

@@ -8,6 +8,7 @@
 //! | To | Use |
 //! |---|---|
 //! | read a GGUF or safetensors model | [`Model`], or your own [`ExpertSource`] |
+//! | pin an engine's own blocks or file mappings | [`Pins`] |
 //! | replace one big pinned allocation | [`Complement`] |
 //! | have each layer's experts on the device | [`Store`] |
 //! | start with the right experts cached | [`Profile`] |
@@ -50,6 +51,7 @@ mod input;
 mod inventory;
 mod ladder;
 mod model;
+mod pins;
 mod profile;
 mod progress;
 mod report;
@@ -66,6 +68,7 @@ pub use config::{Config, SwapPolicy};
 pub use error::{Error, Result};
 pub use hostpin_hal as hal;
 pub use model::{Format, Location, Model};
+pub use pins::{Block, Pins};
 pub use profile::Profile;
 pub use progress::Progress;
 pub use report::{RamReport, Refusal, Report, Stop, Tally, Tiers, VramReport};

@@ -6,6 +6,8 @@ use serde::Serialize;
 use crate::{Tier, Warning, inventory::Inventory};
 
 /// Where the experts are, and every downgrade on the way there.
+///
+/// In the report of [`Pins`](crate::Pins), each block counts as an expert.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
@@ -66,17 +68,29 @@ impl Tiers {
     ) -> Self {
         let mut tiers = Self::default();
         for (index, tier) in experts {
-            let tally = match tier {
-                Tier::Vram => &mut tiers.vram,
-                Tier::Pinned => &mut tiers.pinned,
-                Tier::Locked => &mut tiers.locked,
-                Tier::Pageable => &mut tiers.pageable,
-                Tier::File => &mut tiers.file,
-            };
-            tally.experts += 1;
-            tally.bytes += inventory.expert(index).bytes() as u64;
+            tiers.add(tier, inventory.expert(index).bytes());
         }
         tiers
+    }
+
+    pub(crate) fn add(&mut self, tier: Tier, bytes: usize) {
+        let tally = match tier {
+            Tier::Vram => &mut self.vram,
+            Tier::Pinned => &mut self.pinned,
+            Tier::Locked => &mut self.locked,
+            Tier::Pageable => &mut self.pageable,
+            Tier::File => &mut self.file,
+        };
+        tally.experts += 1;
+        tally.bytes += bytes as u64;
+    }
+
+    pub(crate) fn total(&self) -> Tally {
+        let all = [self.vram, self.pinned, self.locked, self.pageable, self.file];
+        Tally {
+            experts: all.iter().map(|tier| tier.experts).sum(),
+            bytes: all.iter().map(|tier| tier.bytes).sum(),
+        }
     }
 }
 
@@ -97,7 +111,7 @@ pub struct Refusal {
 pub enum Stop {
     /// All of the complement is pinned.
     Complete,
-    /// The driver refused the smallest chunk.
+    /// The driver refused the smallest chunk, or an expert that is larger.
     Refused,
     /// The RAM budget was spent.
     RamBudget,

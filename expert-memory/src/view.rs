@@ -16,7 +16,7 @@ pub enum Tier {
     Vram,
     /// RAM that the driver copies by DMA.
     Pinned,
-    /// RAM that is kept out of swap, but crosses through the stager.
+    /// RAM that is kept out of swap, but is pageable to a driver.
     Locked,
     /// Ordinary RAM.
     Pageable,

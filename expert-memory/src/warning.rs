@@ -65,3 +65,8 @@ impl Serialize for Warning {
 pub(crate) fn human(bytes: impl TryInto<u64>) -> impl fmt::Display {
     ByteSize(bytes.try_into().unwrap_or(u64::MAX)).display().iec()
 }
+
+/// A number of experts, as the subject of "is" or "are".
+pub(crate) fn experts_are(count: usize) -> String {
+    if count == 1 { "1 expert is".into() } else { format!("{count} experts are") }
+}

@@ -2,11 +2,11 @@
 //!
 //! Two rules hold for all of them. A length is never zero, because each vendor answers that
 //! differently. And a backend calls its driver only from the process that opened it: in a forked
-//! child every method fails and every destructor does nothing.
+//! child every method fails and every destructor does nothing. [`os::Process`] tells which it is.
 
 use std::{ffi::c_void, ptr::NonNull, sync::Arc};
 
-use crate::{ChunkPolicy, DeviceInfo, Error, FreeVram, Held, Result, Timeline, os};
+use crate::{ChunkPolicy, DeviceInfo, Error, FreeVram, Held, PinLedger, Result, Timeline, os};
 
 /// A source of pinned host memory.
 ///
@@ -32,17 +32,29 @@ pub unsafe trait HostPinAllocator: Send + Sync {
     ///
     /// # Safety
     ///
-    /// The range is whole pages, none of them pinned, and stays mapped until it is unregistered.
+    /// The range is whole [granules](ChunkPolicy::granule), none of them pinned, and stays mapped
+    /// until it is unregistered.
     unsafe fn register(&self, start: NonNull<u8>, len: usize) -> Result<()> {
         let _ = (start, len);
         Err(Error::Unsupported("registering host memory"))
+    }
+
+    /// Like [`register`](Self::register), for memory that the process can only read. The device
+    /// must never write it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    unsafe fn register_read_only(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        let _ = (start, len);
+        Err(Error::Unsupported("registering read-only memory"))
     }
 
     /// Unpins a registered chunk.
     ///
     /// # Safety
     ///
-    /// `start` and `len` are one live [`register`](Self::register), and no copy uses it.
+    /// `start` and `len` are one live registration, and no copy uses it.
     unsafe fn unregister(&self, start: NonNull<u8>, len: usize) -> Result<()> {
         let _ = (start, len);
         Err(Error::Unsupported("registering host memory"))
@@ -58,6 +70,12 @@ pub unsafe trait HostPinAllocator: Send + Sync {
     /// Bytes of RAM that the process can still take. A simulated machine has its own answer.
     fn available_ram(&self) -> Result<u64> {
         os::available_ram()
+    }
+
+    /// Where its pins are counted: with all others of the process, unless it is a simulated
+    /// machine. A wrapper answers with the ledger of what it wraps.
+    fn ledger(&self) -> &PinLedger {
+        PinLedger::of_process()
     }
 }
 

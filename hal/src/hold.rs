@@ -4,7 +4,7 @@ use std::{any::Any, mem::ManuallyDrop, sync::Arc};
 
 use parking_lot::Mutex;
 
-use crate::{Fence, Result, Timeline};
+use crate::{Fence, Result, Timeline, os::Process};
 
 /// Anything that a [`Hold`] can keep alive.
 pub type Held = Arc<dyn Any + Send + Sync>;
@@ -20,6 +20,7 @@ pub struct Hold(Arc<Shared>);
 struct Shared {
     timeline: Arc<dyn Timeline>,
     pending: Mutex<Option<Pending>>,
+    process: Process,
 }
 
 struct Pending {
@@ -37,7 +38,7 @@ impl Hold {
         let values = ManuallyDrop::new(values);
         let fence = timeline.record().ok();
         let pending = Mutex::new(Some(Pending { fence, values }));
-        Self(Arc::new(Shared { timeline, pending }))
+        Self(Arc::new(Shared { timeline, pending, process: Process::current() }))
     }
 
     /// Whether the fence has passed. Never waits for the device.
@@ -74,7 +75,7 @@ impl Hold {
 
     /// Whether some clone has seen the fence pass. Calls no driver.
     pub fn is_released(&self) -> bool {
-        self.0.pending.lock().is_none()
+        self.0.process.is_current() && self.0.pending.lock().is_none()
     }
 }
 
@@ -87,6 +88,7 @@ impl PartialEq for Hold {
 
 impl Shared {
     fn fence(&self) -> Result<Option<Arc<dyn Fence>>> {
+        self.process.check("the timeline")?;
         let mut pending = self.pending.lock();
         let Some(pending) = pending.as_mut() else {
             return Ok(None);
@@ -112,6 +114,9 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            return;
+        }
         // One failed wait says little about the work behind it, so ask twice before leaking.
         if let Err(error) = self.wait().or_else(|_| self.wait()) {
             tracing::debug!(%error, "leaking buffers that the device may still be using");

@@ -15,6 +15,8 @@
 //! - A copy owns its buffers until its fence has passed: the source shared and read-only, the
 //!   destination exclusive.
 //! - Dropping a copy waits for it. Where completion cannot be known, its buffers are leaked.
+//!
+//! A [`Registration`] pins memory that stays its engine's, and the copies from it are the engine's too.
 
 mod backend;
 mod buffer;
@@ -22,6 +24,7 @@ pub mod conformance;
 mod device;
 mod error;
 mod hold;
+mod ledger;
 pub mod os;
 mod policy;
 mod queue;
@@ -29,10 +32,11 @@ mod timeline;
 mod transfer;
 
 pub use backend::{Backend, CopyQueue, HostPinAllocator, RawCopy};
-pub use buffer::{DeviceBuffer, HostBuffer, HostMemory};
+pub use buffer::{Access, DeviceBuffer, HostBuffer, HostMemory, Region, Registration};
 pub use device::{DeviceInfo, DeviceKind, FreeVram, PciAddress};
 pub use error::{Error, Result};
 pub use hold::{Held, Hold};
+pub use ledger::PinLedger;
 pub use policy::{ChunkPolicy, Route};
 pub use queue::{CopyOp, Queue};
 pub use timeline::{Fence, HostTimeline, Timeline};

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::os;
+
 /// The way memory becomes pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,8 +27,11 @@ pub struct ChunkPolicy {
     pub reserve: usize,
     /// The preferred route. Where registering is unsupported, memory is allocated.
     pub route: Route,
-    /// The most to pin in all, for a driver that grants more than it can use.
+    /// The most to pin in all loads together, for a driver that grants more than it can use.
     pub max_total: Option<usize>,
+    /// A registration begins and ends on a multiple of this: the size of a page, or 1 where the
+    /// driver keeps track of single bytes.
+    pub granule: usize,
     /// The likely limit on pinning here and how to raise it, as a sentence for a warning.
     pub remedy: String,
 }
@@ -40,6 +45,7 @@ impl Default for ChunkPolicy {
             reserve: 256 << 20,
             route: Route::Allocate,
             max_total: None,
+            granule: os::page_size(),
             remedy: "Close other programs that pin memory, or give the cache more VRAM.".into(),
         }
     }

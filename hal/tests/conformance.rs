@@ -23,7 +23,7 @@ fn the_host_and_the_simulator_pass_every_check() {
 fn a_missing_feature_is_skipped_with_its_reason() {
     let report = run(&Machine::open("arc-a770").unwrap().lay_over(Sim::new()));
     let skipped = Outcome::Skipped("registering host memory is not supported".into());
-    assert_eq!(report.checks.iter().filter(|check| check.outcome == skipped).count(), 2);
+    assert_eq!(report.checks.iter().filter(|check| check.outcome == skipped).count(), 4);
     assert!(report.is_ok(), "{report}");
 }
 

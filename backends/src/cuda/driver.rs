@@ -119,6 +119,14 @@ unsafe impl HostPinAllocator for Cuda {
         unsafe { self.api.cuMemHostRegister_v2(start.as_ptr().cast(), len, flags) }
     }
 
+    unsafe fn register_read_only(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        let flags = CU_MEMHOSTREGISTER_PORTABLE
+            | CU_MEMHOSTREGISTER_DEVICEMAP
+            | CU_MEMHOSTREGISTER_READ_ONLY;
+        // SAFETY: the caller's promise. A device that lacks the flag answers "not supported".
+        unsafe { self.api.cuMemHostRegister_v2(start.as_ptr().cast(), len, flags) }
+    }
+
     unsafe fn unregister(&self, start: NonNull<u8>, _len: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.api.cuMemHostUnregister(start.as_ptr().cast()) }

@@ -17,6 +17,9 @@ pub(super) fn policy() -> ChunkPolicy {
     // chunks keep the registering close behind the readers.
     policy.route = Route::Register;
     policy.max_chunk = 256 << 20;
+    // `cuda.h` asks for no alignment. An exact range leaves the neighbours in its end pages
+    // pageable, where rounding would make their copies fail.
+    policy.granule = 1;
     policy.remedy = "On Linux, CUDA pins until RAM or the container's memory limit runs out; \
                      free some RAM or raise that limit."
         .into();

@@ -64,6 +64,7 @@ declare! {
         CU_MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
         CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
         CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
+        CU_MEMHOSTREGISTER_READ_ONLY: c_uint = 8;
         CU_STREAM_NON_BLOCKING: c_uint = 1;
         CU_STREAM_PER_THREAD: usize = 2;
         CU_EVENT_DISABLE_TIMING: c_uint = 2;
@@ -168,11 +169,11 @@ impl Api {
             | CUDA_ERROR_MPS_CLIENT_TERMINATED
             | CUDA_ERROR_EXTERNAL_DEVICE => Error::DeviceLost { call, code },
             CUDA_ERROR_NOT_PERMITTED | CUDA_ERROR_NOT_SUPPORTED => Error::Unsupported(call),
-            // This memory, or any, cannot be registered here. Allocating may still work.
+            // Drivers also refuse a pin that is too large, or one too many, with these.
             CUDA_ERROR_INVALID_VALUE | CUDA_ERROR_OPERATING_SYSTEM
-                if call == "cuMemHostRegister_v2" =>
+                if matches!(call, "cuMemHostAlloc" | "cuMemHostRegister_v2") =>
             {
-                Error::Unsupported(call)
+                Error::Refused { call, code }
             }
             _ => Error::Driver { call, code },
         })

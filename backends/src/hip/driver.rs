@@ -17,6 +17,8 @@ pub(super) struct Hip {
     pub policy: ChunkPolicy,
 }
 
+// Nothing read-only is registered: AMD's header says that its devices ignore the flag for it.
+//
 // SAFETY: HIP's host allocations are mapped memory of their own, and registering changes no byte.
 unsafe impl HostPinAllocator for Hip {
     fn policy(&self) -> ChunkPolicy {

@@ -11,26 +11,37 @@ use std::{
 
 use hostpin_hal::{
     Backend, ChunkPolicy, CopyQueue, DeviceInfo, DeviceKind, Error, Fence, FreeVram,
-    HostPinAllocator, HostTimeline, RawCopy, Result, Route, Timeline, os,
+    HostPinAllocator, HostTimeline, PinLedger, RawCopy, Result, Route, Timeline,
+    os::{self, Process},
 };
 use parking_lot::Mutex;
+
+const NAME: &str = "host";
 
 /// RAM as a device. The CPU copies any memory at full speed, so every pin is granted and free.
 pub struct Host {
     info: DeviceInfo,
     mappings: Mutex<HashMap<usize, os::Mapping>>,
+    ledger: PinLedger,
+    process: Process,
 }
 
 impl Host {
     /// Opens the backend.
     pub fn new() -> Arc<Self> {
         let ram = os::available_ram().unwrap_or(0);
-        let mut info = DeviceInfo::new("host", "Host RAM", DeviceKind::Host, ram);
+        let mut info = DeviceInfo::new(NAME, "Host RAM", DeviceKind::Host, ram);
         info.max_allocation_bytes = isize::MAX as u64;
-        Arc::new(Self { info, mappings: Mutex::default() })
+        Arc::new(Self {
+            info,
+            mappings: Mutex::default(),
+            ledger: PinLedger::default(),
+            process: Process::current(),
+        })
     }
 
     fn unmap(&self, address: usize) -> Result<()> {
+        self.process.check(NAME)?;
         let mapping = self.mappings.lock().remove(&address);
         mapping.map(drop).ok_or_else(|| Error::Invalid(format!("{address:#x} is not allocated")))
     }
@@ -42,11 +53,13 @@ unsafe impl HostPinAllocator for Host {
         let mut policy = ChunkPolicy::default();
         policy.reserve = 0;
         policy.route = Route::Register;
+        policy.granule = 1;
         policy.remedy = "Free some RAM.".into();
         policy
     }
 
     fn allocate(&self, len: usize) -> Result<NonNull<u8>> {
+        self.process.check(NAME)?;
         let mapping = os::Mapping::new(len, true).map_err(|error| match error {
             Error::Os { call, cause } => {
                 Error::Refused { call, code: cause.raw_os_error().unwrap_or(0).into() }
@@ -63,15 +76,29 @@ unsafe impl HostPinAllocator for Host {
     }
 
     unsafe fn register(&self, _start: NonNull<u8>, _len: usize) -> Result<()> {
-        Ok(())
+        self.process.check(NAME)
+    }
+
+    unsafe fn register_read_only(&self, _start: NonNull<u8>, _len: usize) -> Result<()> {
+        self.process.check(NAME)
     }
 
     unsafe fn unregister(&self, _start: NonNull<u8>, _len: usize) -> Result<()> {
-        Ok(())
+        self.process.check(NAME)
     }
 
     unsafe fn device_alias(&self, start: NonNull<u8>) -> Result<u64> {
+        self.process.check(NAME)?;
         Ok(start.as_ptr().expose_provenance() as u64)
+    }
+
+    fn available_ram(&self) -> Result<u64> {
+        self.process.check(NAME)?;
+        os::available_ram()
+    }
+
+    fn ledger(&self) -> &PinLedger {
+        &self.ledger
     }
 }
 
@@ -94,11 +121,12 @@ unsafe impl Backend for Host {
     }
 
     fn create_queue(&self) -> Result<Arc<dyn CopyQueue>> {
-        Ok(Arc::new(Memcpy))
+        self.process.check(NAME)?;
+        Ok(Arc::new(Memcpy(self.process)))
     }
 }
 
-struct Memcpy;
+struct Memcpy(Process);
 
 fn pointer(address: u64) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address as usize)
@@ -107,6 +135,7 @@ fn pointer(address: u64) -> *mut u8 {
 // SAFETY: this queue's work is over when a call returns, like that of any code on the CPU.
 unsafe impl Timeline for Memcpy {
     fn record(&self) -> Result<Arc<dyn Fence>> {
+        self.0.check(NAME)?;
         HostTimeline::default().record()
     }
 
@@ -118,6 +147,7 @@ unsafe impl Timeline for Memcpy {
 // SAFETY: each call touches only its ranges, and is over when it returns.
 unsafe impl CopyQueue for Memcpy {
     unsafe fn upload(&self, copies: &[RawCopy]) -> Result<()> {
+        self.0.check(NAME)?;
         for copy in copies {
             // SAFETY: the caller vouches for both ranges, and the destination is exclusive.
             unsafe { pointer(copy.device).copy_from_nonoverlapping(copy.host.as_ptr(), copy.len) };
@@ -126,6 +156,7 @@ unsafe impl CopyQueue for Memcpy {
     }
 
     unsafe fn download(&self, copies: &[RawCopy]) -> Result<()> {
+        self.0.check(NAME)?;
         for copy in copies {
             // SAFETY: the caller vouches for both ranges, and the destination is exclusive.
             unsafe { pointer(copy.device).copy_to_nonoverlapping(copy.host.as_ptr(), copy.len) };
@@ -134,6 +165,7 @@ unsafe impl CopyQueue for Memcpy {
     }
 
     unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {
+        self.0.check(NAME)?;
         // SAFETY: the caller vouches for the range, which is exclusive.
         unsafe { pointer(address).write_bytes(0, len) };
         Ok(())

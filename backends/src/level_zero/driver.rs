@@ -92,12 +92,51 @@ impl LevelZero {
     /// # Safety
     ///
     /// `extension` is null or a valid extension of a host allocation.
-    unsafe fn host_allocation(&self, len: usize, extension: *const c_void) -> Result<NonNull<u8>> {
+    unsafe fn host_allocation(
+        &self,
+        len: usize,
+        flags: u32,
+        extension: *const c_void,
+    ) -> Result<NonNull<u8>> {
         let stype = ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC;
-        let desc = tagged!(ze_host_mem_alloc_desc_t, stype, pNext: extension);
+        let desc = ze_host_mem_alloc_desc_t { stype, pNext: extension, flags };
         let page = os::page_size();
         // SAFETY: the context is live, and the caller vouches for the extension.
         host_memory(|to| unsafe { self.api.zeMemAllocHost(self.context, &desc, len, page, to) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`HostPinAllocator::register`].
+    unsafe fn map_existing(&self, start: NonNull<u8>, len: usize, flags: u32) -> Result<()> {
+        const UNSUPPORTED: Error = Error::Unsupported("registering host memory");
+        if !self.registers {
+            return Err(UNSUPPORTED);
+        }
+        let existing = tagged!(
+            ze_external_memmap_sysmem_ext_desc_t,
+            ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC,
+            pSystemMemory: start.as_ptr().cast(),
+            size: len as u64
+        );
+        // SAFETY: the driver lists the extension, and the caller vouches for the pages.
+        match unsafe { self.host_allocation(len, flags, ptr::from_ref(&existing).cast()) } {
+            Ok(mapped) if mapped == start => Ok(()),
+            // SAFETY: the driver ignored the extension and allocated; nothing knows that memory.
+            Ok(other) => unsafe { self.free(other, len) }.and(Err(UNSUPPORTED)),
+            Err(Error::Driver { call, code })
+                if code == ZE_RESULT_ERROR_INVALID_ARGUMENT.into() =>
+            {
+                Err(Error::Refused { call, code })
+            }
+            // A loader from before the read-only flag.
+            Err(Error::Driver { code, .. })
+                if code == ZE_RESULT_ERROR_INVALID_ENUMERATION.into() =>
+            {
+                Err(Error::Unsupported("registering read-only memory"))
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// Runs `append` on `list`, so that its commands start after all earlier ones.
@@ -155,7 +194,7 @@ unsafe impl HostPinAllocator for LevelZero {
 
     fn allocate(&self, len: usize) -> Result<NonNull<u8>> {
         // SAFETY: there is no extension.
-        unsafe { self.host_allocation(len, ptr::null()) }
+        unsafe { self.host_allocation(len, 0, ptr::null()) }
     }
 
     unsafe fn free(&self, start: NonNull<u8>, _len: usize) -> Result<()> {
@@ -164,26 +203,13 @@ unsafe impl HostPinAllocator for LevelZero {
     }
 
     unsafe fn register(&self, start: NonNull<u8>, len: usize) -> Result<()> {
-        const UNSUPPORTED: Error = Error::Unsupported("registering host memory");
-        if !self.registers {
-            return Err(UNSUPPORTED);
-        }
-        let existing = tagged!(
-            ze_external_memmap_sysmem_ext_desc_t,
-            ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC,
-            pSystemMemory: start.as_ptr().cast(),
-            size: len as u64
-        );
-        // SAFETY: the driver lists the extension, and the caller vouches for the pages.
-        match unsafe { self.host_allocation(len, ptr::from_ref(&existing).cast()) } {
-            Ok(mapped) if mapped == start => Ok(()),
-            // SAFETY: the driver ignored the extension and allocated; nothing knows that memory.
-            Ok(other) => unsafe { self.free(other, len) }.and(Err(UNSUPPORTED)),
-            Err(Error::Driver { code, .. }) if code == ZE_RESULT_ERROR_INVALID_ARGUMENT.into() => {
-                Err(UNSUPPORTED)
-            }
-            Err(error) => Err(error),
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.map_existing(start, len, 0) }
+    }
+
+    unsafe fn register_read_only(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.map_existing(start, len, ZE_HOST_MEM_ALLOC_FLAG_MEM_READ_ONLY) }
     }
 
     unsafe fn unregister(&self, start: NonNull<u8>, len: usize) -> Result<()> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::file::{Pins, Vram};
 
 /// Pins, each placed in the first hole that fits it.
-pub(super) struct PinLedger {
+pub(super) struct PinSpace {
     regions: Vec<u64>,
     largest: u64,
     taken: BTreeMap<Place, u64>,
@@ -16,7 +16,7 @@ pub(super) struct PinLedger {
 /// A region's index, and an offset in it.
 pub(super) type Place = (usize, u64);
 
-impl PinLedger {
+impl PinSpace {
     pub fn new(pins: &Pins) -> Self {
         let regions = pins.regions.as_ref().map(|all| all.iter().map(|size| size.0).collect());
         Self {

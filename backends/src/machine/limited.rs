@@ -1,25 +1,45 @@
 //! A backend seen through a machine's limits.
 
+#![deny(clippy::missing_trait_methods)]
+
 use std::{ffi::c_void, ptr::NonNull, sync::Arc};
 
 use hostpin_hal::{
     Backend, ChunkPolicy, CopyQueue, DeviceInfo, Error, Fence, FreeVram, Held, HostPinAllocator,
-    RawCopy, Result, Timeline,
+    PinLedger, RawCopy, Result, Timeline, os::Process,
 };
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     Machine,
     file::{Limits, Size, Vram},
-    ledger::{PinLedger, VramLedger},
+    ledger::{PinSpace, VramLedger},
 };
 
 pub(super) struct Limited {
     inner: Arc<dyn Backend>,
     info: DeviceInfo,
     limits: Limits,
-    pins: Mutex<PinLedger>,
-    vram: Arc<Mutex<VramLedger>>,
+    pins: Guarded<PinSpace>,
+    vram: Arc<Guarded<VramLedger>>,
+}
+
+/// A lock that a forked child never waits for.
+struct Guarded<T> {
+    value: Mutex<T>,
+    backend: &'static str,
+    process: Process,
+}
+
+impl<T> Guarded<T> {
+    fn new(value: T, backend: &'static str) -> Self {
+        Self { value: Mutex::new(value), backend, process: Process::current() }
+    }
+
+    fn lock(&self) -> Result<MutexGuard<'_, T>> {
+        self.process.check(self.backend)?;
+        Ok(self.value.lock())
+    }
 }
 
 /// The code is the one with which CUDA and HIP say "out of memory".
@@ -37,28 +57,42 @@ impl Limited {
         info.max_allocation_bytes = [limits.vram.total, limits.vram.largest_allocation]
             .into_iter()
             .fold(info.max_allocation_bytes, at_most);
-        let pins = Mutex::new(PinLedger::new(&limits.pins));
-        let vram = Arc::new(Mutex::new(VramLedger::new(&limits.vram, info.total_bytes)));
+        let pins = Guarded::new(PinSpace::new(&limits.pins), info.backend);
+        let vram =
+            Arc::new(Guarded::new(VramLedger::new(&limits.vram, info.total_bytes), info.backend));
         Self { inner, info, limits, pins, vram }
     }
 
     /// The ledger is unlocked during `pin`, which on a real driver takes long.
     fn pin(&self, len: usize, pin: impl FnOnce() -> Result<NonNull<u8>>) -> Result<NonNull<u8>> {
-        let place = self.pins.lock().take(len as u64).ok_or(refused("the machine's pin limit"))?;
+        let place = self.pins.lock()?.take(len as u64).ok_or(refused("the machine's pin limit"))?;
         let pinned = pin();
         match pinned {
-            Ok(start) => _ = self.pins.lock().places.insert(start.addr().get(), place),
-            Err(_) => self.pins.lock().give_back(place),
+            Ok(start) => _ = self.pins.lock()?.places.insert(start.addr().get(), place),
+            Err(_) => self.pins.lock()?.give_back(place),
         }
         pinned
     }
 
     /// Called before the release itself, after which another thread may get the same address.
-    fn unpin(&self, start: NonNull<u8>) {
-        let mut pins = self.pins.lock();
+    fn unpin(&self, start: NonNull<u8>) -> Result<()> {
+        let mut pins = self.pins.lock()?;
         if let Some(place) = pins.places.remove(&start.addr().get()) {
             pins.give_back(place);
         }
+        Ok(())
+    }
+
+    fn pin_in_place(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        register: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if self.limits.pins.register == Some(false) {
+            return Err(Error::Unsupported("registering host memory"));
+        }
+        self.pin(len, || register().map(|()| start)).map(drop)
     }
 }
 
@@ -81,21 +115,23 @@ unsafe impl HostPinAllocator for Limited {
     }
 
     unsafe fn free(&self, start: NonNull<u8>, len: usize) -> Result<()> {
-        self.unpin(start);
+        self.unpin(start)?;
         // SAFETY: the caller's promise.
         unsafe { self.inner.free(start, len) }
     }
 
     unsafe fn register(&self, start: NonNull<u8>, len: usize) -> Result<()> {
-        if self.limits.pins.register == Some(false) {
-            return Err(Error::Unsupported("registering host memory"));
-        }
         // SAFETY: the caller's promise.
-        self.pin(len, || unsafe { self.inner.register(start, len) }.map(|()| start)).map(drop)
+        self.pin_in_place(start, len, || unsafe { self.inner.register(start, len) })
+    }
+
+    unsafe fn register_read_only(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.pin_in_place(start, len, || unsafe { self.inner.register_read_only(start, len) })
     }
 
     unsafe fn unregister(&self, start: NonNull<u8>, len: usize) -> Result<()> {
-        self.unpin(start);
+        self.unpin(start)?;
         // SAFETY: the caller's promise.
         unsafe { self.inner.unregister(start, len) }
     }
@@ -107,13 +143,17 @@ unsafe impl HostPinAllocator for Limited {
 
     fn available_ram(&self) -> Result<u64> {
         let Some(ram) = self.limits.ram else { return self.inner.available_ram() };
-        let left = ram.0.saturating_sub(self.pins.lock().bytes());
+        let left = ram.0.saturating_sub(self.pins.lock()?.bytes());
         // Only the simulator's pins take no real RAM.
         if self.info.backend == "sim" {
             Ok(left)
         } else {
             Ok(left.min(self.inner.available_ram()?))
         }
+    }
+
+    fn ledger(&self) -> &PinLedger {
+        self.inner.ledger()
     }
 }
 
@@ -127,7 +167,7 @@ unsafe impl Backend for Limited {
         if self.limits.vram == Vram::default() {
             return self.inner.allocate_device(len);
         }
-        let mut vram = self.vram.lock();
+        let mut vram = self.vram.lock()?;
         if !vram.fits(len as u64) {
             return Err(refused("the machine's VRAM limit"));
         }
@@ -135,7 +175,7 @@ unsafe impl Backend for Limited {
     }
 
     unsafe fn free_device(&self, address: u64, len: usize) -> Result<()> {
-        self.vram.lock().remove(address);
+        self.vram.lock()?.remove(address);
         // SAFETY: the caller's promise.
         unsafe { self.inner.free_device(address, len) }
     }
@@ -145,7 +185,7 @@ unsafe impl Backend for Limited {
         if self.limits.vram == Vram::default() {
             return Ok(real);
         }
-        let vram = self.vram.lock();
+        let vram = self.vram.lock()?;
         let runtime = real.runtime_free_bytes.min(vram.runtime_free());
         Ok(FreeVram::new(runtime, Ok(real.usable_bytes().min(vram.card_free()))))
     }
@@ -171,7 +211,7 @@ unsafe impl Backend for Limited {
 /// A queue whose writes commit lazy allocations.
 struct Committing {
     inner: Arc<dyn CopyQueue>,
-    vram: Arc<Mutex<VramLedger>>,
+    vram: Arc<Guarded<VramLedger>>,
 }
 
 // SAFETY: the inner queue does all the work.
@@ -188,7 +228,9 @@ unsafe impl Timeline for Committing {
 // SAFETY: the inner queue does all the work.
 unsafe impl CopyQueue for Committing {
     unsafe fn upload(&self, copies: &[RawCopy]) -> Result<()> {
-        copies.iter().for_each(|copy| self.vram.lock().commit(copy.device));
+        for copy in copies {
+            self.vram.lock()?.commit(copy.device);
+        }
         // SAFETY: the caller's promise.
         unsafe { self.inner.upload(copies) }
     }
@@ -199,7 +241,7 @@ unsafe impl CopyQueue for Committing {
     }
 
     unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {
-        self.vram.lock().commit(address);
+        self.vram.lock()?.commit(address);
         // SAFETY: the caller's promise.
         unsafe { self.inner.zero(address, len) }
     }

@@ -4,11 +4,12 @@ use std::{collections::HashMap, ffi::c_void, mem::ManuallyDrop, ptr::NonNull, sy
 
 use hostpin_hal::{
     Backend, ChunkPolicy, CopyQueue, DeviceInfo, DeviceKind, Error, FreeVram, Held,
-    HostPinAllocator, Result, Timeline, os,
+    HostPinAllocator, PinLedger, Result, Timeline,
+    os::{self, Process},
 };
 use parking_lot::Mutex;
 
-use super::{Driver, Handle, events::Events, process::Process, stream::Stream};
+use super::{Driver, Handle, events::Events, stream::Stream};
 
 /// The backend of every vendor.
 pub(crate) struct Gpu<D: Driver>(Arc<Device<D>>);
@@ -41,15 +42,11 @@ impl<D: Driver> Gpu<D> {
 impl<D: Driver> Device<D> {
     /// The only way to the driver.
     pub fn call<T>(&self, calls: impl FnOnce(&D) -> Result<T>) -> Result<T> {
-        if self.is_forked() {
-            let reason = "it was opened before this process was forked".into();
-            return Err(Error::Unavailable { backend: self.info.backend, reason });
-        }
+        self.process.check(self.info.backend)?;
         let driver = &self.opened.0;
         driver.enter(|| calls(driver))
     }
 
-    /// A child has copies of our handles and locks, but not the threads and mappings behind them.
     pub fn is_forked(&self) -> bool {
         !self.process.is_current()
     }
@@ -73,6 +70,7 @@ impl<D: Driver> Drop for Device<D> {
 }
 
 // SAFETY: `allocate` aligns the memory, and the driver makes the other promises.
+#[deny(clippy::missing_trait_methods)]
 unsafe impl<D: Driver> HostPinAllocator for Gpu<D> {
     fn policy(&self) -> ChunkPolicy {
         self.0.opened.0.policy()
@@ -110,6 +108,11 @@ unsafe impl<D: Driver> HostPinAllocator for Gpu<D> {
         self.0.call(|driver| unsafe { driver.register(start, len) })
     }
 
+    unsafe fn register_read_only(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.0.call(|driver| unsafe { driver.register_read_only(start, len) })
+    }
+
     unsafe fn unregister(&self, start: NonNull<u8>, len: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         self.0.call(|driver| unsafe { driver.unregister(start, len) })
@@ -119,9 +122,19 @@ unsafe impl<D: Driver> HostPinAllocator for Gpu<D> {
         // SAFETY: the caller's promise.
         self.0.call(|driver| unsafe { driver.device_alias(start) })
     }
+
+    fn available_ram(&self) -> Result<u64> {
+        self.0.process.check(self.0.info.backend)?;
+        self.0.opened.0.available_ram()
+    }
+
+    fn ledger(&self) -> &PinLedger {
+        self.0.opened.0.ledger()
+    }
 }
 
 // SAFETY: a `Driver` promises the same of its device memory, and all streams share its context.
+#[deny(clippy::missing_trait_methods)]
 unsafe impl<D: Driver> Backend for Gpu<D> {
     fn info(&self) -> &DeviceInfo {
         &self.0.info

@@ -10,7 +10,6 @@ pub(crate) mod declare;
 mod events;
 mod gpu;
 pub(crate) mod library;
-mod process;
 mod stream;
 #[cfg(test)]
 mod tests;

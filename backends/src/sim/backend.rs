@@ -3,8 +3,8 @@
 use std::{ptr::NonNull, sync::Arc};
 
 use hostpin_hal::{
-    Backend, ChunkPolicy, CopyQueue, DeviceInfo, Error, FreeVram, HostPinAllocator, Result, Route,
-    os,
+    Access, Backend, ChunkPolicy, CopyQueue, DeviceInfo, Error, FreeVram, HostPinAllocator,
+    PinLedger, Result, Route, os,
 };
 
 use super::{
@@ -19,6 +19,18 @@ impl State {
         let live = self.memory.live();
         let (pinned_bytes, pinned_chunks) = (live.pinned_bytes(), live.pins.len());
         self.faults.admit(&PinRequest { len, route, pinned_bytes, pinned_chunks })
+    }
+
+    fn register(&mut self, start: NonNull<u8>, len: usize, access: Access) -> Result<()> {
+        self.faults.enter(Call::Register)?;
+        let checked = self.memory.check_registration(start, len, self.policy.granule);
+        self.police(checked)?;
+        if access == Access::ReadOnly && self.faults.no_read_only {
+            return Err(Error::Unsupported("registering read-only memory"));
+        }
+        self.admit_pin(len, Route::Register)?;
+        self.memory.pin(start, len, access, None);
+        Ok(())
     }
 
     fn release(
@@ -36,51 +48,53 @@ impl State {
 // SAFETY: each chunk is a fresh zeroed mapping, and registering only takes note of a range.
 unsafe impl HostPinAllocator for Sim {
     fn policy(&self) -> ChunkPolicy {
-        self.shared.state.lock().policy.clone()
+        self.shared.enter().map(|state| state.policy.clone()).unwrap_or_default()
     }
 
     fn allocate(&self, len: usize) -> Result<NonNull<u8>> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.faults.enter(Call::Allocate)?;
         state.police(nonzero(len))?;
         state.admit_pin(len, Route::Allocate)?;
         let mapping = os::Mapping::new(len, false).map_err(|_| refused("the simulator's pin"))?;
         let start = mapping.start();
-        state.memory.pin(start, len, Some(mapping));
+        state.memory.pin(start, len, Access::ReadWrite, Some(mapping));
         Ok(start)
     }
 
     unsafe fn free(&self, start: NonNull<u8>, len: usize) -> Result<()> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.release(Call::Free, (host_address(start), len), |m| m.unpin(start, len, true))
     }
 
     unsafe fn register(&self, start: NonNull<u8>, len: usize) -> Result<()> {
-        let mut state = self.shared.state.lock();
-        state.faults.enter(Call::Register)?;
-        let checked = state.memory.check_registration(start, len);
-        state.police(checked)?;
-        state.admit_pin(len, Route::Register)?;
-        state.memory.pin(start, len, None);
-        Ok(())
+        self.shared.enter()?.register(start, len, Access::ReadWrite)
+    }
+
+    unsafe fn register_read_only(&self, start: NonNull<u8>, len: usize) -> Result<()> {
+        self.shared.enter()?.register(start, len, Access::ReadOnly)
     }
 
     unsafe fn unregister(&self, start: NonNull<u8>, len: usize) -> Result<()> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.release(Call::Unregister, (host_address(start), len), |m| m.unpin(start, len, false))
     }
 
     unsafe fn device_alias(&self, start: NonNull<u8>) -> Result<u64> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.faults.enter(Call::DeviceAlias)?;
         let alias = state.memory.alias(start);
         state.police(alias)?.ok_or(Error::Unsupported("a device alias"))
     }
 
     fn available_ram(&self) -> Result<u64> {
-        let set = self.shared.state.lock().available_ram;
+        let set = self.shared.enter()?.available_ram;
         // Miri has no host to ask.
         set.or(cfg!(miri).then_some(64 << 30)).map_or_else(os::available_ram, Ok)
+    }
+
+    fn ledger(&self) -> &PinLedger {
+        &self.ledger
     }
 }
 
@@ -91,7 +105,7 @@ unsafe impl Backend for Sim {
     }
 
     fn allocate_device(&self, len: usize) -> Result<u64> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.faults.enter(Call::AllocateDevice)?;
         state.police(nonzero(len))?;
         let free = self.info.total_bytes - state.memory.device_bytes();
@@ -102,19 +116,19 @@ unsafe impl Backend for Sim {
     }
 
     unsafe fn free_device(&self, address: u64, len: usize) -> Result<()> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.release(Call::FreeDevice, (address, len), |memory| memory.free_device(address, len))
     }
 
     fn free_vram(&self) -> Result<FreeVram> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.faults.enter(Call::FreeVram)?;
         let free = self.info.total_bytes - state.memory.device_bytes();
         Ok(FreeVram::new(free, Ok(free)))
     }
 
     fn create_queue(&self) -> Result<Arc<dyn CopyQueue>> {
-        self.shared.state.lock().faults.enter(Call::CreateQueue)?;
+        self.shared.enter()?.faults.enter(Call::CreateQueue)?;
         Ok(Arc::new(Copier::new(self.shared.clone())))
     }
 }

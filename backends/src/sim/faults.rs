@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hostpin_hal::{Error, Result, Route};
 
-/// A kind of driver call, named after the trait method.
+/// A kind of driver call, named after the trait method. Both ways to register count as one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant is the method of the same name")]
@@ -51,6 +51,7 @@ pub(super) struct Faults {
     pub always: BTreeMap<Call, Box<dyn Fn() -> Error + Send>>,
     pub refuse: Option<Rule>,
     pub no_registering: bool,
+    pub no_read_only: bool,
     pub lost: bool,
 }
 

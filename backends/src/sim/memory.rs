@@ -7,7 +7,7 @@ use std::{
     slice,
 };
 
-use hostpin_hal::{RawCopy, os};
+use hostpin_hal::{Access, RawCopy, os};
 
 use super::{POISON, sparse::Sparse};
 
@@ -51,6 +51,7 @@ struct Pin {
     start: NonNull<u8>,
     len: usize,
     alias: Option<u64>,
+    access: Access,
     /// Missing for registered memory.
     mapping: Option<os::Mapping>,
     /// The length of each range that a copy has used, by offset. Only those pages are poisoned.
@@ -106,9 +107,14 @@ impl Memory {
         }
     }
 
-    pub fn check_registration(&self, start: NonNull<u8>, len: usize) -> Result<(), String> {
+    pub fn check_registration(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        granule: usize,
+    ) -> Result<(), String> {
         nonzero(len)?;
-        if !(start.addr().get() | len).is_multiple_of(os::page_size()) {
+        if !(start.addr().get() | len).is_multiple_of(granule) {
             return Err(format!("registering {len} bytes at {start:p}, which are not whole pages"));
         }
         match self.last_pin_under(start, len) {
@@ -117,9 +123,18 @@ impl Memory {
         }
     }
 
-    pub fn pin(&mut self, start: NonNull<u8>, len: usize, mapping: Option<os::Mapping>) {
+    pub fn pin(
+        &mut self,
+        start: NonNull<u8>,
+        len: usize,
+        access: Access,
+        mapping: Option<os::Mapping>,
+    ) {
         let alias = self.alias_offset.map(|offset| host_address(start).wrapping_add(offset));
-        self.pins.insert(start.addr().get(), Pin { start, len, alias, mapping, used: [].into() });
+        self.pins.insert(
+            start.addr().get(),
+            Pin { start, len, alias, access, mapping, used: [].into() },
+        );
     }
 
     pub fn alias(&self, start: NonNull<u8>) -> Result<Option<u64>, String> {
@@ -176,7 +191,7 @@ impl Memory {
     }
 
     /// Checks both ends of a copy, and notes the host pages that it uses.
-    pub fn admit(&mut self, copy: &RawCopy) -> Result<(), String> {
+    pub fn admit(&mut self, copy: &RawCopy, writes_host: bool) -> Result<(), String> {
         let (host, len) = (host_address(copy.host), copy.len);
         self.check_device(copy.device, len)?;
         if self.quarantine.iter().any(|pin| overlap(host, len, host_address(pin.start), pin.len)) {
@@ -186,6 +201,9 @@ impl Memory {
         if let Some(pin) = key.and_then(|key| self.pins.get_mut(&key)) {
             if !inside(host, len, host_address(pin.start), pin.len) {
                 return Err(format!("a copy of {len} bytes at {host:#x} crosses a chunk's edge"));
+            }
+            if writes_host && pin.access == Access::ReadOnly {
+                return Err(format!("a copy writes the read-only chunk at {host:#x}"));
             }
             let used = pin.used.entry((host - host_address(pin.start)) as usize).or_default();
             *used = len.max(*used);

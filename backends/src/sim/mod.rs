@@ -38,9 +38,11 @@ mod work;
 use std::sync::Arc;
 
 pub use faults::{Call, PinRequest};
-use hostpin_hal::{ChunkPolicy, DeviceInfo, DeviceKind, Error, Result, Route};
+use hostpin_hal::{
+    ChunkPolicy, DeviceInfo, DeviceKind, Error, PinLedger, Result, Route, os::Process,
+};
 pub use memory::Live;
-use parking_lot::{Mutex, ReentrantMutex};
+use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
 pub use stream::Stream;
 
 /// The value of every byte that must not be read.
@@ -49,6 +51,7 @@ pub const POISON: u8 = 0xDB;
 /// A simulated device. Its methods set the scene and read the evidence; none counts as a call.
 pub struct Sim {
     info: DeviceInfo,
+    ledger: PinLedger,
     shared: Arc<Shared>,
 }
 
@@ -56,6 +59,15 @@ struct Shared {
     state: Mutex<State>,
     /// Held while work runs and kernels report, which they do with `state` unlocked.
     running: ReentrantMutex<()>,
+    process: Process,
+}
+
+impl Shared {
+    /// The state, for a call of a backend trait. A forked child gets an error and never waits.
+    fn enter(&self) -> Result<MutexGuard<'_, State>> {
+        self.process.check("sim")?;
+        Ok(self.state.lock())
+    }
 }
 
 struct State {
@@ -103,10 +115,9 @@ impl Sim {
             queues: 0,
             violations: Vec::new(),
         });
-        Arc::new(Self {
-            info,
-            shared: Arc::new(Shared { state, running: ReentrantMutex::new(()) }),
-        })
+        let shared =
+            Shared { state, running: ReentrantMutex::new(()), process: Process::current() };
+        Arc::new(Self { info, ledger: PinLedger::default(), shared: Arc::new(shared) })
     }
 
     /// Replaces the policy, which at first is the default one with the register route.
@@ -122,6 +133,11 @@ impl Sim {
     /// Whether existing memory can be registered. At first it can.
     pub fn set_registering(&self, supported: bool) {
         self.shared.state.lock().faults.no_registering = !supported;
+    }
+
+    /// Whether read-only memory can be registered, where any can. At first it can.
+    pub fn set_registering_read_only(&self, supported: bool) {
+        self.shared.state.lock().faults.no_read_only = !supported;
     }
 
     /// How far the aliases of later pins lie from their host pointers, or `None` for no alias. At

@@ -42,7 +42,7 @@ impl Stream {
         len: usize,
         reader: impl FnOnce(&[u8]) + Send + 'static,
     ) -> Result<()> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.faults.check_device()?;
         let host = match state.memory.check_device(address, len) {
             Ok(()) => Ok(None),
@@ -55,7 +55,7 @@ impl Stream {
 
     /// Enqueues a kernel that writes device memory.
     pub fn write(&self, address: u64, bytes: Vec<u8>) -> Result<()> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.faults.check_device()?;
         let checked = state.memory.check_device(address, bytes.len());
         state.police(checked)?;
@@ -74,17 +74,17 @@ impl Stream {
 // never steps over a wait.
 unsafe impl Timeline for Stream {
     fn record(&self) -> Result<Arc<dyn Fence>> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.faults.enter(Call::Record)?;
         let point = state.work.end(self.id);
         Ok(Arc::new(LazyFence { shared: self.shared.clone(), point, polls: AtomicU32::new(0) }))
     }
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
-        self.shared.state.lock().faults.enter(Call::WaitFor)?;
+        self.shared.enter()?.faults.enter(Call::WaitFor)?;
         match (&**fence as &dyn Any).downcast_ref::<LazyFence>() {
             Some(ours) if Arc::ptr_eq(&ours.shared, &self.shared) => {
-                self.shared.state.lock().work.push(self.id, Op::WaitFor(ours.point));
+                self.shared.enter()?.work.push(self.id, Op::WaitFor(ours.point));
                 Ok(())
             }
             _ => fence.wait(),
@@ -101,14 +101,14 @@ struct LazyFence {
 impl LazyFence {
     fn drive(&self) -> Result<()> {
         self.shared.run_to(self.point);
-        self.shared.state.lock().faults.check_device()
+        self.shared.enter()?.faults.check_device()
     }
 }
 
 // SAFETY: success always follows `run_to`, which returns once the work is over on any thread.
 unsafe impl Fence for LazyFence {
     fn is_done(&self) -> Result<bool> {
-        let mut state = self.shared.state.lock();
+        let mut state = self.shared.enter()?;
         state.faults.enter(Call::IsDone)?;
         if !state.work.has_passed(self.point)
             && self.polls.fetch_add(1, Ordering::Relaxed) < SLOW_POLLS
@@ -120,7 +120,7 @@ unsafe impl Fence for LazyFence {
     }
 
     fn wait(&self) -> Result<()> {
-        self.shared.state.lock().faults.enter(Call::Wait)?;
+        self.shared.enter()?.faults.enter(Call::Wait)?;
         self.drive()
     }
 }
@@ -135,12 +135,14 @@ impl Copier {
     }
 
     fn enqueue(&self, call: Call, copies: &[RawCopy], op: fn(Checked) -> Op) -> Result<()> {
-        let mut state = self.0.shared.state.lock();
+        let mut state = self.0.shared.enter()?;
         let fate = state.faults.enter(call);
         state.faults.check_device()?;
         let checked = match copies {
             [] => Err("an empty batch".into()),
-            _ => copies.iter().try_for_each(|copy| state.memory.admit(copy)),
+            _ => {
+                copies.iter().try_for_each(|copy| state.memory.admit(copy, call == Call::Download))
+            }
         };
         state.police(checked)?;
         let mut copies = copies.to_vec();
@@ -155,7 +157,9 @@ impl Copier {
 
 impl Drop for Copier {
     fn drop(&mut self) {
-        self.0.shared.state.lock().queues -= 1;
+        if let Ok(mut state) = self.0.shared.enter() {
+            state.queues -= 1;
+        }
     }
 }
 
@@ -181,7 +185,7 @@ unsafe impl CopyQueue for Copier {
     }
 
     unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {
-        let mut state = self.0.shared.state.lock();
+        let mut state = self.0.shared.enter()?;
         state.faults.enter(Call::Zero)?;
         let checked = state.memory.check_device(address, len);
         state.police(checked)?;

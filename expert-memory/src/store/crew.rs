@@ -94,7 +94,7 @@ impl<J: Job> Crew<J> {
 }
 
 impl<J> Drop for Crew<J> {
-    /// Joins nobody: the threads own nothing, and a forked child does not have them.
+    /// Joins nobody: the threads own nothing.
     fn drop(&mut self) {
         unpoisoned(self.shared.board.lock()).dismissed = true;
         self.shared.posted.notify_all();

@@ -77,6 +77,9 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        if self.store.leak_if_forked() {
+            return;
+        }
         let reader = Hold::new(self.timeline.clone(), vec![Arc::new(mem::take(&mut self.places))]);
         if !self.ring_slots.is_empty() {
             self.store.ring.lock().release(self.ring_slots.drain(..), Some(&reader));

@@ -11,7 +11,7 @@ use std::{
     time::Instant,
 };
 
-use hostpin_hal::{Backend, DeviceKind, Transfer};
+use hostpin_hal::{Backend, DeviceKind, Transfer, os::Process};
 use parking_lot::Mutex;
 
 use super::{
@@ -30,9 +30,9 @@ use super::{
 };
 use crate::{
     Config, Error, ExpertSource, Progress, Result, Tiers, VramReport, Warning,
-    complement::{Pinner, Placer, Ram},
     inventory::{Inventory, Reading},
     ladder::Ladder,
+    pins::{Level, Pinner, Placer, Ram},
     progress::Tracker,
     warning::human,
 };
@@ -55,8 +55,8 @@ pub(super) fn load(
     let retirement = Arc::default();
     let (fetch_link, swap_link) =
         (Link::new(backend, &retirement)?, Link::new(backend, &retirement)?);
-    let mut pinner = Pinner::new(backend.clone(), config, &mut warnings)?;
-    let stager = Stager::new(&mut pinner, &inventory, config.threads(), &mut warnings)?;
+    let pinner = Pinner::new(backend.clone(), config, &mut warnings)?;
+    let stager = Stager::new(&pinner, &inventory, config.threads(), &mut warnings)?;
     let (ram, free) = (Ram::read(backend.clone(), config)?, backend.free_vram()?);
     let ring = make_ring(backend, &fetch_link, &inventory, config, &mut warnings)?;
     let ring_bytes = (ring.len() * inventory.largest()) as u64;
@@ -74,20 +74,22 @@ pub(super) fn load(
     sizer.keep_free(budget.measured_reserve())?;
     let classes = Classes::new(&inventory);
     let wanted = classes.spares_wanted(ranking, sizer.slots(), config.swaps.per_round);
-    let spares = Spares::new(&mut pinner, &classes.sizes, &wanted, &mut warnings)?;
+    let spares = Spares::new(&pinner, &classes.sizes, &wanted, &mut warnings)?;
 
     let mut entries: Vec<Entry> =
         iter::repeat_with(Entry::default).take(inventory.capacity()).collect();
     let mut placer =
-        Placer::new(&inventory, config, &ram, pinner, budget.complement(sizer.bytes()));
+        Placer::new(Level::Store, pinner, ram, budget.complement(sizer.bytes()), config, started);
     let mut place = |complement: &[usize], duplicates: &[usize]| {
         let is_missing = |&index: &usize| entries[index].cell.is_none();
         let mut order: Vec<usize> = complement.iter().copied().filter(is_missing).collect();
-        let required = order.len();
+        let required = if config.require_pinned { order.len() } else { 0 };
         if budget.allows_duplicates() {
             order.extend(duplicates.iter().copied().filter(is_missing));
         }
-        for (&index, cell) in order.iter().zip(placer.place(&order, required, &mut tracker)?) {
+        for (&index, cell) in
+            order.iter().zip(placer.read(&inventory, &order, required, &mut tracker)?)
+        {
             entries[index].cell = Some(Arc::new(cell));
         }
         Ok::<_, Error>(())
@@ -118,7 +120,7 @@ pub(super) fn load(
 
     let tiers =
         Tiers::count(&inventory, ranking.iter().map(|&index| (index, entries[index].tier())));
-    let mut report = placer.finish(&inventory, tiers, warnings, started);
+    let mut report = placer.finish(tiers, warnings);
     let in_ram = |experts: &[usize]| {
         experts
             .iter()
@@ -149,6 +151,7 @@ pub(super) fn load(
         profile: config.profile.clone(),
         report,
         lost: OnceLock::new(),
+        process: Process::current(),
     })
 }
 
@@ -194,7 +197,7 @@ fn fill_cache(
             slot,
         });
         stager.deliver(link, Reading::Once, deliveries)?;
-        batches.grant(&run);
+        batches.pass(&run);
         tracker.add(run.bytes)?;
     }
     for (number, slot) in slots.into_iter().enumerate() {

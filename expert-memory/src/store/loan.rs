@@ -94,6 +94,9 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
+        if self.store.leak_if_forked() {
+            return;
+        }
         let memory = self.slots.iter().map(|(_, slot)| slot.memory.clone() as Held).collect();
         self.store.retirement.push(Hold::new(self.timeline.clone(), memory));
         let mut mover = self.store.mover.lock();

@@ -22,7 +22,7 @@ mod stager;
 mod table;
 
 use std::{
-    fmt,
+    fmt, mem,
     ops::ControlFlow,
     sync::{
         Arc, OnceLock,
@@ -30,7 +30,7 @@ use std::{
     },
 };
 
-use hostpin_hal::{self as hal, Backend, Timeline};
+use hostpin_hal::{self as hal, Backend, Timeline, os::Process};
 pub use lease::Lease;
 pub use loan::Loan;
 use parking_lot::Mutex;
@@ -44,6 +44,9 @@ use crate::{
     Tiers, inventory::Inventory,
 };
 
+/// What the error in a forked child calls the store.
+const NAME: &str = "the store";
+
 /// A model's experts in VRAM, RAM and the file, served to an engine a layer at a time.
 ///
 /// For each layer, [`fetch`](Self::fetch) or [`lease`](Self::lease) the routed experts, enqueue the
@@ -51,7 +54,8 @@ use crate::{
 /// [`end_token`](Self::end_token). Any thread may call any method, and clones share one store.
 ///
 /// An error leaves the store usable and every expert readable, unless the device was lost; then
-/// every later call fails with that error.
+/// every later call fails with that error. So does every call in a forked child, where the report
+/// and the statistics are those of the load.
 #[derive(Clone)]
 pub struct Store(Arc<Shared>);
 
@@ -71,6 +75,7 @@ struct Shared {
     profile: Profile,
     report: Report,
     lost: OnceLock<(&'static str, i64)>,
+    process: Process,
 }
 
 /// Counts since the load. Bytes include padding.
@@ -178,6 +183,9 @@ impl Store {
     /// The report of the load, with the tiers as they are now.
     pub fn report(&self) -> Report {
         let Shared { inventory, table, report, .. } = &*self.0;
+        if self.0.is_forked() {
+            return report.clone();
+        }
         let table = table.lock();
         let tiers = inventory.ranking().iter().map(|&index| (index, table.entries[index].tier()));
         Report { tiers: Tiers::count(inventory, tiers), ..report.clone() }
@@ -185,6 +193,9 @@ impl Store {
 
     /// The counts so far.
     pub fn stats(&self) -> Stats {
+        if self.0.is_forked() {
+            return Stats::default();
+        }
         let links = [&self.0.fetch_link, &self.0.swap_link];
         let sum =
             |of: fn(&Link) -> &AtomicU64| links.iter().map(|link| of(link).load(Relaxed)).sum();
@@ -198,6 +209,7 @@ impl Store {
 
     /// The profile of the load plus every use since. Save it, and the next start is warm.
     pub fn profile(&self) -> Result<Profile> {
+        self.0.process.check(NAME)?;
         let uses: Vec<u64> = self.0.table.lock().entries.iter().map(|entry| entry.uses).collect();
         let learned =
             self.catalog().experts().iter().zip(uses).map(|(it, uses)| (it.id, uses as f64));
@@ -206,8 +218,23 @@ impl Store {
 }
 
 impl Shared {
+    /// A child's copies of the locks may be held by threads that it does not have.
+    fn is_forked(&self) -> bool {
+        !self.process.is_current()
+    }
+
+    /// True in a forked child, where it also keeps the store from ever being dropped: a thread of
+    /// the parent may have been halfway through changing it.
+    fn leak_if_forked(self: &Arc<Self>) -> bool {
+        if self.is_forked() {
+            mem::forget(self.clone());
+        }
+        self.is_forked()
+    }
+
     /// Runs `call` unless the device is lost, and remembers if it is lost now.
     fn checked<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.process.check(NAME)?;
         if let Some(&(call, code)) = self.lost.get() {
             return Err(hal::Error::DeviceLost { call, code }.into());
         }
@@ -216,6 +243,12 @@ impl Shared {
                 self.lost.get_or_init(|| (call, code));
             }
         })
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        self.0.leak_if_forked();
     }
 }
 

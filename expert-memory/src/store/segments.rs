@@ -33,7 +33,7 @@ pub(super) fn allocate(
         let mut memory = memory.finish()?;
         let slots = sizes[run.units.clone()].iter().map(|&size| memory.split_front(size));
         segments.push(Segment { slots: slots.collect::<Result<_, _>>()? });
-        ladder.grant(&run);
+        ladder.pass(&run);
     }
     Ok(segments)
 }

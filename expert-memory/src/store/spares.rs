@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hostpin_hal::{HostBuffer, Transfer};
 
 use super::retirement::unique;
-use crate::{Result, Warning, WarningKind, complement::Pinner};
+use crate::{Result, Warning, WarningKind, pins::Pinner};
 
 const BUDGET: usize = 64 << 20;
 
@@ -23,7 +23,7 @@ impl Spares {
     /// Pins up to `wanted[class]` cells of `sizes[class]`, a class at a time in turn, within the
     /// budget and with fewer if refused.
     pub fn new(
-        pinner: &mut Pinner,
+        pinner: &Pinner,
         sizes: &[usize],
         wanted: &[usize],
         warnings: &mut Vec<Warning>,

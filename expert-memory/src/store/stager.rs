@@ -22,8 +22,8 @@ use super::{
 };
 use crate::{
     Error, Result, Warning, WarningKind,
-    complement::Pinner,
     inventory::{Inventory, Reading},
+    pins::Pinner,
 };
 
 const BUFFERS: usize = 4;
@@ -88,7 +88,7 @@ type Piece<'a, 'b> = (&'a mut Delivery<'b>, Range<usize>);
 impl Stager {
     /// Pins a ring, smaller if need be, and pageable only if even a small one is refused.
     pub fn new(
-        pinner: &mut Pinner,
+        pinner: &Pinner,
         inventory: &Arc<Inventory>,
         threads: usize,
         warnings: &mut Vec<Warning>,

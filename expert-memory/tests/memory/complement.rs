@@ -3,7 +3,7 @@
 use std::{ops::ControlFlow, sync::Arc};
 
 use expert_memory::{
-    Catalog, Complement, Config, Error, ExpertId, ExpertSource, Stop, Tier,
+    Catalog, Complement, Config, Error, ExpertId, ExpertSource, Report, Stop, Store, Tier,
     WarningKind::*,
     hal::{HostBuffer, HostPinAllocator, Route},
 };
@@ -285,4 +285,87 @@ fn settings_that_cannot_work_are_refused_by_name() {
         assert!(refusal(|config| config.tail_padding = usize::MAX).contains("padding"));
         assert!(refusal(|config| config.experts = Some(Vec::new())).contains("empty"));
     });
+}
+
+#[test]
+fn one_oversized_expert_does_not_end_pinning() {
+    for route in [Route::Allocate, Route::Register] {
+        for sizes in [[1100, 200, 200], [200, 1100, 200], [200, 200, 1100]] {
+            let mut config = config();
+            (config.route, config.pin_reserve) = (Some(route), None);
+            let (backend, source) = (machine("wsl2"), Source::hollow(&sizes.map(|it| it * MIB), 1));
+            let complement = Complement::load(backend.clone(), source, &config).unwrap();
+            assert_eq!(complement.report().tiers.pinned.bytes, 400 * MIB as u64, "{sizes:?}");
+            assert!(complement.report().refusals.len() <= 2);
+        }
+    }
+}
+
+#[test]
+fn two_loads_share_the_backends_limit() {
+    by_both_routes(|sim, load, config| {
+        let mut policy = sim.policy();
+        policy.max_total = Some(1280 * KIB);
+        sim.set_policy(policy);
+        let pinned = |complement: &Complement| complement.report().tiers.pinned.bytes as usize;
+        let (first, second) = (load(&config).unwrap(), load(&config).unwrap());
+        assert_eq!((pinned(&first), pinned(&second)), (MIB, 256 * KIB));
+        drop(first);
+        assert_eq!(pinned(&load(&config).unwrap()), MIB);
+    });
+}
+
+#[test]
+fn a_driver_that_refuses_every_registration_allocates_and_its_answer_is_kept() {
+    let sim = sim(32 * KIB);
+    sim.refuse_pins(|pin| pin.route == Route::Register);
+    let complement = Complement::load(sim, Source::uniform(2, 4, EXPERT), &config()).unwrap();
+    let report = complement.report();
+    assert_eq!((report.route, report.stop), (Route::Allocate, Stop::Complete));
+    assert!(report.warnings[0].message.contains("(code 2)"), "{report:?}");
+}
+
+#[test]
+fn not_supported_after_earlier_pins_is_a_refusal() {
+    let (sim, mut config) = (sim(32 * KIB), config());
+    config.max_chunk = Some(128 * KIB);
+    let complement = Complement::load_with_progress(
+        sim.clone(),
+        Source::uniform(4, 16, EXPERT),
+        &config,
+        |_| {
+            sim.set_registering(sim.live().pins.len() < 2);
+            ControlFlow::Continue(())
+        },
+    );
+    let report = complement.unwrap().report().clone();
+    assert_eq!((report.tiers.pinned.bytes, report.stop), (256 * KIB as u64, Stop::Refused));
+}
+
+#[test]
+fn warnings_say_what_a_downgrade_means_at_each_level() {
+    let (sim, mut config) = (sim(EXPERT), cache_of(0));
+    sim.refuse_pins(|pin| pin.len == EXPERT);
+    config.ram_budget = Some(EXPERT as u64);
+    let source = Source::uniform(1, 2, EXPERT);
+    let messages = |report: &Report| {
+        let about_ram = report.warnings.iter().filter(|it| matches!(it.kind, PinRefused | OnFile));
+        about_ram.map(|it| it.message.clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        messages(Complement::load(sim.clone(), source.clone(), &config).unwrap().report()),
+        [
+            "The driver pinned 0 B of 16.0 KiB, so 1 expert is in ordinary RAM, from which copies \
+             are several times slower.",
+            "1 expert is not loaded (16.0 KiB), because the RAM budget is 16.0 KiB.",
+        ]
+    );
+    assert_eq!(
+        messages(&Store::load(sim, source, &config).unwrap().report()),
+        [
+            "The driver pinned 0 B of 16.0 KiB, so 1 expert is copied through a staging buffer, \
+             which is slower and takes CPU time.",
+            "1 expert is read from the file at each use (16.0 KiB), because the RAM budget is 16.0 KiB.",
+        ]
+    );
 }

@@ -1,7 +1,7 @@
 //! The ladder's invariants, over random drivers and expert sizes.
 
 use expert_memory::{
-    Complement, ExpertSource, Profile, Stop, Tier,
+    Complement, ExpertSource, ExpertView, Profile, Stop, Tier, WarningKind,
     hal::{HostPinAllocator, Route, os},
 };
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -39,7 +39,7 @@ proptest! {
     })]
 
     #[test]
-    fn any_driver_gets_a_prefix_of_the_ranking_in_disjoint_chunks(
+    fn any_driver_gets_the_hottest_experts_that_it_takes_in_disjoint_chunks(
         driver in drivers(),
         layers in layers(),
         per_layer in 1..24_u32,
@@ -64,7 +64,10 @@ proptest! {
         let ranking = config.profile.rank(source.catalog()).unwrap();
         let views: Vec<_> = ranking.iter().map(|&id| complement.get(id).unwrap()).collect();
 
-        prop_assert!(views.is_sorted_by_key(|view| view.tier()), "the tiers follow the ranking");
+        let min_chunk = sim.policy().min_chunk;
+        let is_passed_over = |view: &&ExpertView| view.tier() == Tier::Pageable && view.size() > min_chunk * 3 / 4;
+        let tiers: Vec<_> = views.iter().filter(|view| !is_passed_over(view)).map(ExpertView::tier).collect();
+        prop_assert!(tiers.is_sorted(), "the tiers follow the ranking, but for large experts");
         for view in views.iter().filter(|view| view.tier() != Tier::File) {
             let bytes = view.host_bytes().unwrap();
             let (start, end) = (bytes.as_ptr_range().start.addr(), bytes.as_ptr_range().end.addr());
@@ -76,17 +79,21 @@ proptest! {
         }
         prop_assert!(pins.iter().all(|pin| (pin.start | pin.end).is_multiple_of(os::page_size())));
         prop_assert!(pins.windows(2).all(|pair| pair[0].end <= pair[1].start));
-        prop_assert!(report.refusals.len() <= halvings + 1);
+        // Each refusal of a large expert takes a quarter off the size that is still asked for.
+        let largest = views.iter().map(ExpertView::size).max().unwrap().next_multiple_of(os::page_size());
+        let quarters = (largest as f64 / min_chunk as f64).log(4.0 / 3.0).ceil().max(0.0) as usize;
+        prop_assert!(report.refusals.len() <= halvings + 1 + quarters);
         prop_assert!(report.ram.complement_bytes <= budget.unwrap_or(u64::MAX));
 
         let pinned: u64 = report.chunks.iter().map(|chunk| chunk.bytes).sum();
         prop_assert_eq!((report.chunks.len(), pinned), (pins.len(), sim.live().pinned_bytes() as u64));
         prop_assert_eq!(report.chunks.iter().map(|chunk| chunk.experts).sum::<usize>(), report.tiers.pinned.experts);
-        prop_assert_eq!(report.warnings.is_empty(), report.stop == Stop::Complete);
-        if report.stop == Stop::Refused {
-            let next = views[report.tiers.pinned.experts].size().next_multiple_of(os::page_size());
+        prop_assert_eq!(kinds(report).iter().all(|&kind| kind == WarningKind::RouteChanged), report.stop == Stop::Complete);
+        if let Some(coldest) = views.iter().rfind(|view| view.tier() == Tier::Pageable) {
+            let asked = coldest.size().next_multiple_of(os::page_size()) * 4 / 3 + 4;
             let last = report.refusals.last().unwrap().bytes as usize;
-            prop_assert!(last <= next.max(sim.policy().min_chunk), "it stopped only at the smallest request");
+            let is_stopped = views.iter().rfind(|view| view.tier() != Tier::File).unwrap().tier() != Tier::Pinned;
+            prop_assert!(!is_stopped || last <= asked.max(min_chunk * 4 / 3 + 4), "it stopped only at a small request");
         }
         drop(complement);
         assert_clean(&sim);

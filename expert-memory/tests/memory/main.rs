@@ -4,10 +4,13 @@
 
 mod complement;
 mod faults;
+#[cfg(target_os = "linux")]
+mod fork;
 mod ladder;
 mod loans;
 mod machines;
 mod mixed;
+mod pins;
 mod serving;
 mod sizing;
 mod support;

@@ -1,16 +1,13 @@
 //! Host memory: pageable, locked or pinned.
 
 use std::{
-    ops::{Deref, DerefMut},
+    ops::{Deref, DerefMut, Range},
     ptr::NonNull,
     slice,
     sync::Arc,
 };
 
-use super::{
-    check_split, nonzero,
-    pages::{Owner, Pages},
-};
+use super::{check_split, nonzero, pages::Pages};
 use crate::{Error, HostPinAllocator, Result, os};
 
 /// How firmly host memory is held.
@@ -26,6 +23,8 @@ pub enum HostMemory {
 }
 
 /// An exclusive range of one mapping or one pinned chunk, which is released with its last range.
+///
+/// A forked child does not inherit pinned memory, and must not touch it.
 pub struct HostBuffer {
     pages: Arc<Pages>,
     start: NonNull<u8>,
@@ -40,19 +39,12 @@ unsafe impl Sync for HostBuffer {}
 impl HostBuffer {
     /// Maps `len` bytes of zeroed pageable memory, advising huge pages if asked.
     pub fn map(len: usize, huge_pages: bool) -> Result<Self> {
-        let mapping = os::Mapping::new(nonzero(len)?, huge_pages)?;
-        // SAFETY: the mapping is at least `len` bytes from its start.
-        let pages =
-            unsafe { Pages::adopt(mapping.start(), len, Owner::Mapped { _mapping: mapping }) };
-        pages.map(Self::whole)
+        Pages::map(nonzero(len)?, huge_pages).map(Self::whole)
     }
 
     /// Allocates one pinned chunk of `len` bytes with unspecified contents.
     pub fn allocate(allocator: &Arc<dyn HostPinAllocator>, len: usize) -> Result<Self> {
-        let start = allocator.allocate(nonzero(len)?)?;
-        let owner = Owner::Allocated { allocator: allocator.clone() };
-        // SAFETY: this is the chunk just allocated.
-        unsafe { Pages::adopt(start, len, owner) }.map(Self::whole)
+        Pages::allocate(allocator, nonzero(len)?).map(Self::whole)
     }
 
     /// Pins the first `len` bytes, whole pageable pages, and takes them as one chunk. On an error
@@ -63,26 +55,18 @@ impl HostBuffer {
         len: usize,
     ) -> Result<Self> {
         self.check_pageable_front(len)?;
-        let owner = Owner::Registered { allocator: allocator.clone(), within: self.pages.clone() };
-        // SAFETY: the pages are whole, unpinned and ours alone, and `within` keeps them mapped.
-        let pages = unsafe {
-            allocator.register(self.start, len)?;
-            Pages::adopt(self.start, len, owner)?
-        };
-        Ok(Self { pages, ..self.split_front(len)? })
+        // SAFETY: the pages are whole, pageable and ours alone.
+        let pages = unsafe { Pages::register(allocator, &self.pages, self.start, len) }?;
+        Ok(Self { pages: Arc::new(pages), ..self.split_front(len)? })
     }
 
     /// Locks the first `len` bytes, whole pageable pages, and takes them. On an error the buffer
     /// is as it was.
     pub fn lock_front(&mut self, len: usize) -> Result<Self> {
         self.check_pageable_front(len)?;
-        let owner = Owner::Locked { _within: self.pages.clone() };
-        // SAFETY: the pages are whole and ours alone, and `_within` keeps them mapped.
-        let pages = unsafe {
-            os::lock(self.start, len)?;
-            Pages::adopt(self.start, len, owner)?
-        };
-        Ok(Self { pages, ..self.split_front(len)? })
+        // SAFETY: the pages are whole, pageable and ours alone.
+        let pages = unsafe { Pages::lock(&self.pages, self.start, len) }?;
+        Ok(Self { pages: Arc::new(pages), ..self.split_front(len)? })
     }
 
     /// Takes the first `len` bytes as a buffer of their own.
@@ -107,11 +91,12 @@ impl HostBuffer {
 
     /// How the memory is held.
     pub fn memory(&self) -> HostMemory {
-        match self.pages.owner {
-            Owner::Mapped { .. } => HostMemory::Pageable,
-            Owner::Locked { .. } => HostMemory::Locked,
-            Owner::Allocated { .. } | Owner::Registered { .. } => HostMemory::Pinned,
-        }
+        self.pages.memory()
+    }
+
+    /// The addresses of the whole chunk or mapping that it is a part of.
+    pub fn chunk_addresses(&self) -> Range<usize> {
+        self.pages.addresses()
     }
 
     /// The address at which kernels can read a pinned buffer in place.
@@ -120,7 +105,8 @@ impl HostBuffer {
         self.pages.alias.map(|alias| alias + offset as u64)
     }
 
-    pub(crate) fn start(&self) -> NonNull<u8> {
+    /// The first byte, for code that reads and writes the buffer by pointer and holds no slice.
+    pub fn start(&self) -> NonNull<u8> {
         self.start
     }
 
@@ -129,8 +115,8 @@ impl HostBuffer {
         self.len
     }
 
-    fn whole(pages: Arc<Pages>) -> Self {
-        Self { start: pages.start, len: pages.len, pages }
+    fn whole(pages: Pages) -> Self {
+        Self { start: pages.start, len: pages.len, pages: Arc::new(pages) }
     }
 
     /// Two chunks must never share a page, and no page may be pinned twice.

@@ -3,9 +3,11 @@
 mod device;
 mod host;
 mod pages;
+mod region;
 
 pub use device::DeviceBuffer;
 pub use host::{HostBuffer, HostMemory};
+pub use region::{Access, Region, Registration};
 
 use crate::{Error, Result};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::rig::{Rig, Verdict, optional, pattern, same};
-use crate::{CopyOp, DeviceBuffer, HostBuffer, Transfer, os};
+use crate::{Access, CopyOp, DeviceBuffer, HostBuffer, Region, Registration, Transfer, os};
 
 /// Drivers take other paths for tiny copies and for large ones.
 const LENGTHS: [usize; 3] = [1, 4099, (2 << 20) + 3];
@@ -37,6 +37,30 @@ pub(super) fn registered(rig: &Rig) -> Verdict {
     let target = register(2 * len)?;
     rig.queue.upload(sources.iter().zip(&mut slots).map(|(from, to)| CopyOp::new(from, to)))?;
     same(&rig.download(join(slots)?, target)?, &bytes)
+}
+
+pub(super) fn writable_in_place(rig: &Rig) -> Verdict {
+    in_place(rig, Access::ReadWrite)
+}
+
+pub(super) fn read_only_in_place(rig: &Rig) -> Verdict {
+    in_place(rig, Access::ReadOnly)
+}
+
+/// Two chunks that are as close, and as badly aligned, as the policy allows.
+fn in_place(rig: &Rig, access: Access) -> Verdict {
+    let granule = rig.allocator.policy().granule;
+    let (skipped, len) =
+        (32_usize.next_multiple_of(granule), 70_000_usize.next_multiple_of(granule));
+    let mut pages = HostBuffer::map(skipped + 2 * len, false)?;
+    pages.copy_from_slice(&pattern(1, skipped + 2 * len));
+    pages.split_front(skipped)?;
+    let blocks = [pages.split_front(len)?, pages].map(Arc::new);
+    let pin = |block: &Arc<HostBuffer>| {
+        optional(Registration::new(&rig.allocator, vec![Region::of(block.clone(), access)]))
+    };
+    let _pins = [pin(&blocks[0])?, pin(&blocks[1])?];
+    blocks.iter().try_for_each(|block| rig.expect(rig.upload(block)?.finish()?, block))
 }
 
 pub(super) fn exact_ranges(rig: &Rig) -> Verdict {

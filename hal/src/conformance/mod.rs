@@ -31,6 +31,8 @@ const CHECKS: &[(&str, Test)] = &[
     ("an impossible allocation is a refusal and does no harm", memory::refusal),
     ("allocated memory makes the round trip", copies::allocated),
     ("adjacent registered chunks make the round trip", copies::registered),
+    ("an engine's writable memory is pinned in place", copies::writable_in_place),
+    ("an engine's read-only memory is pinned in place", copies::read_only_in_place),
     ("pageable memory makes the round trip", copies::pageable),
     ("a copy writes only its range", copies::exact_ranges),
     ("every copy of a large batch arrives", copies::large_batch),

@@ -1,17 +1,24 @@
 //! Memory from the operating system.
 
 mod file;
+mod process;
 #[cfg(unix)]
 mod ram;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod sys;
+mod withheld;
 
-use std::ptr::NonNull;
+use std::{
+    ptr::NonNull,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 pub use file::DataFile;
+pub use process::Process;
 pub use sys::{available_ram, lock_remedy, page_size};
-pub(crate) use sys::{lock, unlock};
+pub(crate) use sys::{fault_in, lock, unlock};
+pub(crate) use withheld::Withheld;
 
 use crate::{Error, Result};
 
@@ -23,6 +30,7 @@ pub struct Mapping {
     base: NonNull<u8>,
     mapped: usize,
     start: NonNull<u8>,
+    process: Process,
 }
 
 // SAFETY: a mapping only owns its address range; it never reads or writes it.
@@ -44,7 +52,7 @@ impl Mapping {
         let skip = base.addr().get().next_multiple_of(align) - base.addr().get();
         // SAFETY: `base` is page-aligned, so `skip` is at most the slack added above.
         let start = unsafe { base.add(skip) };
-        Ok(Self { base, mapped, start })
+        Ok(Self { base, mapped, start, process: Process::current() })
     }
 
     /// The first byte.
@@ -55,7 +63,28 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped.
-        unsafe { sys::unmap(self.base, self.mapped) }
+        // A child lacks the parts that were pinned, and may have mapped something else there.
+        if self.process.is_current() {
+            // SAFETY: this is the range that `new` mapped.
+            unsafe { sys::unmap(self.base, self.mapped) }
+        }
+    }
+}
+
+static PINNED_CACHE_BYTES: AtomicU64 = AtomicU64::new(0);
+
+/// Page cache that this process has pinned. Linux cannot reclaim it, yet counts it as available.
+pub(crate) struct PinnedCache(u64);
+
+impl PinnedCache {
+    pub fn new(len: usize) -> Self {
+        PINNED_CACHE_BYTES.fetch_add(len as u64, Relaxed);
+        Self(len as u64)
+    }
+}
+
+impl Drop for PinnedCache {
+    fn drop(&mut self) {
+        PINNED_CACHE_BYTES.fetch_sub(self.0, Relaxed);
     }
 }

@@ -3,17 +3,19 @@
 use std::{
     fs,
     path::{Component, Path, PathBuf},
-    sync::LazyLock,
+    sync::{LazyLock, atomic::Ordering::Relaxed},
 };
 
 use crate::{Error, Result};
 
 /// Bytes of RAM that this process can still take without swapping or being killed.
 ///
-/// Every cgroup above the process counts, and clean page cache counts as room.
+/// Every cgroup above the process counts, and clean page cache counts as room, but for what
+/// this process has pinned.
 pub fn available_ram() -> Result<u64> {
     static GROUPS: LazyLock<Vec<Group>> = LazyLock::new(|| groups(Path::new("/")));
-    available(Path::new("/"), &GROUPS)
+    let pinned = super::PINNED_CACHE_BYTES.load(Relaxed);
+    Ok(available(Path::new("/"), &GROUPS)?.saturating_sub(pinned))
 }
 
 fn available(root: &Path, groups: &[Group]) -> Result<u64> {

@@ -1,6 +1,9 @@
 //! Linux.
 
-use std::ptr::{self, NonNull};
+use std::{
+    ops::Range,
+    ptr::{self, NonNull},
+};
 
 pub use super::ram::available_ram;
 use crate::{Error, Result};
@@ -20,15 +23,79 @@ pub(super) fn map(len: usize, huge_pages: bool) -> Result<NonNull<u8>> {
     let base = unsafe { libc::mmap(ptr::null_mut(), len, access, flags, -1, 0) };
     let start = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
     let start = start.ok_or_else(|| Error::last_os("mmap"))?;
-    #[cfg(all(target_os = "linux", not(miri)))]
-    {
-        let advice = if huge_pages { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
-        // SAFETY: advice on our own mapping changes no byte. A kernel may decline it.
-        unsafe { libc::madvise(base, len, advice) };
-    }
-    #[cfg(not(all(target_os = "linux", not(miri))))]
-    let _ = huge_pages;
+    let advice = if huge_pages { Advice::HugePages } else { Advice::SmallPages };
+    // SAFETY: the mapping is ours. A kernel may decline.
+    unsafe { advise(&(base.addr()..base.addr() + len), advice) };
     Ok(start)
+}
+
+enum Advice {
+    HugePages,
+    SmallPages,
+    FaultIn,
+    Inherit,
+    Withhold,
+    WipeInChild,
+    KeepInChild,
+}
+
+/// Whether the kernel took the advice, none of which changes a byte of this process.
+///
+/// # Safety
+///
+/// The range is mapped, and starts on a page.
+#[cfg(all(target_os = "linux", not(miri)))]
+unsafe fn advise(addresses: &Range<usize>, advice: Advice) -> bool {
+    let advice = match advice {
+        Advice::HugePages => libc::MADV_HUGEPAGE,
+        Advice::SmallPages => libc::MADV_NOHUGEPAGE,
+        Advice::FaultIn => libc::MADV_POPULATE_READ,
+        Advice::Inherit => libc::MADV_DOFORK,
+        Advice::Withhold => libc::MADV_DONTFORK,
+        Advice::WipeInChild => libc::MADV_WIPEONFORK,
+        Advice::KeepInChild => libc::MADV_KEEPONFORK,
+    };
+    let start = ptr::without_provenance_mut(addresses.start);
+    // SAFETY: the caller's promise.
+    unsafe { libc::madvise(start, addresses.len(), advice) == 0 }
+}
+
+#[cfg(not(all(target_os = "linux", not(miri))))]
+unsafe fn advise(_addresses: &Range<usize>, _advice: Advice) -> bool {
+    false
+}
+
+/// Unlike touching the pages, this raises no bus error if their file has shrunk.
+///
+/// # Safety
+///
+/// The range is mapped.
+pub(crate) unsafe fn fault_in(addresses: &Range<usize>) {
+    let first_page = addresses.start / page_size() * page_size();
+    // SAFETY: the caller's promise.
+    unsafe { advise(&(first_page..addresses.end), Advice::FaultIn) };
+}
+
+/// # Safety
+///
+/// The range is whole mapped pages, and no child needs pages that it does not inherit.
+pub(super) unsafe fn set_inherited(pages: &Range<usize>, inherited: bool) {
+    // SAFETY: the caller's promise.
+    unsafe { advise(pages, if inherited { Advice::Inherit } else { Advice::Withhold }) };
+}
+
+/// Whether the pages are private and anonymous, the one kind that Linux agrees to wipe in a child.
+///
+/// # Safety
+///
+/// The range is whole mapped pages.
+pub(super) unsafe fn is_private(pages: &Range<usize>) -> bool {
+    // SAFETY: the caller's promise, and the second call undoes the first.
+    unsafe {
+        let agreed = advise(pages, Advice::WipeInChild);
+        advise(pages, Advice::KeepInChild);
+        agreed
+    }
 }
 
 /// # Safety

@@ -1,12 +1,16 @@
 //! Windows.
 
-use std::ptr::{self, NonNull};
+use std::{
+    ops::Range,
+    ptr::{self, NonNull},
+};
 
 use parking_lot::Mutex;
 use windows_sys::Win32::System::{
     Memory::{
         GetProcessWorkingSetSizeEx, MEM_COMMIT, MEM_RELEASE, MEM_RESERVE, PAGE_READWRITE,
-        SetProcessWorkingSetSizeEx, VirtualAlloc, VirtualFree, VirtualLock, VirtualUnlock,
+        PrefetchVirtualMemory, SetProcessWorkingSetSizeEx, VirtualAlloc, VirtualFree, VirtualLock,
+        VirtualUnlock, WIN32_MEMORY_RANGE_ENTRY,
     },
     SystemInformation::{GetSystemInfo, GlobalMemoryStatusEx, MEMORYSTATUSEX, SYSTEM_INFO},
     Threading::GetCurrentProcess,
@@ -49,6 +53,26 @@ pub(super) fn map(len: usize, _huge_pages: bool) -> Result<NonNull<u8>> {
 pub(super) unsafe fn unmap(start: NonNull<u8>, _len: usize) {
     // SAFETY: the caller's promise. Releasing takes a size of zero.
     unsafe { VirtualFree(start.as_ptr().cast(), 0, MEM_RELEASE) };
+}
+
+/// # Safety
+///
+/// The range is mapped.
+pub(crate) unsafe fn fault_in(addresses: &Range<usize>) {
+    let range = WIN32_MEMORY_RANGE_ENTRY {
+        VirtualAddress: ptr::without_provenance_mut(addresses.start),
+        NumberOfBytes: addresses.len(),
+    };
+    // SAFETY: the caller's promise, and the handle is this process's own.
+    unsafe { PrefetchVirtualMemory(GetCurrentProcess(), 1, &range, 0) };
+}
+
+/// Windows has no fork.
+pub(super) unsafe fn set_inherited(_pages: &Range<usize>, _inherited: bool) {}
+
+/// With no fork, no memory needs withholding.
+pub(super) unsafe fn is_private(_pages: &Range<usize>) -> bool {
+    false
 }
 
 /// Moves both bounds of the working set. A process can lock only about as much as the lower one.

@@ -1,24 +1,33 @@
 //! The CUDA driver API, as in `cuda.h`.
 
-use std::{cell::RefCell, slice};
+use std::{cell::RefCell, env, slice};
+
+use hostpin_hal::{Access, HostPinAllocator};
 
 use crate::gpu::{Fault, Gpu, Outcome, require, write_text};
 
 const PRIMARY_CONTEXT: usize = 0xC0DA_0000;
 const ATTRIBUTE_INTEGRATED: u32 = 18;
 const PORTABLE_AND_DEVICE_MAP: u32 = 1 | 2;
+const REGISTER_READ_ONLY: u32 = 8;
 
 thread_local!(static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
 
 fn code(outcome: Outcome) -> u32 {
     match outcome {
         Ok(()) => 0,
-        Err(Fault::Breach(_)) => 1,
-        Err(Fault::Refused | Fault::RefusedRegistration | Fault::TooLarge) => 2,
+        Err(Fault::Breach(_) | Fault::ReadOnly) => 1,
+        Err(Fault::Refused | Fault::RefusedRegistration | Fault::TooLarge) => refusal(),
         Err(Fault::NotReady) => 600,
         Err(Fault::Lost) => 719,
         Err(Fault::Unsupported) => 801,
     }
+}
+
+/// Users report "invalid value" and "OS call failed" besides "out of memory".
+fn refusal() -> u32 {
+    let code = env::var("HOSTPIN_EMULATED_REFUSAL").map_or(Ok(2), |text| text.parse());
+    code.expect("HOSTPIN_EMULATED_REFUSAL is a number")
 }
 
 impl Gpu {
@@ -51,6 +60,10 @@ unsafe fn batch(
 face! { code, gpu;
     fn cuInit(flags: u32) {
         require(flags == 0, "the flags must be 0")?;
+        // The real driver keeps track of single bytes.
+        let mut policy = gpu.sim.policy();
+        policy.granule = 1;
+        gpu.sim.set_policy(policy);
         gpu.initialised = true
     }
     fn cuDeviceGetCount(count: *mut i32) { *count = gpu.listed(gpu.ordinal)? + 1 }
@@ -107,8 +120,10 @@ face! { code, gpu;
     }
     fn cuMemFreeHost(start: usize) { gpu.in_context()?.free_host(start)? }
     fn cuMemHostRegister_v2(start: usize, len: usize, flags: u32) {
-        require(flags == PORTABLE_AND_DEVICE_MAP, "not portable and mapped")?;
-        gpu.in_context()?.register(start, len)?
+        require(flags & !REGISTER_READ_ONLY == PORTABLE_AND_DEVICE_MAP, "not portable and mapped")?;
+        let read_only = flags & REGISTER_READ_ONLY != 0;
+        let access = if read_only { Access::ReadOnly } else { Access::ReadWrite };
+        gpu.in_context()?.register(start, len, access)?
     }
     fn cuMemHostUnregister(start: usize) { gpu.in_context()?.unregister(start)? }
     fn cuMemHostGetDevicePointer_v2(alias: *mut usize, start: usize, flags: u32) {

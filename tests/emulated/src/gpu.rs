@@ -2,13 +2,13 @@
 
 use std::{
     collections::BTreeMap,
-    env, process,
+    env, fs, process,
     ptr::{self, NonNull},
     sync::{Arc, LazyLock},
 };
 
 use hostpin_backends::{machine::Machine, sim::Sim};
-use hostpin_hal::{Backend, CopyQueue, Error, Fence, RawCopy};
+use hostpin_hal::{Access, Backend, CopyQueue, Error, Fence, RawCopy};
 use parking_lot::Mutex;
 
 use crate::level_zero;
@@ -18,6 +18,8 @@ pub enum Fault {
     NotReady,
     Refused,
     RefusedRegistration,
+    /// Memory that cannot be written was to be pinned for writing.
+    ReadOnly,
     TooLarge,
     Unsupported,
     Lost,
@@ -121,6 +123,18 @@ fn pointer(address: usize) -> Outcome<NonNull<u8>> {
         .ok_or(Fault::Breach("a null pointer".into()))
 }
 
+/// Whether Linux lists the address in a mapping that cannot be written.
+fn is_read_only(address: usize) -> bool {
+    let holds_it_read_only = |line: &str| {
+        let (start, rest) = line.split_once('-')?;
+        let (end, permissions) = rest.split_once(' ')?;
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        Some(range.contains(&address) && permissions.starts_with("r-"))
+    };
+    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    maps.lines().any(|line| holds_it_read_only(line) == Some(true))
+}
+
 impl Gpu {
     fn new() -> Self {
         let sim = Sim::new();
@@ -201,9 +215,16 @@ impl Gpu {
     /// # Safety
     ///
     /// The range stays mapped until it is unregistered.
-    pub unsafe fn register(&mut self, start: usize, len: usize) -> Outcome {
+    pub unsafe fn register(&mut self, start: usize, len: usize, access: Access) -> Outcome {
         // SAFETY: the caller's promise; the simulator checks the rest.
-        match unsafe { self.backend.register(pointer(start)?, len) } {
+        let answer = unsafe {
+            match access {
+                Access::ReadOnly => self.backend.register_read_only(pointer(start)?, len),
+                _ if is_read_only(start) => return Err(Fault::ReadOnly),
+                _ => self.backend.register(pointer(start)?, len),
+            }
+        };
+        match answer {
             Err(error) if error.is_refusal() => return Err(Fault::RefusedRegistration),
             registered => registered?,
         }

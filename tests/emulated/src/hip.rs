@@ -7,6 +7,8 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
+use hostpin_hal::Access;
+
 use crate::gpu::{Fault, Gpu, Outcome, require, write_text};
 
 const ATTRIBUTE_INTEGRATED: u32 = 16;
@@ -22,7 +24,7 @@ fn code(outcome: Outcome) -> u32 {
     let code = match outcome {
         Ok(()) => return 0,
         Err(Fault::NotReady) => return NOT_READY,
-        Err(Fault::Breach(_) | Fault::RefusedRegistration) => 1,
+        Err(Fault::Breach(_) | Fault::RefusedRegistration | Fault::ReadOnly) => 1,
         Err(Fault::Refused | Fault::TooLarge) => 2,
         Err(Fault::Lost) => 719,
         Err(Fault::Unsupported) => 801,
@@ -104,7 +106,7 @@ face! { code, gpu;
     fn hipHostFree(start: usize) { gpu.on_device()?.free_host(start)? }
     fn hipHostRegister(start: usize, len: usize, flags: u32) {
         require(flags == PORTABLE_AND_MAPPED, "not portable and mapped")?;
-        gpu.on_device()?.register(start, len)?
+        gpu.on_device()?.register(start, len, Access::ReadWrite)?
     }
     fn hipHostUnregister(start: usize) { gpu.on_device()?.unregister(start)? }
     fn hipHostGetDevicePointer(alias: *mut usize, start: usize, flags: u32) {

@@ -9,6 +9,7 @@
 //! | `HOSTPIN_EMULATED_MACHINE` | the name or file of a machine whose limits apply |
 //! | `HOSTPIN_EMULATED_DEVICE` | the device's ordinal; those before it are decoys that do no work |
 //! | `HOSTPIN_EMULATED_INTEGRATED` | if set, the device shares the host's RAM |
+//! | `HOSTPIN_EMULATED_REFUSAL` | the code with which CUDA refuses memory, in place of 2 |
 //! | `HOSTPIN_EMULATED_SYSFS` | a folder in which HIP keeps amdgpu's VRAM figures |
 
 #![allow(non_snake_case)]

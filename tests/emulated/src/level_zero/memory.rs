@@ -1,7 +1,11 @@
 //! Contexts and memory.
 
+use hostpin_hal::Access;
+
 use super::{Struct, code, devices::DRIVER};
 use crate::gpu::{Fault, Gpu, Outcome, require};
+
+const HOST_MEMORY_READ_ONLY: u32 = 1 << 4;
 
 impl Gpu {
     fn check_allocation(&mut self, context: usize, len: usize, align: usize) -> Outcome {
@@ -29,7 +33,8 @@ face! { code, gpu;
         existing.typed(0x2_0037)?;
         require(!gpu.extensions()?.is_empty(), "the extension is not listed")?;
         let [address, size] = existing.get::<[usize; 2]>(16);
-        gpu.register(address, size)?;
+        let read_only = desc.get::<u32>(16) & HOST_MEMORY_READ_ONLY != 0;
+        gpu.register(address, size, if read_only { Access::ReadOnly } else { Access::ReadWrite })?;
         gpu.level_zero.mapped.insert(address);
         *start = address
     }

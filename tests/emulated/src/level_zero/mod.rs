@@ -44,7 +44,7 @@ fn code(outcome: Outcome) -> u32 {
         Err(Fault::Lost) => 0x7000_0001,
         Err(Fault::Refused | Fault::RefusedRegistration) => 0x7000_0002,
         Err(Fault::Unsupported) => 0x7800_0003,
-        Err(Fault::Breach(_)) => 0x7800_0004,
+        Err(Fault::Breach(_) | Fault::ReadOnly) => 0x7800_0004,
         Err(Fault::TooLarge) => 0x7800_0009,
     }
 }

@@ -1,32 +1,25 @@
 //! Experts in host RAM, pinned as far as the driver allows.
 
-mod blocks;
-mod outcome;
-mod pinner;
-mod placer;
-mod ram;
-mod readers;
-
 use std::{fmt, iter, ops::ControlFlow, sync::Arc, time::Instant};
 
-use hostpin_hal::{HostBuffer, HostPinAllocator};
-pub(crate) use pinner::Pinner;
-pub(crate) use placer::Placer;
-pub(crate) use ram::Ram;
+use hostpin_hal::{HostBuffer, HostPinAllocator, os::Process};
 
 use crate::{
     Config, ExpertId, ExpertSource, ExpertView, Progress, Report, Result, Tier, Tiers,
-    inventory::Inventory, progress::Tracker,
+    inventory::Inventory,
+    pins::{Level, Pinner, Placer, Ram},
+    progress::Tracker,
 };
 
 /// Experts in pinned chunks, for an engine that manages the device itself.
 ///
 /// It takes the place of one big pinned allocation. Experts never move, none crosses a chunk, and
-/// the pinned ones are the hottest.
+/// the pinned ones are the hottest, but for any that is too large for the driver.
 pub struct Complement {
     inventory: Inventory,
     cells: Vec<Option<HostBuffer>>,
     report: Report,
+    process: Process,
 }
 
 impl Complement {
@@ -54,24 +47,27 @@ impl Complement {
         let ram = Ram::read(allocator.clone(), config)?;
         let pinner = Pinner::new(allocator, config, &mut warnings)?;
         let budget = config.ram_budget.unwrap_or(ram.room);
-        let mut placer = Placer::new(&inventory, config, &ram, pinner, budget);
+        let mut placer = Placer::new(Level::Complement, pinner, ram, budget, config, started);
 
         let order = inventory.ranking();
         let mut cells: Vec<_> = iter::repeat_with(|| None).take(inventory.capacity()).collect();
-        for (&index, cell) in order.iter().zip(placer.place(order, order.len(), &mut tracker)?) {
+        let required = if config.require_pinned { order.len() } else { 0 };
+        for (&index, cell) in
+            order.iter().zip(placer.read(&inventory, order, required, &mut tracker)?)
+        {
             cells[index] = Some(cell);
         }
         tracker.finish()?;
 
         let tiers = order.iter().map(|&index| (index, Tier::of(cells[index].as_ref())));
-        let mut report =
-            placer.finish(&inventory, Tiers::count(&inventory, tiers), warnings, started);
+        let mut report = placer.finish(Tiers::count(&inventory, tiers), warnings);
         report.ram.complement_bytes = cells.iter().flatten().map(|cell| cell.len() as u64).sum();
-        Ok(Self { inventory, cells, report })
+        Ok(Self { inventory, cells, report, process: Process::current() })
     }
 
-    /// Where an expert is.
+    /// Where an expert is. It fails in a forked child, which does not inherit pinned memory.
     pub fn get(&self, id: ExpertId) -> Result<ExpertView<'_>> {
+        self.process.check("the complement")?;
         let index = self.inventory.index_of(id)?;
         let host = self.cells[index].as_ref();
         Ok(ExpertView { inventory: &self.inventory, index, device: None, host })

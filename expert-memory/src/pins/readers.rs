@@ -18,24 +18,21 @@ use std::{
 use hostpin_hal::{self as hal, HostBuffer, HostMemory};
 use parking_lot::Mutex;
 
-use super::{blocks::Blocks, ram::Ram};
-use crate::{
-    Error, Result,
-    inventory::{Inventory, Reading},
-    ladder::Ladder,
-    progress::Tracker,
-};
+use super::{layout::Layout, ram::Ram};
+use crate::{Error, Result, ladder::Ladder, progress::Tracker};
 
 /// Large enough that handing a span over costs nothing, small enough to keep all readers busy.
 const MAX_SPAN: usize = 16 << 20;
 /// Available RAM is read about once for this many bytes filled.
 const MAX_WATCH_INTERVAL: u64 = 256 << 20;
 
+/// Writes the cell of the expert at a position.
+pub(super) type Fill<'a> = &'a (dyn Fn(usize, &mut [u8]) -> Result<()> + Sync);
+
 /// What is to be read, shared by all readers.
 pub(super) struct Work<'a> {
-    inventory: &'a Inventory,
-    order: &'a [usize],
-    blocks: &'a Blocks,
+    fill: Fill<'a>,
+    layout: &'a Layout,
     ram: &'a Ram,
     /// The first block that will not be filled. It only falls.
     limit: AtomicUsize,
@@ -61,18 +58,13 @@ pub(super) struct Readers<'a> {
 }
 
 impl<'a> Work<'a> {
-    pub fn new(
-        inventory: &'a Inventory,
-        order: &'a [usize],
-        blocks: &'a Blocks,
-        ram: &'a Ram,
-    ) -> Self {
-        Self { inventory, order, blocks, ram, limit: AtomicUsize::new(blocks.lens().len()) }
+    pub fn new(fill: Fill<'a>, layout: &'a Layout, ram: &'a Ram) -> Self {
+        Self { fill, layout, ram, limit: AtomicUsize::new(layout.lens().len()) }
     }
 
     fn fill(&self, mut span: Span) -> Result<Option<Span>> {
-        let experts = self.blocks.experts(span.blocks.clone());
-        let start = self.blocks.place(experts.start).start;
+        let experts = self.layout.experts(span.blocks.clone());
+        let start = self.layout.place(experts.start).start;
         let interval = self.ram.floor.clamp(1, MAX_WATCH_INTERVAL) as usize;
         let takes_ram = span.memory.memory() == HostMemory::Pageable;
         let watch_is_due = start / interval != (start + span.memory.len()) / interval;
@@ -83,9 +75,9 @@ impl<'a> Work<'a> {
             if span.blocks.start >= self.limit.load(Relaxed) {
                 return Ok(None);
             }
-            let place = self.blocks.place(position);
+            let place = self.layout.place(position);
             let cell = &mut span.memory[place.start - start..place.end - start];
-            self.inventory.read(self.order[position], 0, cell, Reading::Once)?;
+            (self.fill)(position, cell)?;
         }
         Ok(Some(span))
     }
@@ -93,7 +85,7 @@ impl<'a> Work<'a> {
 
 impl<'a> Readers<'a> {
     pub fn start(scope: &'a Scope<'a, '_>, work: &'a Work<'a>, threads: usize) -> Result<Self> {
-        let lens = work.blocks.lens();
+        let lens = work.layout.lens();
         let (to_fill, spans) = mpsc::channel();
         let (report, outcomes) = mpsc::channel();
         let spans = Arc::new(Mutex::new(spans));
@@ -135,8 +127,8 @@ impl<'a> Readers<'a> {
     /// Starts filling `memory` with `blocks`, which follow those of the call before.
     pub fn fill(&self, mut memory: HostBuffer, blocks: Range<usize>) -> Result<()> {
         let mut spans = Ladder::new(self.span_bytes, 0);
-        while let Some(run) = spans.next(&self.work.blocks.lens()[blocks.clone()]) {
-            spans.grant(&run);
+        while let Some(run) = spans.next(&self.work.layout.lens()[blocks.clone()]) {
+            spans.pass(&run);
             let blocks = blocks.start + run.units.start..blocks.start + run.units.end;
             let span = Span { blocks, memory: memory.split_front(run.bytes)? };
             self.to_fill.send(span).map_err(|_| Error::Cancelled)?;

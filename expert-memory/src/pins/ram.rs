@@ -11,6 +11,7 @@ use crate::{Config, Result};
 const MAX_HEADROOM: u64 = 2 << 30;
 
 /// Available RAM, read once for sizing and then watched.
+#[derive(Clone)]
 pub(crate) struct Ram {
     allocator: Arc<dyn HostPinAllocator>,
     /// What may be taken without a setting: the available RAM less the headroom and the reserve.

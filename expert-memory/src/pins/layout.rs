@@ -13,7 +13,7 @@ use crate::Result;
 /// A block may close once its padding is at most one part in this many.
 const BYTES_PER_PADDING_BYTE: usize = 256;
 
-pub(super) struct Blocks {
+pub(super) struct Layout {
     /// Each block's length.
     lens: Vec<usize>,
     /// Each block's first expert, and then the number of experts.
@@ -22,7 +22,7 @@ pub(super) struct Blocks {
     places: Vec<Range<usize>>,
 }
 
-impl Blocks {
+impl Layout {
     /// Lays out as long a prefix of the experts as fits in `budget`.
     pub fn new(sizes: &[usize], page: usize, min_chunk: usize, budget: u64) -> Self {
         let mut blocks = Self { lens: Vec::new(), firsts: vec![0], places: Vec::new() };
@@ -65,15 +65,15 @@ impl Blocks {
         self.places[position].clone()
     }
 
-    /// Cuts consecutive `regions`, each of whole blocks, into one cell for each expert in them.
-    pub fn cut(&self, regions: impl IntoIterator<Item = HostBuffer>) -> Result<Vec<HostBuffer>> {
+    /// Cuts consecutive `stretches`, each of whole blocks, into one cell for each expert in them.
+    pub fn cut(&self, stretches: impl IntoIterator<Item = HostBuffer>) -> Result<Vec<HostBuffer>> {
         let (mut cells, mut places, mut end) = (Vec::new(), self.places.iter().peekable(), 0);
-        for mut region in regions {
-            end += region.len();
+        for mut stretch in stretches {
+            end += stretch.len();
             while let Some(place) = places.next_if(|place| place.end <= end) {
-                let padding = region.len() - (end - place.start);
-                region.split_front(padding)?;
-                cells.push(region.split_front(place.len())?);
+                let padding = stretch.len() - (end - place.start);
+                stretch.split_front(padding)?;
+                cells.push(stretch.split_front(place.len())?);
             }
         }
         Ok(cells)
@@ -90,7 +90,7 @@ mod tests {
     fn padding_stays_under_half_a_percent_for_experts_of_any_size() {
         for size in [256, 4352, 70_144, 884_736, 1_177_600, 18_800_128] {
             let sizes = vec![size; (1 << 28) / size];
-            let blocks = Blocks::new(&sizes, PAGE, 32 << 20, u64::MAX);
+            let blocks = Layout::new(&sizes, PAGE, 32 << 20, u64::MAX);
             let (held, wanted) = (blocks.lens.iter().sum::<usize>(), sizes.iter().sum::<usize>());
             assert!(held >= wanted && (held - wanted) * 200 < wanted, "{size}");
             assert!(blocks.lens.iter().all(|len| len.is_multiple_of(PAGE)));
@@ -99,14 +99,14 @@ mod tests {
 
     #[test]
     fn a_block_of_several_experts_fits_the_smallest_chunk() {
-        let blocks = Blocks::new(&[2304, 2304, 2304, 2304, 9000], PAGE, 2 * PAGE, u64::MAX);
+        let blocks = Layout::new(&[2304, 2304, 2304, 2304, 9000], PAGE, 2 * PAGE, u64::MAX);
         assert_eq!(blocks.lens, [2 * PAGE, PAGE, 3 * PAGE]);
         assert_eq!(blocks.firsts, [0, 3, 4, 5]);
     }
 
     #[test]
     fn the_budget_counts_padding() {
-        let blocks = Blocks::new(&[2304; 9], PAGE, 32 << 20, 3 * PAGE as u64 - 1);
+        let blocks = Layout::new(&[2304; 9], PAGE, 32 << 20, 3 * PAGE as u64 - 1);
         assert_eq!((blocks.lens, blocks.places.len()), (vec![2 * PAGE], 3));
     }
 }

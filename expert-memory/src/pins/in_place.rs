@@ -1,0 +1,138 @@
+//! Pinning an engine's own memory where it lies.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use hostpin_hal::{Access, Region, Registration};
+
+use super::{
+    groups::{Group, group},
+    pinner::Answer,
+    placer::Placer,
+};
+use crate::{Result, progress::Tracker};
+
+/// One thread faults in this much of a mapping at a time.
+const SPAN: usize = 16 << 20;
+
+/// What became of one region.
+#[derive(Clone)]
+pub(super) enum Fate {
+    Pinned(Arc<Registration>),
+    Refused,
+    OverBudget,
+}
+
+impl Placer {
+    /// Pins `regions`, hottest first. Writable memory has taken its RAM already, so the budget
+    /// covers it only with `budgets_writable`.
+    pub(super) fn pin_in_place(
+        &mut self,
+        regions: &[Region],
+        budgets_writable: bool,
+        tracker: &mut Tracker,
+    ) -> Result<Vec<Fate>> {
+        let granule = self.pinner.policy.granule;
+        let mut groups = group(regions.iter().map(|it| (it.footprint(granule), it.access())));
+        let cost = |group: &Group| match group.access {
+            Access::ReadWrite if !budgets_writable => 0,
+            _ => group.addresses.len() as u64,
+        };
+        let mut left = self.left();
+        groups.retain(|group| left.checked_sub(cost(group)).map(|rest| left = rest).is_some());
+
+        let mut fates = vec![Fate::OverBudget; regions.len()];
+        let faults = Faults::new(regions, &groups);
+        thread::scope(|scope| {
+            let _stop = faults.start(scope, self.pinner.threads);
+            self.pinner.hold_reserve(self.ram.reserve, || Ok(()))?;
+            for neighbours in groups.chunk_by(Group::is_followed_by) {
+                self.climb(regions, neighbours, &mut fates, tracker)?;
+            }
+            Ok::<_, crate::Error>(())
+        })?;
+        let is_pinned = |group: &&Group| matches!(fates[group.blocks[0]], Fate::Pinned(_));
+        self.spent += groups.iter().filter(is_pinned).map(cost).sum::<u64>();
+        Ok(fates)
+    }
+
+    /// Takes the ladder over groups that lie end to end.
+    fn climb(
+        &mut self,
+        regions: &[Region],
+        groups: &[Group],
+        fates: &mut [Fate],
+        tracker: &mut Tracker,
+    ) -> Result<()> {
+        let lens: Vec<_> = groups.iter().map(|group| group.addresses.len()).collect();
+        let is_file = groups[0].access == Access::ReadOnly;
+        self.pinner.ladder.restart();
+        while let Some(run) = self.pinner.ladder.next(&lens) {
+            tracker.add(0)?;
+            if self.pinner.ladder.is_worth_asking(&run) && is_file && self.ram.is_low(run.bytes)? {
+                self.ram_ran_low = true;
+                break;
+            }
+            let blocks = || groups[run.units.clone()].iter().flat_map(|group| &group.blocks);
+            let register = |allocator: &_| {
+                Registration::new(allocator, blocks().map(|&it| regions[it].clone()).collect())
+            };
+            let fate = match self.pinner.ask(&run, blocks().count(), register)? {
+                Answer::Granted(chunk) => Fate::Pinned(Arc::new(chunk)),
+                Answer::PassedOver => Fate::Refused,
+                Answer::Refused => continue,
+            };
+            blocks().for_each(|&block| fates[block] = fate.clone());
+            tracker.add(run.bytes)?;
+        }
+        Ok(())
+    }
+}
+
+/// The spans of file mappings that threads fault in, in the ladder's order and ahead of it. The
+/// driver would do that on one thread, a page at a time.
+struct Faults<'a> {
+    spans: Vec<(&'a Region, Range<usize>)>,
+    next: AtomicUsize,
+}
+
+/// Ends the faulting when it is dropped.
+struct Stop<'a>(&'a Faults<'a>);
+
+impl<'a> Faults<'a> {
+    fn new(regions: &'a [Region], groups: &[Group]) -> Self {
+        let mut spans = Vec::new();
+        for group in groups.iter().filter(|group| group.access == Access::ReadOnly) {
+            for region in group.blocks.iter().map(|&block| &regions[block]) {
+                let starts = (0..region.addresses().len()).step_by(SPAN);
+                spans.extend(starts.map(|start| (region, start..start + SPAN)));
+            }
+        }
+        Self { spans, next: AtomicUsize::new(0) }
+    }
+
+    fn start(&'a self, scope: &'a thread::Scope<'a, '_>, threads: usize) -> Stop<'a> {
+        let work = || {
+            while let Some((region, span)) = self.spans.get(self.next.fetch_add(1, Relaxed)) {
+                region.fault_in(span.clone());
+            }
+        };
+        for _ in 0..threads.min(self.spans.len()) {
+            // What a thread that did not start leaves, the driver faults in.
+            let _ = thread::Builder::new().name("hostpin-read".into()).spawn_scoped(scope, work);
+        }
+        Stop(self)
+    }
+}
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.next.store(self.0.spans.len(), Relaxed);
+    }
+}
