@@ -1,0 +1,156 @@
+//! The weights that we hold, from their load to their release.
+//!
+//! A mapped model is pinned when its first context is made, since only then are all of its tensors
+//! known. A model that llama.cpp reads into our memory is pinned a tensor at a time, as it asks.
+
+use std::{collections::BTreeMap, ptr::NonNull, sync::Arc};
+
+use expert_memory::{Block, Config, Pins, Tier};
+use hostpin_hal::{Backend, HostBuffer};
+
+use crate::{
+    choice::Target,
+    contained,
+    ggml::sys::ggml_tensor,
+    mapped::{self, Tensor},
+    say::{self, Way},
+};
+
+/// The address of ggml's buffer.
+pub type Key = usize;
+
+/// Memory that llama.cpp asked for.
+pub enum Allocation {
+    Granted(Block),
+    /// Past the budget, or not for a model's weights.
+    Plain(HostBuffer),
+}
+
+#[derive(Default)]
+pub struct Buffers {
+    /// Missing where we stand aside.
+    target: Option<Target>,
+    /// Open from a model's first expert until no buffer is left.
+    backend: Option<Arc<dyn Backend>>,
+    allocated: BTreeMap<Key, Allocation>,
+    mapped: Vec<(Key, Tensor)>,
+    /// Mapped tensors that wait for their first context, in the order of their load.
+    waiting: Vec<(Key, Tensor)>,
+    /// The ladder of a load that allocates. It holds the pin reserve.
+    allocating: Option<Pins<'static>>,
+}
+
+impl Buffers {
+    pub fn new(target: Option<Target>) -> Self {
+        Self { target, ..Self::default() }
+    }
+
+    /// The backend to pin with, unless we stand aside.
+    pub fn backend(&mut self) -> Option<Arc<dyn Backend>> {
+        if self.backend.is_none() {
+            match self.target.as_ref()?.open() {
+                Ok(backend) => self.backend = Some(backend),
+                Err(error) => {
+                    say::aside(&error);
+                    self.target = None;
+                }
+            }
+        }
+        self.backend.clone()
+    }
+
+    /// Takes a tensor of the mapped buffer `key`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Tensor::new`], where the result lives until the buffer is released.
+    pub unsafe fn add_mapped(&mut self, key: Key, tensor: NonNull<ggml_tensor>, len: usize) {
+        if len > 0 && self.backend().is_some() {
+            // SAFETY: the caller's promise.
+            self.waiting.push((key, unsafe { Tensor::new(tensor, len) }));
+        }
+    }
+
+    /// `len` bytes, which are pinned if they are for a model's `weights` and the driver agrees.
+    pub fn allocate(&mut self, len: usize, weights: bool) -> Option<Allocation> {
+        let block = if weights { self.allocate_pinned(len) } else { None };
+        match block.filter(|block| block.tier() != Tier::File) {
+            Some(block) => Some(Allocation::Granted(block)),
+            None => HostBuffer::map(len, true).ok().map(Allocation::Plain),
+        }
+    }
+
+    pub fn add_allocated(&mut self, key: Key, allocation: Allocation) {
+        self.allocated.insert(key, allocation);
+    }
+
+    /// Pins what has been loaded, and leaves the reserve to the context that is being made.
+    pub fn settle(&mut self) {
+        let Some(backend) = self.backend.clone() else { return };
+        if let Some(pins) = self.allocating.take() {
+            say::report(&pins.finish(), Way::Allocated, &backend.info().name);
+        }
+        if self.waiting.is_empty() {
+            return;
+        }
+        let config = self.config();
+        let mut tensors: Vec<_> = self.waiting.iter_mut().map(|(_, tensor)| tensor).collect();
+        if let Some(Err(error)) = contained(|| mapped::pin(&backend, config, &mut tensors)) {
+            say::failure(&error);
+        }
+        self.mapped.append(&mut self.waiting);
+    }
+
+    /// Unpins and frees all that the buffer `key` holds.
+    pub fn release(&mut self, key: Key) {
+        self.allocated.remove(&key);
+        self.mapped.retain(|(owner, _)| *owner != key);
+        self.waiting.retain(|(owner, _)| *owner != key);
+        if self.allocated.is_empty() && self.mapped.is_empty() && self.waiting.is_empty() {
+            (self.allocating, self.backend) = (None, None);
+        }
+    }
+
+    fn allocate_pinned(&mut self, len: usize) -> Option<Block> {
+        let backend = self.backend()?;
+        let pins = self.allocating.take().map_or_else(|| Pins::new(backend, &self.config()), Ok);
+        match pins.and_then(|pins| self.allocating.insert(pins).allocate(&[len])) {
+            Ok(mut blocks) => blocks.pop(),
+            Err(error) => {
+                // A driver that fails once would fail for every tensor.
+                say::failure(&error);
+                (self.allocating, self.backend, self.target) = (None, None, None);
+                None
+            }
+        }
+    }
+
+    /// The settings for one more model. A RAM budget is for all of them together.
+    fn config(&self) -> Config {
+        let mapped = self.mapped.iter().filter_map(|(_, tensor)| tensor.pinned.as_ref());
+        let blocks = self.allocated.values().filter_map(Allocation::pinned).chain(mapped);
+        let pinned: usize = blocks.map(Block::size).sum();
+        let budget = self.target.as_ref().and_then(|target| target.ram_budget);
+        let mut config = Config::default();
+        config.ram_budget = budget.map(|budget| budget.saturating_sub(pinned as u64));
+        // Whether to lock the rest is a setting of llama.cpp's.
+        config.lock = false;
+        config
+    }
+}
+
+impl Allocation {
+    fn pinned(&self) -> Option<&Block> {
+        match self {
+            Self::Granted(block) if block.tier() == Tier::Pinned => Some(block),
+            _ => None,
+        }
+    }
+
+    pub fn start(&self) -> Option<NonNull<u8>> {
+        match self {
+            Self::Granted(block) => block.start(),
+            Self::Plain(buffer) => Some(buffer.start()),
+        }
+    }
+}

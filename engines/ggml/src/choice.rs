@@ -1,0 +1,215 @@
+//! Whether pins help this llama.cpp, and on which GPU.
+
+use std::{env, sync::Arc};
+
+use hostpin_backends::{
+    BackendKind, DeviceSelector,
+    machine::{Machine, parse_size},
+};
+use hostpin_hal::{Backend, PciAddress};
+
+/// One of ggml's GPUs.
+pub struct Gpu {
+    /// Such as `CUDA0`.
+    pub name: String,
+    /// Such as `CUDA`, `ROCm` or `Vulkan`.
+    pub backend: String,
+    pub pci: Option<PciAddress>,
+    pub integrated: bool,
+    /// False where the user has turned its pinned memory off.
+    pub uses_pins: bool,
+}
+
+/// How the program was started. ggml tells a plug-in nothing of a model's settings.
+pub struct Launch {
+    arguments: Vec<String>,
+    variables: Vec<(String, String)>,
+}
+
+/// Where to pin, and how much.
+#[derive(Debug, PartialEq)]
+pub struct Target {
+    kind: BackendKind,
+    device: DeviceSelector,
+    machine: Option<Machine>,
+    pub ram_budget: Option<u64>,
+}
+
+impl Launch {
+    pub fn of_process() -> Self {
+        let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
+        Self {
+            arguments: env::args_os().skip(1).map(text).collect(),
+            variables: env::vars_os().map(|(name, value)| (text(name), text(value))).collect(),
+        }
+    }
+
+    /// Whether llama.cpp before 1.0 was asked to lock the model.
+    pub fn locks(&self) -> bool {
+        self.is_on("--mlock", "LLAMA_ARG_MLOCK")
+    }
+
+    fn variable(&self, name: &str) -> Option<&str> {
+        let (_, value) = self.variables.iter().find(|(known, _)| known == name)?;
+        Some(value.trim()).filter(|value| !value.is_empty())
+    }
+
+    /// The word after the last use of a flag, which is empty at the end of the line, or else the
+    /// variable that stands for the flag.
+    fn option(&self, flags: &[&str], variable: &str) -> Option<&str> {
+        let is_flag = |word: &String| flags.contains(&word.replace('_', "-").as_str());
+        match self.arguments.iter().rposition(is_flag) {
+            Some(at) => Some(self.arguments.get(at + 1).map_or("", String::as_str)),
+            None => self.variable(variable),
+        }
+    }
+
+    /// `llama-bench` gives its switches a value.
+    fn is_on(&self, flag: &str, variable: &str) -> bool {
+        let is_off = |value| matches!(value, "0" | "false" | "off" | "disabled");
+        self.option(&[flag], variable).is_some_and(|value| !is_off(value))
+    }
+
+    /// One of our settings, unless it is missing or `auto`.
+    fn setting<T, E: ToString>(
+        &self,
+        name: &str,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<T>, String> {
+        let text = self.variable(name).filter(|text| !text.eq_ignore_ascii_case("auto"));
+        text.map(parse)
+            .transpose()
+            .map_err(|error| format!("{name} is wrong: {}", error.to_string()))
+    }
+
+    /// The GPUs that `--device` leaves, in its order. Another program's flag of that name, whose
+    /// values name none of them, leaves all.
+    fn selected<'a>(&self, gpus: &'a [Gpu]) -> Vec<&'a Gpu> {
+        let list = self.option(&["-dev", "--device"], "LLAMA_ARG_DEVICE").unwrap_or_default();
+        let named = |name: &str| gpus.iter().find(|gpu| gpu.name.eq_ignore_ascii_case(name.trim()));
+        let selected: Vec<_> = list.split([',', '/']).filter_map(named).collect();
+        if selected.is_empty() && list != "none" { gpus.iter().collect() } else { selected }
+    }
+}
+
+/// Where to pin, or why to stand aside.
+///
+/// Taking the experts keeps them from the CPU's repacked buffers and from another GPU backend's own
+/// pinned ones, so it must be sure to pay.
+pub fn choose(launch: &Launch, gpus: &[Gpu]) -> Result<Target, String> {
+    let named = launch.setting("HOSTPIN_BACKEND", str::parse::<BackendKind>)?;
+    let machine = launch.setting("HOSTPIN_MACHINE", |name| Machine::open(name))?;
+    let ram_budget = launch.setting("HOSTPIN_RAM_BUDGET", parse_size)?;
+    let gpus = launch.selected(gpus);
+    let (kind, gpu) = match named {
+        Some(kind) => (kind, gpus.into_iter().find(|gpu| gain(gpu) == Ok(kind))),
+        None if launch.is_on("--no-host", "LLAMA_ARG_NO_HOST") => {
+            return Err("--no-host asks for the CPU's own layout of the experts".into());
+        }
+        None => {
+            let gpu = gpus.iter().find(|gpu| gain(gpu).is_ok()).or(gpus.first());
+            let gpu = gpu.ok_or("llama.cpp is using no GPU, so no expert crosses to one")?;
+            (gain(gpu)?, Some(*gpu))
+        }
+    };
+    let device = gpu.and_then(|gpu| gpu.pci).map(DeviceSelector::Pci).unwrap_or_default();
+    Ok(Target { kind, device, machine, ram_budget })
+}
+
+/// The backend whose pins `gpu` would use, or why there is none.
+fn gain(gpu: &Gpu) -> Result<BackendKind, String> {
+    let Gpu { name, backend, .. } = gpu;
+    let kind = match backend.as_str() {
+        "CUDA" => BackendKind::Cuda,
+        "ROCm" => BackendKind::Hip,
+        _ => {
+            return Err(format!(
+                "llama.cpp's {backend} backend uses only memory that it has pinned itself. \
+                 Try `-lm none`, or a build for CUDA or HIP"
+            ));
+        }
+    };
+    if gpu.integrated {
+        return Err(format!("{name} shares the host's RAM, so no expert has to cross to it"));
+    }
+    if !gpu.uses_pins {
+        return Err("GGML_CUDA_NO_PINNED turns pinned memory off".into());
+    }
+    Ok(kind)
+}
+
+impl Target {
+    pub fn open(&self) -> hostpin_hal::Result<Arc<dyn Backend>> {
+        let backend = hostpin_backends::open(self.kind, &self.device)?;
+        Ok(self.machine.iter().fold(backend, |backend, machine| machine.lay_over(backend)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Chooses for a shell line of variables and arguments, among GPUs on buses 0, 1 and so on.
+    fn choose_for(line: &str, names: &[&str]) -> Result<Target, String> {
+        let (variables, arguments): (Vec<_>, Vec<_>) =
+            line.split(' ').partition(|it| it.contains('='));
+        let pair = |word: &str| word.split_once('=').map(|(a, b)| (a.into(), b.into()));
+        let launch = Launch {
+            arguments: arguments.into_iter().map(Into::into).collect(),
+            variables: variables.into_iter().filter_map(pair).collect(),
+        };
+        let gpu = |(bus, name): (u8, &&str)| Gpu {
+            name: name.to_string(),
+            backend: name.trim_end_matches(|c: char| !c.is_alphabetic()).into(),
+            pci: Some(PciAddress::new(0, bus, 0, 0)),
+            integrated: name.ends_with('*'),
+            uses_pins: !name.ends_with('!'),
+        };
+        choose(&launch, &(0..).zip(names).map(gpu).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn the_first_selected_gpu_that_gains_is_chosen() {
+        for (line, gpus, expected) in [
+            ("-cmoe", &["CUDA0", "CUDA1"][..], "cuda 0000:00:00.0"),
+            ("-dev cuda1,CUDA0", &["CUDA0", "CUDA1"], "cuda 0000:01:00.0"),
+            ("LLAMA_ARG_DEVICE=CUDA1", &["CUDA0", "CUDA1"], "cuda 0000:01:00.0"),
+            ("-cmoe", &["ROCm0*", "Vulkan0", "ROCm1"], "hip 0000:02:00.0"),
+            ("--device cuda:0 --no-host 0", &["CUDA0"], "cuda 0000:00:00.0"),
+            ("HOSTPIN_BACKEND=Auto HOSTPIN_MACHINE=", &["CUDA0"], "cuda 0000:00:00.0"),
+            ("HOSTPIN_BACKEND=HIP", &["CUDA0", "ROCm0"], "hip 0000:01:00.0"),
+            ("HOSTPIN_BACKEND=sim --no-host", &[], "sim 0"),
+        ] {
+            let target = choose_for(line, gpus).unwrap();
+            assert_eq!(format!("{} {}", target.kind, target.device), expected, "{line}");
+        }
+    }
+
+    #[test]
+    fn it_stands_aside_with_the_reason_where_pins_cannot_help() {
+        for (line, gpus, reason) in [
+            ("-cmoe", &[][..], "using no GPU"),
+            ("-dev none", &["CUDA0"], "using no GPU"),
+            ("-cmoe", &["Vulkan0"], "Vulkan backend uses only"),
+            ("-cmoe", &["SYCL0"], "SYCL backend uses only"),
+            ("--device Vulkan0", &["CUDA0", "Vulkan0"], "Vulkan backend uses only"),
+            ("-cmoe", &["CUDA0*"], "shares the host's RAM"),
+            ("-cmoe", &["CUDA0!"], "GGML_CUDA_NO_PINNED"),
+            ("--no_host -cmoe", &["CUDA0"], "--no-host"),
+            ("HOSTPIN_BACKEND=metal", &["CUDA0"], "\"metal\" is not one of the backends"),
+            ("HOSTPIN_MACHINE=wsl3", &["CUDA0"], "HOSTPIN_MACHINE is wrong: wsl3: no such file"),
+            ("HOSTPIN_RAM_BUDGET=lots", &["CUDA0"], "HOSTPIN_RAM_BUDGET is wrong: \"lots\" is not"),
+        ] {
+            let refusal = choose_for(line, gpus).unwrap_err();
+            assert!(refusal.contains(reason), "{line}: {refusal}");
+        }
+    }
+
+    #[test]
+    fn settings_are_read_as_the_commands_flags_are() {
+        let target =
+            choose_for("HOSTPIN_RAM_BUDGET=1.5g HOSTPIN_MACHINE=WSL2", &["CUDA0"]).unwrap();
+        assert_eq!(target.ram_budget, Some(1536 << 20));
+        assert_eq!(target.machine.unwrap().name(), "wsl2");
+    }
+}

@@ -1,0 +1,270 @@
+//! The device, its buffer type and its backend, as ggml calls them.
+//!
+//! llama.cpp offers each tensor that stays in RAM to devices of type ACCEL first, with a trial
+//! operation. We agree to the trial of an expert and to no real operation, so the scheduler treats
+//! our buffers as it does the CPU's.
+
+use std::{
+    cell::Cell,
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
+    ptr::{self, NonNull},
+    sync::OnceLock,
+};
+
+use parking_lot::Mutex;
+
+use crate::{
+    buffers::Buffers,
+    choice::{self, Launch},
+    contained,
+    ggml::{Host, MAX_WORDS, sys::*},
+    say,
+};
+
+const NAME: &CStr = c"HOSTPIN";
+const DESCRIPTION: &CStr = c"pinned RAM for experts";
+static GUID: [u8; 16] = *b"\x9chostpin\x41\xe2\x07\x5b\xd3\x68\xaf\x1e";
+
+/// What ggml holds pointers to, for the life of the process.
+struct Plugin {
+    host: Host,
+    device: ggml_backend_dev_t,
+    buffer_type: ggml_backend_buffer_type_t,
+    /// Made at the first expert, by when all of ggml's backends are loaded.
+    buffers: OnceLock<Mutex<Buffers>>,
+}
+
+// SAFETY: the structs behind the pointers never change once they are registered.
+unsafe impl Send for Plugin {}
+// SAFETY: as above.
+unsafe impl Sync for Plugin {}
+
+static PLUGIN: OnceLock<Plugin> = OnceLock::new();
+
+thread_local! {
+    /// Whether what this thread allocates is a model's weights. From a mapping or a context until
+    /// the next trial, it is something small, such as an adapter.
+    static IS_READING_A_MODEL: Cell<bool> = const { Cell::new(true) };
+}
+
+fn plugin() -> &'static Plugin {
+    PLUGIN.get().expect("ggml learns of the callbacks from `register`")
+}
+
+fn with_buffers<T>(work: impl FnOnce(&mut Buffers) -> T) -> Option<T> {
+    let begin = || {
+        let target = choice::choose(&Launch::of_process(), &plugin().host.gpus());
+        Mutex::new(Buffers::new(target.inspect_err(|reason| say::aside(reason)).ok()))
+    };
+    contained(|| work(&mut plugin().buffers.get_or_init(begin).lock()))
+}
+
+/// Builds the registry entry. It is called once.
+pub fn register(host: Host) -> ggml_backend_reg_t {
+    let iface = ggml_backend_reg_i {
+        get_name: Some(name),
+        get_device_count: Some(device_count),
+        get_device: Some(device),
+        ..Default::default()
+    };
+    let reg = leak(ggml_backend_reg { api_version: host.version, iface, context: 0 });
+    let iface = ggml_backend_device_i {
+        get_name: Some(name),
+        get_description: Some(description),
+        get_memory: Some(memory),
+        get_type: Some(device_type),
+        get_props: Some(properties),
+        init_backend: Some(init_backend),
+        get_buffer_type: Some(buffer_type),
+        buffer_from_host_ptr: Some(buffer_from_host_ptr),
+        supports_op: Some(supports_op),
+        supports_buft: Some(supports_buffer_type),
+        ..Default::default()
+    };
+    let device = leak(ggml_backend_device { iface, reg, context: 0 });
+    macro_rules! buffer_type {
+        ($record:ident) => {{
+            let mut it = $record { device, ..Default::default() };
+            it.iface.get_name = Some(name);
+            it.iface.alloc_buffer = Some(allocate_buffer);
+            it.iface.get_alignment = Some(alignment);
+            it.iface.get_max_size = Some(max_size);
+            it.iface.is_host = Some(is_host);
+            leak(it).cast()
+        }};
+    }
+    let buffer_type = match host.version {
+        2 => buffer_type!(ggml_backend_buffer_type_v2),
+        _ => buffer_type!(ggml_backend_buffer_type_v3),
+    };
+    PLUGIN.get_or_init(|| Plugin { host, device, buffer_type, buffers: OnceLock::new() });
+    reg
+}
+
+fn leak<T>(value: T) -> *mut T {
+    Box::into_raw(Box::new(value))
+}
+
+extern "C" fn name<T>(_: *mut T) -> *const c_char {
+    NAME.as_ptr()
+}
+
+extern "C" fn device_count(_: ggml_backend_reg_t) -> usize {
+    1
+}
+
+extern "C" fn device(_: ggml_backend_reg_t, _index: usize) -> ggml_backend_dev_t {
+    plugin().device
+}
+
+extern "C" fn description(_: ggml_backend_dev_t) -> *const c_char {
+    DESCRIPTION.as_ptr()
+}
+
+/// Zero means that there is no memory to report.
+unsafe extern "C" fn memory(_: ggml_backend_dev_t, free: *mut usize, total: *mut usize) {
+    // SAFETY: ggml passes places for both answers.
+    unsafe { (*free, *total) = (0, 0) };
+}
+
+extern "C" fn device_type(_: ggml_backend_dev_t) -> c_uint {
+    GGML_BACKEND_DEVICE_TYPE_ACCEL
+}
+
+unsafe extern "C" fn properties(_: ggml_backend_dev_t, to: *mut ggml_backend_dev_props) {
+    // SAFETY: ggml passes a zeroed struct.
+    let to = unsafe { &mut *to };
+    (to.name, to.description) = (NAME.as_ptr(), DESCRIPTION.as_ptr());
+    to.r#type = GGML_BACKEND_DEVICE_TYPE_ACCEL;
+    to.caps.buffer_from_host_ptr = true;
+    // With no work there is none to wait for. A device without these two would make llama.cpp
+    // turn off pipelining over several GPUs.
+    (to.caps.r#async, to.caps.events) = (true, true);
+}
+
+extern "C" fn buffer_type(_: ggml_backend_dev_t) -> ggml_backend_buffer_type_t {
+    plugin().buffer_type
+}
+
+extern "C" fn supports_buffer_type(_: ggml_backend_dev_t, it: ggml_backend_buffer_type_t) -> bool {
+    it == plugin().buffer_type
+}
+
+unsafe extern "C" fn supports_op(_: ggml_backend_dev_t, op: *const ggml_tensor) -> bool {
+    let Plugin { host: Host { api, .. }, buffer_type, .. } = plugin();
+    // SAFETY: ggml passes a live operation, whose sources and their buffers are null or live.
+    let is_an_expert = unsafe {
+        let buffer = (*op).src[0].as_ref().map_or(ptr::null_mut(), |weight| weight.buffer);
+        // A trial's buffer is empty. So are those of a dry run, but they are marked as weights.
+        let is_a_trial = !buffer.is_null()
+            && (api.ggml_backend_buffer_get_type)(buffer) == *buffer_type
+            && (api.ggml_backend_buffer_get_size)(buffer) == 0
+            && (api.ggml_backend_buffer_get_usage)(buffer) != GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+        if !is_a_trial {
+            return false;
+        }
+        // By name, because the operations have been renumbered within an API version.
+        CStr::from_ptr((api.ggml_op_desc)(op)) == c"MUL_MAT_ID"
+    };
+    IS_READING_A_MODEL.set(true);
+    is_an_expert && with_buffers(|buffers| buffers.backend().is_some()) == Some(true)
+}
+
+/// Every context makes a backend, after its model has loaded and before it builds a graph.
+extern "C" fn init_backend(_: ggml_backend_dev_t, _parameters: *const c_char) -> ggml_backend_t {
+    let Plugin { host, device, buffers, .. } = plugin();
+    IS_READING_A_MODEL.set(false);
+    if buffers.get().is_some() {
+        with_buffers(Buffers::settle);
+    }
+    let mut words = [ptr::null_mut::<c_void>(); MAX_WORDS];
+    words[host.backend_device_word] = device.cast();
+    let backend = leak(words).cast::<ggml_backend_head>();
+    let iface = ggml_backend_i_head { get_name: Some(name), free: Some(free_backend) };
+    // SAFETY: the words are more than the head, which ends before the device's.
+    unsafe { backend.write(ggml_backend_head { guid: (&raw const GUID).cast_mut(), iface }) };
+    backend.cast()
+}
+
+unsafe extern "C" fn free_backend(backend: ggml_backend_t) {
+    // SAFETY: this is the box that `init_backend` leaked.
+    drop(unsafe { Box::from_raw(backend.cast::<[*mut c_void; MAX_WORDS]>()) });
+}
+
+extern "C" fn alignment(_: ggml_backend_buffer_type_t) -> usize {
+    64
+}
+
+/// ggml cuts a model into buffers of this size, or of one tensor that is larger. Each is a block.
+extern "C" fn max_size(_: ggml_backend_buffer_type_t) -> usize {
+    // Version 2 cannot lock a model that is in several buffers.
+    let wants_one = plugin().host.version == 2 && Launch::of_process().locks();
+    if wants_one { usize::MAX } else { 32 << 20 }
+}
+
+extern "C" fn is_host(_: ggml_backend_buffer_type_t) -> bool {
+    true
+}
+
+extern "C" fn allocate_buffer(_: ggml_backend_buffer_type_t, len: usize) -> ggml_backend_buffer_t {
+    let allocate = |buffers: &mut Buffers| {
+        let allocation = buffers.allocate(len, IS_READING_A_MODEL.get())?;
+        // SAFETY: `buffers` keeps the memory until the buffer is freed.
+        let buffer = unsafe { wrap(allocation.start()?.as_ptr().cast(), len) };
+        buffers.add_allocated(buffer.addr(), allocation);
+        Some(buffer.cast())
+    };
+    with_buffers(allocate).flatten().unwrap_or(ptr::null_mut())
+}
+
+unsafe extern "C" fn buffer_from_host_ptr(
+    _: ggml_backend_dev_t,
+    start: *mut c_void,
+    len: usize,
+    _largest_tensor: usize,
+) -> ggml_backend_buffer_t {
+    IS_READING_A_MODEL.set(false);
+    // SAFETY: the caller keeps its memory for as long as the buffer, which is ours to change.
+    unsafe {
+        let buffer = wrap(start, len);
+        (*buffer).iface.init_tensor = Some(init_mapped_tensor);
+        buffer.cast()
+    }
+}
+
+/// A buffer of the CPU's over this memory, made ours. So ggml fills in its own table of functions,
+/// however long that is in this build.
+///
+/// # Safety
+///
+/// The memory outlives the buffer.
+unsafe fn wrap(start: *mut c_void, len: usize) -> *mut ggml_backend_buffer_head {
+    let Plugin { host, buffer_type, .. } = plugin();
+    // SAFETY: the caller's promise. The buffer is new, and the word was measured in this build.
+    unsafe {
+        let buffer = (host.api.ggml_backend_cpu_buffer_from_ptr)(start, len);
+        buffer.cast::<ggml_backend_buffer_type_t>().add(host.buffer_type_word).write(*buffer_type);
+        let buffer = buffer.cast::<ggml_backend_buffer_head>();
+        (*buffer).iface.free_buffer = Some(free_buffer);
+        buffer
+    }
+}
+
+unsafe extern "C" fn init_mapped_tensor(
+    buffer: ggml_backend_buffer_t,
+    tensor: *mut ggml_tensor,
+) -> c_int {
+    // SAFETY: ggml passes a live tensor that it has just placed in the buffer, and llama.cpp frees
+    // a model's buffers before its tensors and its mappings.
+    unsafe {
+        if let Some(tensor) = NonNull::new(tensor).filter(|it| it.as_ref().view_src.is_null()) {
+            let len = (plugin().host.api.ggml_nbytes)(tensor.as_ptr());
+            with_buffers(|buffers| buffers.add_mapped(buffer.addr(), tensor, len));
+        }
+    }
+    GGML_STATUS_SUCCESS
+}
+
+extern "C" fn free_buffer(buffer: ggml_backend_buffer_t) {
+    with_buffers(|buffers| buffers.release(buffer.addr()));
+}

@@ -1,0 +1,130 @@
+//! The ggml that has loaded us. Nothing of it is linked, so one library fits every build.
+
+#[cfg(test)]
+mod abi;
+mod symbols;
+pub mod sys;
+
+use std::{
+    array,
+    ffi::{CStr, c_char, c_int, c_void},
+    mem::offset_of,
+};
+
+use sys::*;
+
+use crate::choice::Gpu;
+
+/// More words than any of ggml's structs has.
+pub const MAX_WORDS: usize = 128;
+const WORD: usize = size_of::<usize>();
+
+/// ggml's functions, and what differs between its builds.
+///
+/// Its tables of functions have grown within an API version, which moves the fields behind them.
+/// So those places are measured, and not declared.
+pub struct Host {
+    pub api: Api,
+    /// 2 or 3.
+    pub version: c_int,
+    /// The word of a `ggml_backend_buffer` that names its type.
+    pub buffer_type_word: usize,
+    /// The word of a `ggml_backend` that names its device.
+    pub backend_device_word: usize,
+}
+
+impl Host {
+    /// Finds ggml in this process, or says why it cannot be served.
+    pub fn find() -> Result<Self, String> {
+        let api = Api::resolve(symbols::finder()).map_err(|missing| {
+            format!(
+                "this program's ggml does not export {missing}. Use one built with shared libraries"
+            )
+        })?;
+        // SAFETY: the index is below the count, and every version's registry starts with its number.
+        let version = unsafe {
+            if (api.ggml_backend_reg_count)() == 0 {
+                return Err("it was loaded before ggml's own backends. Load it after them".into());
+            }
+            (*(api.ggml_backend_reg_get)(0)).api_version
+        };
+        let unknown = |what: String| {
+            format!(
+                "this ggml has {what}, and the plug-in knows versions 2 and 3. Update the older of the two"
+            )
+        };
+        let type_device = match version {
+            2 => offset_of!(ggml_backend_buffer_type_v2, device),
+            3 => offset_of!(ggml_backend_buffer_type_v3, device),
+            _ => return Err(unknown(format!("backend API version {version}"))),
+        };
+        // SAFETY: in these versions each of the getters only reads one field.
+        let ([buffer_type_word, backend_device_word], declared) = unsafe {
+            let measured = [
+                word_read_by(|it| (api.ggml_backend_buffer_get_type)(it)),
+                word_read_by(|it| (api.ggml_backend_get_device)(it).cast()),
+            ];
+            let declared = [
+                (word_read_by(|it| (api.ggml_backend_buft_get_device)(it).cast()), type_device),
+                (
+                    word_read_by(|it| (api.ggml_backend_dev_backend_reg)(it.cast()).cast()),
+                    offset_of!(ggml_backend_device, reg),
+                ),
+                (word_read_by(|it| (api.ggml_get_data)(it.cast())), offset_of!(ggml_tensor, data)),
+            ];
+            (measured, declared)
+        };
+        let is_known = declared.iter().all(|&(word, offset)| word * WORD == offset)
+            && buffer_type_word.max(backend_device_word) < MAX_WORDS - 1;
+        if !is_known {
+            return Err(unknown(format!("a changed form of backend API version {version}")));
+        }
+        Ok(Self { api, version, buffer_type_word, backend_device_word })
+    }
+
+    /// The GPUs that ggml has registered, in its order.
+    pub fn gpus(&self) -> Vec<Gpu> {
+        let api = &self.api;
+        // SAFETY: each index is below the count, and each answer goes to a struct of its type.
+        let describe = |index| unsafe {
+            let device = (api.ggml_backend_dev_get)(index);
+            let integrated = match (api.ggml_backend_dev_type)(device) {
+                GGML_BACKEND_DEVICE_TYPE_GPU => false,
+                GGML_BACKEND_DEVICE_TYPE_IGPU => true,
+                _ => return None,
+            };
+            // With room for what a later build may add.
+            let mut room = [0_usize; MAX_WORDS];
+            (api.ggml_backend_dev_get_props)(device, room.as_mut_ptr().cast());
+            let props = &*room.as_ptr().cast::<ggml_backend_dev_props>();
+            Some(Gpu {
+                name: text(props.name),
+                backend: text((api.ggml_backend_reg_name)((api.ggml_backend_dev_backend_reg)(
+                    device,
+                ))),
+                pci: text(props.device_id).parse().ok(),
+                integrated,
+                uses_pins: props.caps.host_buffer,
+            })
+        };
+        // SAFETY: it takes nothing.
+        (0..unsafe { (api.ggml_backend_dev_count)() }).filter_map(describe).collect()
+    }
+}
+
+/// Which word of its argument `getter` returns, found by showing it words that hold their numbers.
+fn word_read_by(getter: impl FnOnce(*mut c_void) -> *mut c_void) -> usize {
+    let mut words: [usize; MAX_WORDS] = array::from_fn(|number| number);
+    getter(words.as_mut_ptr().cast()).addr()
+}
+
+/// # Safety
+///
+/// `text` is null or a C string.
+unsafe fn text(text: *const c_char) -> String {
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}

@@ -1,0 +1,188 @@
+//! The part of ggml's headers that we use, under its C names. A struct whose name ends in `_v2` or
+//! `_v3` is that version's, and one that ends in `_head` declares only its first fields.
+
+#![allow(non_camel_case_types)]
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+/// Declares constants, structs and the host's functions, and lists them for the ABI check.
+macro_rules! declare {
+    (
+        constants { $($constant:ident: $kind:ty = $value:expr;)* }
+        structs { $($record:ident { $($field:ident: $field_type:ty),* $(,)? })* }
+        functions { $(fn $name:ident($($arg_type:ty),*) -> $result:ty;)* }
+    ) => {
+        $(pub const $constant: $kind = $value;)*
+
+        $(
+            #[repr(C)]
+            pub struct $record { $(pub $field: $field_type,)* }
+
+            impl Default for $record {
+                fn default() -> Self {
+                    // SAFETY: integers, booleans, pointers and optional functions may all be zero.
+                    unsafe { std::mem::zeroed() }
+                }
+            }
+        )*
+
+        pub struct Api { $(pub $name: unsafe extern "C" fn($($arg_type),*) -> $result,)* }
+
+        impl Api {
+            /// Resolves every function, or names the first that is missing.
+            pub fn resolve(find: impl Fn(&str) -> Option<*mut c_void>) -> Result<Self, &'static str> {
+                Ok(Self {$(
+                    // SAFETY: the ABI check compares each signature with ggml's headers.
+                    $name: unsafe {
+                        let address = find(stringify!($name)).ok_or(stringify!($name))?;
+                        std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($arg_type),*) -> $result>(address)
+                    },
+                )*})
+            }
+        }
+
+        #[cfg(test)]
+        pub fn declared() -> super::abi::Declared {
+            use super::abi::{Declared, Field, Record};
+            Declared {
+                constants: vec![$((stringify!($constant), $constant as i64)),*],
+                records: vec![$(Record {
+                    name: stringify!($record),
+                    size: size_of::<$record>(),
+                    fields: vec![$(Field {
+                        name: stringify!($field),
+                        offset: std::mem::offset_of!($record, $field),
+                        rust_type: stringify!($field_type),
+                    }),*],
+                }),*],
+                functions: vec![$((stringify!($name), stringify!(fn($($arg_type),*) -> $result))),*],
+            }
+        }
+    };
+}
+
+pub type ggml_backend_reg_t = *mut ggml_backend_reg;
+pub type ggml_backend_dev_t = *mut ggml_backend_device;
+pub type ggml_backend_buffer_type_t = *mut c_void;
+pub type ggml_backend_buffer_t = *mut c_void;
+pub type ggml_backend_t = *mut c_void;
+pub type ggml_tensor = ggml_tensor_head;
+
+/// A field that we leave null or never read, which is as large as a pointer.
+pub type Unused = usize;
+
+declare! {
+    constants {
+        GGML_STATUS_SUCCESS: c_int = 0;
+        GGML_BACKEND_DEVICE_TYPE_GPU: c_uint = 1;
+        GGML_BACKEND_DEVICE_TYPE_IGPU: c_uint = 2;
+        GGML_BACKEND_DEVICE_TYPE_ACCEL: c_uint = 3;
+        GGML_BACKEND_BUFFER_USAGE_WEIGHTS: c_uint = 1;
+    }
+    structs {
+        ggml_tensor_head {
+            r#type: c_uint,
+            buffer: ggml_backend_buffer_t,
+            ne: [i64; 4],
+            nb: [usize; 4],
+            op: c_uint,
+            op_params: [i32; 16],
+            flags: i32,
+            src: [*mut ggml_tensor; 10],
+            view_src: *mut ggml_tensor,
+            view_offs: usize,
+            data: *mut c_void,
+        }
+        ggml_backend_buffer_type_i_v2 {
+            get_name: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t) -> *const c_char>,
+            alloc_buffer: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t, usize) -> ggml_backend_buffer_t>,
+            get_alignment: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t) -> usize>,
+            get_max_size: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t) -> usize>,
+            get_alloc_size: Unused,
+            is_host: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t) -> bool>,
+        }
+        ggml_backend_buffer_type_i_v3 {
+            get_name: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t) -> *const c_char>,
+            alloc_buffer: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t, usize) -> ggml_backend_buffer_t>,
+            alloc_buffer_n: Unused,
+            get_alignment: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t) -> usize>,
+            get_max_size: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t) -> usize>,
+            get_alloc_size: Unused,
+            get_alloc_size_n: Unused,
+            is_host: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t) -> bool>,
+        }
+        ggml_backend_buffer_type_v2 {
+            iface: ggml_backend_buffer_type_i_v2, device: ggml_backend_dev_t, context: Unused
+        }
+        ggml_backend_buffer_type_v3 {
+            iface: ggml_backend_buffer_type_i_v3, device: ggml_backend_dev_t, context: Unused
+        }
+        ggml_backend_buffer_i_head {
+            free_buffer: Option<unsafe extern "C" fn(ggml_backend_buffer_t) -> ()>,
+            get_base: Unused,
+            init_tensor: Option<unsafe extern "C" fn(ggml_backend_buffer_t, *mut ggml_tensor) -> c_int>,
+        }
+        ggml_backend_buffer_head { iface: ggml_backend_buffer_i_head }
+        ggml_backend_i_head {
+            get_name: Option<unsafe extern "C" fn(ggml_backend_t) -> *const c_char>,
+            free: Option<unsafe extern "C" fn(ggml_backend_t) -> ()>,
+        }
+        ggml_backend_head { guid: *mut [u8; 16], iface: ggml_backend_i_head }
+        ggml_backend_dev_caps_head {
+            r#async: bool, host_buffer: bool, buffer_from_host_ptr: bool, events: bool
+        }
+        ggml_backend_dev_props {
+            name: *const c_char,
+            description: *const c_char,
+            memory_free: usize,
+            memory_total: usize,
+            r#type: c_uint,
+            device_id: *const c_char,
+            caps: ggml_backend_dev_caps_head,
+        }
+        ggml_backend_device_i {
+            get_name: Option<unsafe extern "C" fn(ggml_backend_dev_t) -> *const c_char>,
+            get_description: Option<unsafe extern "C" fn(ggml_backend_dev_t) -> *const c_char>,
+            get_memory: Option<unsafe extern "C" fn(ggml_backend_dev_t, *mut usize, *mut usize) -> ()>,
+            get_type: Option<unsafe extern "C" fn(ggml_backend_dev_t) -> c_uint>,
+            get_props: Option<unsafe extern "C" fn(ggml_backend_dev_t, *mut ggml_backend_dev_props) -> ()>,
+            init_backend: Option<unsafe extern "C" fn(ggml_backend_dev_t, *const c_char) -> ggml_backend_t>,
+            get_buffer_type: Option<unsafe extern "C" fn(ggml_backend_dev_t) -> ggml_backend_buffer_type_t>,
+            get_host_buffer_type: Unused,
+            buffer_from_host_ptr: Option<unsafe extern "C" fn(ggml_backend_dev_t, *mut c_void, usize, usize) -> ggml_backend_buffer_t>,
+            supports_op: Option<unsafe extern "C" fn(ggml_backend_dev_t, *const ggml_tensor) -> bool>,
+            supports_buft: Option<unsafe extern "C" fn(ggml_backend_dev_t, ggml_backend_buffer_type_t) -> bool>,
+            offload_op: Unused,
+            event_new: Unused,
+            event_free: Unused,
+            event_synchronize: Unused,
+        }
+        ggml_backend_device { iface: ggml_backend_device_i, reg: ggml_backend_reg_t, context: Unused }
+        ggml_backend_reg_i {
+            get_name: Option<unsafe extern "C" fn(ggml_backend_reg_t) -> *const c_char>,
+            get_device_count: Option<unsafe extern "C" fn(ggml_backend_reg_t) -> usize>,
+            get_device: Option<unsafe extern "C" fn(ggml_backend_reg_t, usize) -> ggml_backend_dev_t>,
+            get_proc_address: Unused,
+        }
+        ggml_backend_reg { api_version: c_int, iface: ggml_backend_reg_i, context: Unused }
+    }
+    functions {
+        fn ggml_backend_reg_count() -> usize;
+        fn ggml_backend_reg_get(usize) -> ggml_backend_reg_t;
+        fn ggml_backend_reg_name(ggml_backend_reg_t) -> *const c_char;
+        fn ggml_backend_dev_count() -> usize;
+        fn ggml_backend_dev_get(usize) -> ggml_backend_dev_t;
+        fn ggml_backend_dev_type(ggml_backend_dev_t) -> c_uint;
+        fn ggml_backend_dev_get_props(ggml_backend_dev_t, *mut ggml_backend_dev_props) -> ();
+        fn ggml_backend_dev_backend_reg(ggml_backend_dev_t) -> ggml_backend_reg_t;
+        fn ggml_backend_get_device(ggml_backend_t) -> ggml_backend_dev_t;
+        fn ggml_backend_buft_get_device(ggml_backend_buffer_type_t) -> ggml_backend_dev_t;
+        fn ggml_backend_cpu_buffer_from_ptr(*mut c_void, usize) -> ggml_backend_buffer_t;
+        fn ggml_backend_buffer_get_type(ggml_backend_buffer_t) -> ggml_backend_buffer_type_t;
+        fn ggml_backend_buffer_get_size(ggml_backend_buffer_t) -> usize;
+        fn ggml_backend_buffer_get_usage(ggml_backend_buffer_t) -> c_uint;
+        fn ggml_get_data(*const ggml_tensor) -> *mut c_void;
+        fn ggml_nbytes(*const ggml_tensor) -> usize;
+        fn ggml_op_desc(*const ggml_tensor) -> *const c_char;
+    }
+}

@@ -1,0 +1,47 @@
+//! A plug-in that pins the experts of an unmodified llama.cpp.
+//!
+//! llama.cpp loads it from `GGML_BACKEND_PATH`. It offers one device, `HOSTPIN`, that takes the
+//! experts which stay in RAM and computes nothing: the arithmetic, the copies and the VRAM cache
+//! remain llama.cpp's, and CUDA and HIP recognise memory that anyone in the process has pinned.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `ggml` | ggml's structs, and its functions as found in the process |
+//! | `device` | the callbacks that ggml is given |
+//! | `choice` | whether pins help this llama.cpp, and on which GPU |
+//! | `buffers` | the weights that we hold, from their load to their release |
+//! | `mapped` | pinning the tensors of a mapped file |
+//! | `say` | what the user is told |
+//!
+//! A failure here only leaves memory pageable. No error and no panic reaches llama.cpp.
+
+mod buffers;
+mod choice;
+mod device;
+mod ggml;
+mod mapped;
+mod remap;
+mod say;
+
+use std::{
+    ffi::c_void,
+    panic::{self, AssertUnwindSafe},
+    ptr,
+    sync::LazyLock,
+};
+
+/// What ggml calls after loading the library, perhaps more than once. Null declines.
+#[unsafe(no_mangle)]
+extern "C" fn ggml_backend_init() -> *mut c_void {
+    static REGISTRY: LazyLock<Option<usize>> = LazyLock::new(|| {
+        let host = ggml::Host::find().inspect_err(|reason| say::aside(reason)).ok()?;
+        Some(device::register(host).expose_provenance())
+    });
+    let registry = contained(|| *REGISTRY).flatten();
+    registry.map_or(ptr::null_mut(), ptr::with_exposed_provenance_mut)
+}
+
+/// Runs `work`, and keeps a panic from aborting the host.
+fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
+    panic::catch_unwind(AssertUnwindSafe(work)).ok()
+}

@@ -1,0 +1,150 @@
+//! Pinning the tensors of a mapped file: in place where the driver can, and otherwise by copying.
+//!
+//! Either way a tensor that is not pinned stays in the file's mapping, as it would without us. So a
+//! model that is larger than RAM still runs.
+
+use std::{num::NonZeroUsize, ptr::NonNull, slice, sync::Arc, thread};
+
+use expert_memory::{Block, Config, Pins, Report, Result, Tier};
+use hostpin_hal::{Access, Backend, Region, Route};
+
+use crate::{
+    ggml::sys::ggml_tensor,
+    remap::Remapped,
+    say::{self, Way},
+};
+
+/// Less memory than this is not worth a thread to copy it.
+const MIN_SHARE: usize = 4 << 20;
+
+/// One tensor of a mapped file.
+pub struct Tensor {
+    raw: NonNull<ggml_tensor>,
+    len: usize,
+    remapped: Option<Arc<Remapped>>,
+    pub pinned: Option<Block>,
+}
+
+// SAFETY: ggml's tensors belong to no thread.
+unsafe impl Send for Tensor {}
+
+impl Tensor {
+    /// # Safety
+    ///
+    /// The tensor and its `len` bytes outlive the result, and no graph has used it yet.
+    pub unsafe fn new(raw: NonNull<ggml_tensor>, len: usize) -> Self {
+        let mut tensor = Self { raw, len, remapped: None, pinned: None };
+        let start = NonNull::from(tensor.bytes()).cast();
+        // SAFETY: llama.cpp never writes the file that it maps.
+        if let Some(remapped) = unsafe { Remapped::new(start, len) } {
+            tensor.point_at(&remapped);
+            tensor.remapped = Some(Arc::new(remapped));
+        }
+        tensor
+    }
+
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: the tensor is alive, and points at its bytes.
+        unsafe { slice::from_raw_parts((*self.raw.as_ptr()).data.cast(), self.len) }
+    }
+
+    /// `bytes` are equal to the tensor's, and `self` is to keep them alive.
+    fn point_at(&mut self, bytes: &[u8]) {
+        // SAFETY: the tensor is alive, and no graph has taken its address yet.
+        unsafe { (*self.raw.as_ptr()).data = bytes.as_ptr().cast_mut().cast() };
+    }
+
+    fn region(&self) -> Option<Region> {
+        Some(Region::of(self.remapped.clone()?, Access::ReadOnly))
+    }
+}
+
+/// Pins as many of `tensors` as it can, and tells the user. No graph has used them yet.
+pub fn pin(
+    backend: &Arc<dyn Backend>,
+    mut config: Config,
+    tensors: &mut [&mut Tensor],
+) -> Result<()> {
+    let total: u64 = tensors.iter().map(|tensor| tensor.len as u64).sum();
+    let room = Pins::new(backend.clone(), &config)?.budget_left();
+    if config.ram_budget.is_none() && total > room {
+        // Pinning takes whole tensors, cold experts too, where the page cache would keep hot ones.
+        config.ram_budget = Some(room / 2);
+        say::warning(format_args!(
+            "The experts are larger than the {} of free RAM, so half of it is left to cache the file. \
+             HOSTPIN_RAM_BUDGET sets another share.",
+            say::size(room)
+        ));
+    }
+    let (report, way) = match in_place(backend, &config, tensors)? {
+        Some(report) => (report, Way::InPlace),
+        None => (by_copying(backend, &config, tensors)?, Way::Copied),
+    };
+    say::report(&report, way, &backend.info().name);
+    Ok(())
+}
+
+/// Nothing, if the driver or the file's system does not allow it.
+fn in_place(
+    backend: &Arc<dyn Backend>,
+    config: &Config,
+    tensors: &mut [&mut Tensor],
+) -> Result<Option<Report>> {
+    let regions: Option<Vec<_>> = tensors.iter().map(|tensor| tensor.region()).collect();
+    let Some(regions) = regions.filter(|_| backend.policy().route == Route::Register) else {
+        return Ok(None);
+    };
+    let mut pins = Pins::new(backend.clone(), config)?;
+    if pins.check_in_place(Access::ReadOnly).is_err() {
+        return Ok(None);
+    }
+    let blocks = pins.pin_in_place(regions)?;
+    let report = pins.finish();
+    if report.chunks.is_empty() && !report.refusals.is_empty() {
+        return Ok(None);
+    }
+    for (tensor, block) in tensors.iter_mut().zip(blocks) {
+        keep(tensor, block);
+    }
+    Ok(Some(report))
+}
+
+fn by_copying(
+    backend: &Arc<dyn Backend>,
+    config: &Config,
+    tensors: &mut [&mut Tensor],
+) -> Result<Report> {
+    let mut pins = Pins::new(backend.clone(), config)?;
+    // One at a time, so that the page cache can give way behind us and not ahead.
+    for tensor in tensors {
+        for mut block in pins.allocate(&[tensor.len])? {
+            let is_pinned = block.tier() == Tier::Pinned;
+            if let Some(copy) = block.bytes_mut().filter(|_| is_pinned) {
+                copy_on_all_cores(tensor.bytes(), copy);
+                tensor.point_at(copy);
+                tensor.remapped = None;
+            }
+            keep(tensor, block);
+        }
+    }
+    Ok(pins.finish())
+}
+
+fn keep(tensor: &mut Tensor, block: Block) {
+    match (block.tier(), tensor.region()) {
+        (Tier::Pinned, _) => tensor.pinned = Some(block),
+        // llama.cpp had faulted in its own mapping, which spares the first prompt that work.
+        (Tier::Pageable, Some(region)) => region.fault_in(0..tensor.len),
+        _ => {}
+    }
+}
+
+fn copy_on_all_cores(from: &[u8], to: &mut [u8]) {
+    let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    let share = from.len().div_ceil(cores).max(MIN_SHARE);
+    thread::scope(|scope| {
+        for (from, to) in from.chunks(share).zip(to.chunks_mut(share)) {
+            scope.spawn(|| to.copy_from_slice(from));
+        }
+    });
+}

@@ -1,0 +1,67 @@
+//! Giving a tensor addresses of its own, for the same pages of the file.
+//!
+//! In llama.cpp's mapping a tensor shares its end pages with its neighbours. A driver that pins
+//! whole pages would leave those partly pinned, and a copy of one then aborts llama.cpp. In a
+//! mapping of its own a tensor has no neighbours, so each can be pinned or left by itself.
+
+use std::{ops::Deref, ptr::NonNull, slice};
+
+/// A tensor's bytes in a second mapping of their file.
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+pub struct Remapped {
+    pages: NonNull<[u8]>,
+    offset: usize,
+    len: usize,
+}
+
+// SAFETY: the mapping is read-only, and any thread may unmap it.
+unsafe impl Send for Remapped {}
+// SAFETY: as above.
+unsafe impl Sync for Remapped {}
+
+impl Remapped {
+    /// Maps the bytes again, unless they are no shared mapping. Nothing is copied.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are mapped, and nothing writes them.
+    #[cfg(target_os = "linux")]
+    pub unsafe fn new(start: NonNull<u8>, len: usize) -> Option<Self> {
+        let page = hostpin_hal::os::page_size();
+        let offset = start.addr().get() % page;
+        let (old, span) =
+            (start.as_ptr().wrapping_sub(offset), (offset + len).next_multiple_of(page));
+        // SAFETY: with an old size of 0 this only adds a mapping, and only of shared pages.
+        let new = unsafe { libc::mremap(old.cast(), 0, span, libc::MREMAP_MAYMOVE) };
+        let new = NonNull::new(new.cast()).filter(|_| new != libc::MAP_FAILED)?;
+        // Pages that are mapped twice count twice in the process's resident size.
+        // SAFETY: a shared mapping loses no byte by this.
+        unsafe { libc::madvise(old.cast(), span, libc::MADV_DONTNEED) };
+        Some(Self { pages: NonNull::slice_from_raw_parts(new, span), offset, len })
+    }
+
+    /// Only Linux can map pages again without the file's handle.
+    #[cfg(not(target_os = "linux"))]
+    pub unsafe fn new(_start: NonNull<u8>, _len: usize) -> Option<Self> {
+        None
+    }
+}
+
+impl Deref for Remapped {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range is inside the mapping, which nothing writes.
+        unsafe {
+            slice::from_raw_parts(self.pages.cast::<u8>().as_ptr().add(self.offset), self.len)
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl Drop for Remapped {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `new` made.
+        unsafe { libc::munmap(self.pages.as_ptr().cast(), self.pages.len()) };
+    }
+}
