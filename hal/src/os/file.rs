@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    fs::File,
+    fs::{File, Metadata},
     io::{self, ErrorKind},
     path::Path,
     slice,
@@ -30,7 +30,6 @@ pub struct DataFile {
     handles: Vec<File>,
     turn: AtomicUsize,
     bytes: u64,
-    direct: OnceLock<Option<File>>,
     residency: OnceLock<Option<cache::Residency>>,
 }
 
@@ -46,7 +45,6 @@ impl DataFile {
             bytes: handles[0].metadata()?.len(),
             handles,
             turn: AtomicUsize::new(0),
-            direct: OnceLock::new(),
             residency: OnceLock::new(),
         })
     }
@@ -54,6 +52,24 @@ impl DataFile {
     /// Its length when it was opened.
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// The open file's metadata now, whatever has become of its path.
+    pub fn metadata(&self) -> io::Result<Metadata> {
+        self.handles[0].metadata()
+    }
+
+    /// How many files the process may have open, if the system has a limit that can be reached.
+    pub fn open_limit() -> Option<usize> {
+        #[cfg(all(unix, not(miri)))]
+        {
+            let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+            // SAFETY: the call writes only `limit`.
+            if unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0 {
+                return limit.rlim_cur.try_into().ok();
+            }
+        }
+        None
     }
 
     /// Fills `into` from `offset`, through the page cache. Past the end, the error's kind is
@@ -70,8 +86,8 @@ impl DataFile {
     /// and length will do. It fails where the file system has no direct reads, and outside Linux.
     pub fn read_direct(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
         thread_local!(static BUFFER: RefCell<Option<Mapping>> = const { RefCell::new(None) });
-        let file = self.direct.get_or_init(|| cache::reopen_direct(&self.handles[0]).ok());
-        let file = file.as_ref().ok_or(ErrorKind::Unsupported)?;
+        // Opening costs little beside a read from the disk, and descriptors are scarce.
+        let file = &cache::reopen_direct(&self.handles[0])?;
         BUFFER.with_borrow_mut(|buffer| {
             // One huge page is one segment for the disk's DMA. Small pages read a third slower.
             let mapping = match buffer {

@@ -1,5 +1,6 @@
 //! Memory from the operating system.
 
+mod claim;
 mod file;
 mod process;
 #[cfg(unix)]
@@ -14,6 +15,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+pub use claim::{create_claimed, remove_unclaimed};
 pub use file::DataFile;
 pub use process::Process;
 pub use sys::{available_ram, lock_remedy, page_size};
