@@ -132,12 +132,9 @@ impl Engine {
 
 #[cfg(test)]
 mod tests {
-    use std::{
-        fs::File,
-        io::{Seek, SeekFrom, Write},
-    };
+    use std::fs;
 
-    use expert_memory::SyntheticModel;
+    use expert_memory::{Model, SyntheticModel};
     use hostpin_backends::sim::{Live, Sim};
 
     use super::*;
@@ -148,14 +145,19 @@ mod tests {
         let layers = vec![vec![1000, 300]; 2];
         let model = SyntheticModel::new(layers, 4).write(folder.path().join("m.safetensors"));
         let (model, sim) = (Arc::new(model.unwrap()), Sim::new());
-        let engine = Engine::load(&(sim.clone() as _), model.clone(), &Config::default(), true);
+        let backend = sim.clone() as Arc<dyn Backend>;
+        let mut engine = Engine::load(&backend, model.clone(), &Config::default(), false).unwrap();
 
+        // The device is compared with a copy of the file that differs in one byte.
         let part = model.location(ExpertId::new(1, 2), 1).unwrap();
-        let mut file = File::options().write(true).open(part.file).unwrap();
-        file.seek(SeekFrom::Start(part.offset + 299)).unwrap();
-        file.write_all(&[0]).unwrap();
+        let (mut bytes, copy) = (fs::read(part.file).unwrap(), folder.path().join("copy"));
+        bytes[part.offset as usize + 299] = 0;
+        fs::write(&copy, bytes).unwrap();
+        let (copy, queue) = (Arc::new(Model::open(copy).unwrap()), backend.create_queue().unwrap());
+        engine.readback = Some(Readback::new(&backend, queue.clone(), copy).unwrap());
+        engine.timeline = queue;
 
-        let error = engine.unwrap().verify_all().err().unwrap().to_string();
+        let error = engine.verify_all().err().unwrap().to_string();
         assert!(error.starts_with("expert 2 of layer 1 is wrong on the device: byte 299 of"));
         assert!(error.ends_with("the file has 0x00"), "{error}");
         assert_eq!((sim.live(), sim.violations()), (Live::default(), vec![]));

@@ -1,10 +1,13 @@
 //! What experts a model has. hostpin never decodes weights: a part is only named bytes.
 
-use std::{fmt, ops::Range};
+use std::{
+    fmt,
+    ops::{Range, RangeInclusive},
+};
 
 use serde::Serialize;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Warning};
 
 /// The largest expert, which keeps all arithmetic on sizes far from overflow.
 const MAX_EXPERT_BYTES: u64 = 64 << 30;
@@ -85,6 +88,12 @@ impl Expert {
 pub struct Catalog {
     experts: Vec<Expert>,
     layers: Vec<(u32, Range<usize>)>,
+    /// The number of the first layer that not every token passes. The first layer is never one.
+    pub(crate) first_optional: Option<u32>,
+    /// The numbers of the draft layers, which are the first of those.
+    pub(crate) drafts: Range<u32>,
+    /// They are kept here so that a source which wraps a model passes them on.
+    pub(crate) warnings: Vec<Warning>,
 }
 
 impl Catalog {
@@ -108,7 +117,8 @@ impl Catalog {
             end += layer.len();
             (layer[0].id.layer, end - layer.len()..end)
         });
-        Ok(Self { layers: layers.collect(), experts })
+        let layers = layers.collect();
+        Ok(Self { experts, layers, first_optional: None, drafts: 0..0, warnings: Vec::new() })
     }
 
     /// Every expert.
@@ -119,6 +129,21 @@ impl Catalog {
     /// The experts of each layer that has any. No slice is empty.
     pub fn layers(&self) -> impl ExactSizeIterator<Item = &[Expert]> {
         self.layers.iter().map(|(_, range)| &self.experts[range.clone()])
+    }
+
+    /// Whether `layer` only drafts tokens for speculative decoding, as the last layer of GLM and
+    /// DeepSeek does. Its experts rank last, and traces and profiles may leave it out.
+    pub fn is_draft(&self, layer: u32) -> bool {
+        self.drafts.contains(&layer)
+    }
+
+    pub(crate) fn is_optional(&self, layer: u32) -> bool {
+        self.first_optional.is_some_and(|first| layer >= first)
+    }
+
+    /// How many of the layers, from the first on, a trace or a profile may have.
+    pub(crate) fn layer_counts(&self) -> RangeInclusive<usize> {
+        self.layers.partition_point(|(layer, _)| !self.is_optional(*layer))..=self.layers.len()
     }
 
     /// The expert `id`.

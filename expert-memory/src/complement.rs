@@ -43,7 +43,7 @@ impl Complement {
         let started = Instant::now();
         let inventory = Inventory::new(source, config)?;
         let mut tracker = Tracker::new(inventory.total(), &mut progress);
-        let mut warnings = Vec::new();
+        let mut warnings = inventory.warnings();
         let ram = Ram::read(allocator.clone(), config)?;
         let pinner = Pinner::new(allocator, config, &mut warnings)?;
         let budget = config.ram_budget.unwrap_or(ram.room);

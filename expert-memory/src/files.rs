@@ -1,4 +1,4 @@
-//! What the readers and writers of files have in common.
+//! What the readers of files have in common.
 //!
 //! A parser knows no path. It returns an `io::Error`, made by [`refuse!`] where the content is at
 //! fault, and [`At::at`] then names the file.
@@ -7,8 +7,6 @@ use std::{
     io::{self, ErrorKind},
     path::Path,
 };
-
-use tempfile::NamedTempFile;
 
 use crate::{Error, Result};
 
@@ -57,7 +55,8 @@ pub(crate) fn is_printable(c: char) -> bool {
     !c.is_control() && !reorders
 }
 
-fn printable(text: &str) -> String {
+/// `text`, cut to a length for a message, with what a terminal would obey spelled out.
+pub(crate) fn printable(text: &str) -> String {
     let mut shown = String::new();
     for (index, c) in text.chars().enumerate() {
         match c {
@@ -85,26 +84,4 @@ pub(crate) fn refuse_placeholder(start: &[u8]) -> io::Result<()> {
         refuse!("the file begins with zeros; it may be a partial download");
     }
     Ok(())
-}
-
-/// Puts what `write` writes at `path` in one step, or leaves `path` as it was.
-pub(crate) fn replace(
-    path: &Path,
-    write: impl FnOnce(&NamedTempFile) -> io::Result<()>,
-) -> Result<()> {
-    // A rename would replace a link and not its target, and a device with a file.
-    let target = path.canonicalize().or_else(|_| std::path::absolute(path)).at(path)?;
-    let old = target.metadata().ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return Err(io::Error::other("this is not a regular file")).at(path);
-    }
-    // Temporary files are private by default; this one gets the permissions of any new file.
-    let create = |path: &Path| std::fs::File::create_new(path);
-    let folder = target.parent().unwrap_or(&target);
-    let file = tempfile::Builder::new().prefix(".hostpin").make_in(folder, create).at(path)?;
-    write(&file).at(path)?;
-    if let Some(old) = old {
-        file.as_file().set_permissions(old.permissions()).at(path)?;
-    }
-    file.persist(&target).map(drop).map_err(|failure| failure.error).at(path)
 }

@@ -28,6 +28,8 @@ pub(crate) enum Form {
     StrataProfile,
     StrataDump,
     JsonLines,
+    /// An array of tokens, or tokens that span lines.
+    Json,
     /// Any other text.
     Table,
 }
@@ -56,7 +58,9 @@ pub(crate) fn open(path: &Path) -> io::Result<(Form, impl BufRead + use<>)> {
                 refuse!("this is not a profile or a trace in any known form");
             }
             let is_object = |line: &[u8]| line.trim_ascii_start().starts_with(b"{");
-            if start.split(|&it| it == b'\n').any(is_object) {
+            if is_json(&start) {
+                Form::Json
+            } else if start.split(|&it| it == b'\n').any(is_object) {
                 Form::JsonLines
             } else {
                 Form::Table
@@ -64,6 +68,15 @@ pub(crate) fn open(path: &Path) -> io::Result<(Form, impl BufRead + use<>)> {
         }
     };
     Ok((form, BufReader::with_capacity(64 << 10, bytes)))
+}
+
+/// Whether text begins with an array of tokens, or with an object that spans lines.
+fn is_json(start: &[u8]) -> bool {
+    match start.trim_ascii_start() {
+        [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [b'{' | b'[' | b']', ..]),
+        [b'{', b'\r' | b'\n', ..] => true,
+        _ => false,
+    }
 }
 
 /// The first bytes of a stream, and the whole stream still.
@@ -113,7 +126,11 @@ pub(crate) fn whole(number: f64) -> Option<u32> {
 pub(crate) fn mismatch(found: impl std::fmt::Display, catalog: &Catalog) -> io::Error {
     let numbers: Vec<_> = layer_numbers(catalog).collect();
     let (first, last) = (numbers[0], numbers[numbers.len() - 1]);
-    let model = geometry(catalog.layers().map(<[_]>::len));
+    let mut model = geometry(catalog.layers().map(<[_]>::len));
+    let optional = catalog.layer_counts().count() - 1;
+    if optional > 0 {
+        model += &format!(" (the last {optional} may be left out)");
+    }
     if last as usize + 1 == numbers.len() {
         fault!("{found}, but the model has {model}")
     } else {
@@ -132,6 +149,12 @@ pub(crate) fn geometry(layers: impl Iterator<Item = usize>) -> String {
 /// The numbers of the layers that have experts.
 pub(crate) fn layer_numbers(catalog: &Catalog) -> impl ExactSizeIterator<Item = u32> {
     catalog.layers().map(|layer| layer[0].id.layer)
+}
+
+/// Whether the file at `path` is gzip that holds nothing.
+pub(crate) fn is_empty_gzip(path: &Path) -> io::Result<bool> {
+    let mut inflated = MultiGzDecoder::new(File::open(path)?.take(START_BYTES));
+    Ok(inflated.read(&mut [0]).is_ok_and(|bytes| bytes == 0))
 }
 
 /// Refuses an expert that the model lacks.

@@ -5,7 +5,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use crate::{Config, Error, Expert, ExpertId, ExpertSource, Result};
+use crate::{Config, Error, Expert, ExpertId, ExpertSource, Result, Warning};
 
 /// Each part starts on a multiple of this, as GPU kernels expect of a tensor.
 const PART_ALIGNMENT: usize = 256;
@@ -24,6 +24,7 @@ pub(crate) struct Inventory {
     sizes: Vec<usize>,
     /// The chosen experts, hottest first.
     ranking: Vec<usize>,
+    warnings: Vec<Warning>,
 }
 
 impl Inventory {
@@ -45,7 +46,13 @@ impl Inventory {
         let ranking = config.profile.rank(catalog)?.into_iter().map(|id| catalog.index_of(id));
         let mut ranking = ranking.collect::<Result<Vec<_>>>()?;
         ranking.retain(|&index| sizes[index] > 0);
-        Ok(Self { source, tail_padding: config.tail_padding, sizes, ranking })
+        let warnings = catalog.warnings.iter().chain(&config.profile.warning).cloned().collect();
+        Ok(Self { source, tail_padding: config.tail_padding, sizes, ranking, warnings })
+    }
+
+    /// What was logged when the model and the profile were opened, for the load's report.
+    pub fn warnings(&self) -> Vec<Warning> {
+        self.warnings.clone()
     }
 
     pub fn source(&self) -> &Arc<dyn ExpertSource> {

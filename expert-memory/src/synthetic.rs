@@ -9,7 +9,9 @@ use rayon::prelude::*;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use crate::{Catalog, Error, Model, Result, Trace, files};
+use crate::{Catalog, Error, Model, Result, Trace, model, save::Kind};
+
+const SAFETENSORS: Kind = Kind { name: "in safetensors", is_at: model::is_safetensors };
 
 /// What one thread writes at a time. It is generated in pieces that stay in the CPU's cache.
 const SPAN_BYTES: u64 = 16 << 20;
@@ -69,14 +71,14 @@ impl SyntheticModel {
         each.fold(0, u64::saturating_add).saturating_mul(self.experts_per_layer.into())
     }
 
-    /// Writes the file on all cores, replacing any at `path`, and opens it.
+    /// Writes the file on all cores, replacing any safetensors file at `path`, and opens it.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<Model> {
         let bytes = self.bytes();
         if !(1..1 << 60).contains(&bytes) {
             return Err(Error::Invalid(format!("a model cannot have {bytes} bytes of experts")));
         }
         let header = self.header();
-        files::replace(path.as_ref(), |file| {
+        SAFETENSORS.save(path.as_ref(), |file| {
             file.as_file().write_all(&header)?;
             file.as_file().set_len(header.len() as u64 + bytes)?;
             // In order, so that the file system extends one region and not one for each thread.

@@ -26,6 +26,8 @@ pub enum WarningKind {
     VramShort,
     /// Only the runtime's figure for free VRAM is known.
     CardFigureMissing,
+    /// A model or a profile was opened, but is incomplete, or not all of it is used.
+    Input,
 }
 
 /// A downgrade. It is serialised as one string, the message and then the remedy.

@@ -33,6 +33,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(args: &Args, scales: bool) -> Result<Self> {
         let given = args.model.as_ref().map(Model::open).transpose()?;
+        given.iter().flat_map(Model::warnings).for_each(crate::terminal::warn);
         let backend = args.target.open()?;
         let is_gpu = backend.info().backend.parse().is_ok_and(BackendKind::is_gpu);
         let usual = match (is_gpu, scales) {

@@ -1,12 +1,19 @@
 //! `hostpin inspect`.
 
-use std::{collections::BTreeMap, fmt, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    path::PathBuf,
+};
 
 use anyhow::Result;
-use expert_memory::{Expert, Format, Model, Part};
+use expert_memory::{Expert, Format, Model, OtherTensor, Part, Reason, Warning};
 use serde::Serialize;
 
-use crate::terminal::{count, field, size};
+use crate::terminal::{self, count, field, size};
+
+/// The most forms of name that are shown to people for each reason.
+const MAX_NAMES: usize = 8;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,6 +29,17 @@ pub struct Inspected {
     experts: usize,
     expert_bytes: u64,
     size_classes: Vec<SizeClass>,
+    draft_layers: Vec<u32>,
+    left_to_engine: Vec<Left>,
+    warnings: Vec<Warning>,
+}
+
+/// The tensors that are not served for one reason.
+#[derive(Serialize)]
+struct Left {
+    reason: Reason,
+    bytes: u64,
+    tensors: Vec<String>,
 }
 
 /// The experts of one size.
@@ -35,7 +53,9 @@ struct SizeClass {
 }
 
 pub fn run(args: &Args) -> Result<Inspected> {
-    Ok(Inspected::new(&Model::open(&args.model)?))
+    let model = Model::open(&args.model)?;
+    model.warnings().iter().for_each(terminal::warn);
+    Ok(Inspected::new(&model))
 }
 
 impl Inspected {
@@ -50,6 +70,14 @@ impl Inspected {
             layers.dedup();
             SizeClass { bytes, experts: experts.len(), layers, parts: experts[0].parts.clone() }
         };
+        let mut left = BTreeMap::new();
+        for OtherTensor { name, bytes, reason, .. } in model.other_tensors() {
+            let left =
+                left.entry(reason).or_insert(Left { reason: *reason, bytes: 0, tensors: vec![] });
+            left.bytes = left.bytes.saturating_add(*bytes);
+            left.tensors.push(name.clone());
+        }
+        let layers = catalog.layers().map(|experts| experts[0].id.layer);
         Self {
             format: model.format(),
             files: model.files().map(|file| file.display().to_string()).collect(),
@@ -57,6 +85,9 @@ impl Inspected {
             experts: catalog.experts().len(),
             expert_bytes: catalog.bytes(),
             size_classes: classes.into_iter().map(class).collect(),
+            draft_layers: layers.filter(|&layer| catalog.is_draft(layer)).collect(),
+            left_to_engine: left.into_values().collect(),
+            warnings: model.warnings().into(),
         }
     }
 
@@ -71,6 +102,10 @@ impl Inspected {
 impl fmt::Display for Inspected {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.headline(f)?;
+        if !self.draft_layers.is_empty() {
+            let layers = ranges(&self.draft_layers);
+            field(f, "Draft", format!("layer {layers}, for speculative decoding; ranked last"))?;
+        }
         for SizeClass { bytes, experts, layers, parts } in &self.size_classes {
             writeln!(f)?;
             let experts = count(*experts, "expert");
@@ -81,8 +116,24 @@ impl fmt::Display for Inspected {
                 field(f, label, format!("{name}: {dtype} {shape:?}, {}", size(*bytes)))?;
             }
         }
+        for Left { reason, bytes, tensors } in &self.left_to_engine {
+            writeln!(f)?;
+            let (number, bytes) = (count(tensors.len(), "tensor"), size(*bytes));
+            field(f, "Engine's", format!("{reason}: {number}, {bytes}"))?;
+            let forms: BTreeSet<_> = tensors.iter().map(|name| without_numbers(name)).collect();
+            forms.iter().take(MAX_NAMES).try_for_each(|form| field(f, "", form))?;
+            if forms.len() > MAX_NAMES {
+                field(f, "", format!("and {} more; --json has all", forms.len() - MAX_NAMES))?;
+            }
+        }
         Ok(())
     }
+}
+
+/// `blk.3.attn_q.weight` as `blk.N.attn_q.weight`.
+fn without_numbers(name: &str) -> String {
+    let steps = name.split('.').map(|step| if step.parse::<u32>().is_ok() { "N" } else { step });
+    steps.collect::<Vec<_>>().join(".")
 }
 
 /// Ascending numbers as `0-3, 5, 8-9`.

@@ -2,8 +2,8 @@
 
 use std::{fmt, path::PathBuf};
 
-use anyhow::{Result, bail};
-use expert_memory::{Stats, Trace};
+use anyhow::Result;
+use expert_memory::{Profile, Stats, Trace};
 use serde::Serialize;
 
 use super::load::{self, Loaded};
@@ -41,10 +41,7 @@ pub fn run(args: &Args) -> Result<Replayed> {
     let trace = Trace::open(&args.trace, model.catalog())?;
     if let Some(path) = &args.save_profile {
         scratch::folder_for(path)?;
-        let mut inputs = model.files().chain([&*args.trace]).flat_map(|it| it.canonicalize());
-        if path.canonicalize().is_ok_and(|path| inputs.any(|input| input == path)) {
-            bail!("{}: the profile would replace the model or the trace", path.display());
-        }
+        Profile::check_save(path)?;
     }
     let mut engine = args.load.load(model)?;
     let played = engine.replay(&trace)?;

@@ -4,6 +4,7 @@
 
 mod bad_input;
 mod bench;
+mod inspect;
 mod load;
 mod process;
 mod real;

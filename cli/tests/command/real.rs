@@ -45,3 +45,30 @@ fn the_real_trace_hits_more_than_stratas_defaults_with_few_swaps() {
         assert!(hits / lookups >= least && swaps / tokens <= 3.0);
     }
 }
+
+#[test]
+#[ignore = "needs layouts/ under HOSTPIN_TEST_DATA"]
+fn layouts_of_published_checkpoints_verify_with_their_figures() {
+    let data = fs::canonicalize(env::var_os("HOSTPIN_TEST_DATA").unwrap()).unwrap().join("layouts");
+    let expected: Value =
+        serde_json::from_slice(&fs::read(data.join("expected.json")).unwrap()).unwrap();
+    let folder = Folder::new();
+    for (path, expected) in expected.as_object().unwrap() {
+        let run = |args| json(folder.command(args).arg(data.join(path)));
+        let report = run("load --verify --backend host --json");
+        let figures = serde_json::json!({
+            "layers": run("inspect --json")["layers"],
+            "experts": report["verified"]["experts"],
+            "expert_bytes": report["expert_bytes"],
+            "crc32": report["verified"]["crc32"],
+        });
+        assert_eq!(figures, *expected, "{path}");
+        let warnings = report["warnings"].as_array().unwrap();
+        assert_eq!(warnings.len(), usize::from(path.starts_with("stale_index")), "{warnings:?}");
+    }
+    for model in ["glm.gguf", "hf"] {
+        let mut replay =
+            folder.command(&format!("replay {model} trace.jsonl --backend host --json"));
+        assert_eq!(json(replay.current_dir(data.join("inline_draft_layer")))["lookups"], 24);
+    }
+}

@@ -55,3 +55,13 @@ fn a_profile_that_cannot_be_saved_is_refused_before_anything_is_lost() {
     }
     assert_eq!(before, ["model.safetensors", "trace.jsonl"].map(|name| folder.read(name)));
 }
+
+#[test]
+fn a_profile_of_another_form_is_not_saved_over() {
+    let folder = Folder::new();
+    let trace = folder.read("trace.jsonl");
+    folder.write("hot", &trace);
+    let error = folder.fails(&format!("{REPLAY} --profile hot --save-profile hot"), 1);
+    assert_has(&error, &["hot: saving would replace"]);
+    assert_eq!(folder.read("hot"), trace);
+}

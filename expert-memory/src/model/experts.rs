@@ -2,57 +2,39 @@
 
 use std::{collections::BTreeMap, io};
 
-use super::{MAX_DIMENSIONS, MAX_EXPERTS, MAX_NAME_BYTES, MAX_TENSORS};
+use super::{
+    MAX_DIMENSIONS, MAX_EXPERTS, MAX_NAME_BYTES, MAX_TENSORS,
+    checkpoint::{Extent, Owner, Reason, Role, Tensor},
+};
 use crate::{Expert, ExpertId, Part, files::refuse};
 
-/// Whose weights a tensor holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Owner {
-    One(ExpertId),
-    /// Every expert of this layer, along the outermost dimension.
-    Fused(u32),
-}
-
-/// Bytes in one of a model's files.
-#[derive(Clone, Copy)]
-pub(super) struct Extent {
-    pub shard: usize,
-    pub offset: u64,
-    pub bytes: usize,
-}
-
-/// A tensor that its name marks as routed. Its extent is known to lie inside its file.
-pub(super) struct Routed {
-    pub owner: Owner,
-    pub name: String,
-    pub dtype: String,
-    /// Outermost dimension first.
-    pub shape: Vec<u64>,
-    pub extent: Extent,
-}
-
-/// The experts in order, and beside each the extents of its parts.
-pub(super) fn cut(mut tensors: Vec<Routed>) -> io::Result<(Vec<Expert>, Vec<Vec<Extent>>)> {
-    if tensors.is_empty() {
-        refuse!("there are no experts in it; this is a dense model or an unknown architecture");
-    }
+/// The experts in order, and beside each the extents of its parts. Routed tensors that turn out
+/// not to be divided among the experts are left to the engine.
+pub(super) fn cut(tensors: &mut [Tensor]) -> io::Result<(Vec<Expert>, Vec<Vec<Extent>>)> {
     tensors.sort_by(|a, b| a.name.cmp(&b.name));
-    if let Some(pair) = tensors.windows(2).find(|pair| pair[0].name == pair[1].name) {
+    let is_twice = |it: &&[Tensor]| it[0].name == it[1].name && it[0].owner().is_some();
+    if let Some(pair) = tensors.windows(2).find(is_twice) {
         refuse!("there are two tensors named {}", pair[0].name);
     }
-    let counts = fused_counts(&tensors)?;
+    let counts = fused_counts(tensors)?;
+    for tensor in tensors.iter_mut() {
+        if let Some(Owner::Fused(layer)) = tensor.owner()
+            && counts.get(&layer).is_none_or(|count| tensor.shape.first() != Some(count))
+        {
+            // Beside experts that have a tensor each, a vector may still be a value for each.
+            let is_common = is_single(tensor) || counts.contains_key(&layer);
+            tensor.role = Role::Left(if is_common { Reason::Common } else { Reason::LooksRouted });
+        }
+    }
     let mut shares = Vec::new();
     let mut parts = 0u64;
-    for tensor in &tensors {
-        let share = match tensor.owner {
-            Owner::One(id) => (id, 1, tensor.shape.as_slice()),
-            Owner::Fused(layer) => match (counts.get(&layer), tensor.shape.split_first()) {
-                (Some(count), Some((outer, inner))) if outer == count => {
-                    (ExpertId::new(layer, 0), *count, inner)
-                }
-                // A scale that all experts share stays with the engine.
-                _ => continue,
-            },
+    for tensor in &*tensors {
+        let share = match tensor.owner() {
+            Some(Owner::One(id)) => (id, 1, tensor.shape.as_slice()),
+            Some(Owner::Fused(layer)) => {
+                (ExpertId::new(layer, 0), counts[&layer], &tensor.shape[1..])
+            }
+            None => continue,
         };
         check(tensor, share.1)?;
         parts = parts.saturating_add(share.1);
@@ -81,8 +63,8 @@ pub(super) fn cut(mut tensors: Vec<Routed>) -> io::Result<(Vec<Expert>, Vec<Vec<
 }
 
 /// The number of experts in each fused layer, on which all its stacks of matrices must agree.
-fn fused_counts(tensors: &[Routed]) -> io::Result<BTreeMap<u32, u64>> {
-    let fused = tensors.iter().filter_map(|tensor| match tensor.owner {
+fn fused_counts(tensors: &[Tensor]) -> io::Result<BTreeMap<u32, u64>> {
+    let fused = tensors.iter().filter_map(|tensor| match tensor.owner()? {
         Owner::Fused(layer) => Some((layer, tensor)),
         Owner::One(_) => None,
     });
@@ -97,7 +79,7 @@ fn fused_counts(tensors: &[Routed]) -> io::Result<BTreeMap<u32, u64>> {
         }
     }
     // Matrices that were flattened, as some quantisers do, no longer show where an expert ends.
-    for (layer, Routed { name, shape, .. }) in fused {
+    for (layer, Tensor { name, shape, .. }) in fused {
         if shape.len() == 2 && counts.get(&layer) != shape.first() {
             refuse!("{name} has the shape {shape:?}, which is not one slice for each expert");
         }
@@ -105,12 +87,12 @@ fn fused_counts(tensors: &[Routed]) -> io::Result<BTreeMap<u32, u64>> {
     Ok(counts)
 }
 
-fn is_single(tensor: &Routed) -> bool {
+fn is_single(tensor: &Tensor) -> bool {
     tensor.shape.iter().all(|&length| length == 1)
 }
 
-fn check(tensor: &Routed, count: u64) -> io::Result<()> {
-    let Routed { name, shape, extent, .. } = tensor;
+fn check(tensor: &Tensor, count: u64) -> io::Result<()> {
+    let Tensor { name, shape, extent, .. } = tensor;
     if name.len() > MAX_NAME_BYTES {
         refuse!("a tensor's name has {} bytes; the limit is {MAX_NAME_BYTES}", name.len());
     } else if !name.bytes().all(|byte| byte.is_ascii_graphic()) {

@@ -1,20 +1,36 @@
 //! Models on disk.
 //!
-//! Opening one takes three steps: `locate` finds its files, `gguf` or `safetensors` lists their
-//! tensors and says which are routed, and `experts` cuts those into each expert's parts.
+//! `gguf` or `safetensors` makes a `checkpoint` of a model's files, in which every tensor has a
+//! role, and `folder` chooses among several. `experts` cuts the routed tensors into each expert's
+//! parts, `audit` looks for what is missing, and `shard` reads.
 
+mod audit;
+mod checkpoint;
+mod declared;
 mod experts;
+mod folder;
 pub(crate) mod gguf;
 mod locate;
+mod opened;
 mod safetensors;
 mod shard;
+mod watch;
+mod words;
 
 use std::{collections::BTreeSet, fmt, io, path::Path};
 
 use serde::Serialize;
 
-use self::{experts::Extent, shard::Shard};
-use crate::{Catalog, Error, ExpertId, ExpertSource, Result, files::At};
+pub use self::checkpoint::Reason;
+use self::{
+    checkpoint::{Checkpoint, Doubt, Extent, Role, Tensor},
+    opened::Opened,
+    shard::Shard,
+};
+use crate::{
+    Catalog, Error, ExpertId, ExpertSource, Result, Warning, WarningKind,
+    files::{At, fault, printable},
+};
 
 /// The most bytes of a header or an index. This is the safetensors format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -55,15 +71,29 @@ pub struct Location<'a> {
     pub offset: u64,
 }
 
+/// A tensor that hostpin does not serve.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OtherTensor {
+    /// Its name as the file has it, which may hold any character.
+    pub name: String,
+    /// Its length.
+    pub bytes: u64,
+    /// Why it is left to the engine.
+    pub reason: Reason,
+}
+
 /// The routed experts of a GGUF or safetensors model, read from its files.
 ///
-/// Each expert's parts are in the byte order of their tensor names.
+/// Each expert's parts are in the byte order of their tensor names. Once a file has been written
+/// to, every read from it fails.
 pub struct Model {
     format: Format,
     shards: Vec<Shard>,
     catalog: Catalog,
     /// For each expert of the catalog, where each of its parts lies.
     extents: Vec<Vec<Extent>>,
+    other_tensors: Vec<OtherTensor>,
     direct_reads: bool,
 }
 
@@ -71,17 +101,24 @@ impl Model {
     /// Opens a GGUF file, a safetensors file, any shard of either, a safetensors index, or a
     /// folder that holds one model. Only the headers are read.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = locate::entry(path.as_ref())?;
-        let first = Shard::open(&path)?;
-        let (format, (shards, tensors)) = match locate::kind(&first).at(&path)? {
-            locate::Kind::Gguf => (Format::Gguf, gguf::open(first)?),
-            locate::Kind::Safetensors => (Format::Safetensors, safetensors::open(first)?),
-            locate::Kind::Index => (Format::Safetensors, safetensors::open_index(&first)?),
+        let path = path.as_ref();
+        let mut checkpoint = if path.is_dir() { folder::open(path) } else { open_file(path) }?;
+        let (mut catalog, extents) =
+            catalog(&mut checkpoint).map_err(|cause| checkpoint.refusal(cause))?;
+        let mut doubts = audit::audit(&checkpoint, &catalog);
+        doubts.extend(prepare_reads(&mut checkpoint)?);
+        let raise = |Doubt { message, remedy }| {
+            Warning::raise(WarningKind::Input, printable(&message), remedy)
         };
-        let (experts, extents) = experts::cut(tensors).at(&path)?;
-        let catalog = Catalog::new(experts)
-            .map_err(|cause| Error::Format { path, cause: cause.to_string() })?;
-        Ok(Self { format, shards, catalog, extents, direct_reads: true })
+        catalog.warnings = checkpoint.doubts.into_iter().chain(doubts).map(raise).collect();
+
+        let other_tensors = checkpoint.tensors.into_iter().filter_map(|tensor| {
+            let Role::Left(reason) = tensor.role else { return None };
+            Some(OtherTensor { name: tensor.name, bytes: tensor.extent.bytes as u64, reason })
+        });
+        let (format, shards) = (checkpoint.format, checkpoint.shards);
+        let other_tensors = other_tensors.collect();
+        Ok(Self { format, shards, catalog, extents, other_tensors, direct_reads: true })
     }
 
     /// Sets whether a load reads around the page cache what it does not find there. On, the
@@ -110,6 +147,16 @@ impl Model {
     pub fn expert_tensors(&self) -> BTreeSet<&str> {
         let parts = self.catalog.experts().iter().flat_map(|expert| &expert.parts);
         parts.map(|part| part.name.as_str()).collect()
+    }
+
+    /// All the tensors that are left to the engine, in the order of their names.
+    pub fn other_tensors(&self) -> &[OtherTensor] {
+        &self.other_tensors
+    }
+
+    /// What was doubtful about the files. These were logged, and are in the report of a load.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.catalog.warnings
     }
 
     /// Where part number `part` of `expert` lies.
@@ -165,4 +212,65 @@ impl fmt::Debug for Model {
 
 fn invalid_input(error: Error) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, error)
+}
+
+/// Reads the headers of the model that the file at `path` belongs to.
+fn open_file(path: &Path) -> Result<Checkpoint> {
+    let file = Opened::new(path)?;
+    match locate::kind(&file).at(path)? {
+        locate::Kind::Gguf => gguf::open(file),
+        locate::Kind::Safetensors => safetensors::open(file),
+        locate::Kind::Index => safetensors::open_index(&file),
+    }
+}
+
+pub(crate) fn is_safetensors(path: &Path) -> io::Result<bool> {
+    let is_it = |file| matches!(locate::kind(&file), Ok(locate::Kind::Safetensors));
+    Ok(Opened::new(path).is_ok_and(is_it))
+}
+
+fn catalog(checkpoint: &mut Checkpoint) -> io::Result<(Catalog, Vec<Vec<Extent>>)> {
+    let (experts, extents) = experts::cut(&mut checkpoint.tensors)?;
+    if experts.is_empty() {
+        let declared = &checkpoint.declared;
+        let mut cause = "there are no experts in it".to_owned();
+        if let Some(count) = declared.experts.last() {
+            cause += &format!(", though {} gives {count} in a layer", declared.source);
+        }
+        let is_suspect = |it: &&Tensor| matches!(it.role, Role::Left(Reason::LooksRouted));
+        if let Some(tensor) = checkpoint.tensors.iter().find(is_suspect) {
+            cause += &format!(", though {} looks routed", tensor.name);
+        }
+        return Err(fault!("{cause}; this is a dense model or an unknown architecture"));
+    }
+    let mut catalog = Catalog::new(experts).map_err(|cause| fault!("{cause}"))?;
+    // A file of nothing but a draft has no other layers to rank before it.
+    let first_layer = catalog.experts()[0].id.layer;
+    let second_stack = checkpoint.second_stack.filter(|&layer| layer > first_layer);
+    let first_draft = checkpoint.first_draft().filter(|&layer| layer > first_layer);
+    catalog.drafts = first_draft.map_or(0..0, |first| first..second_stack.unwrap_or(u32::MAX));
+    catalog.first_optional = first_draft.into_iter().chain(second_stack).min();
+    Ok((catalog, extents))
+}
+
+/// Opens the files that hold experts, and says if not all of them can stay open.
+fn prepare_reads(checkpoint: &mut Checkpoint) -> Result<Option<Doubt>> {
+    let mut routed = vec![Vec::new(); checkpoint.shards.len()];
+    for tensor in checkpoint.tensors.iter().filter(|tensor| tensor.owner().is_some()) {
+        routed[tensor.extent.shard].push(tensor.extent);
+    }
+    let mut closed = 0;
+    for (shard, tensors) in checkpoint.shards.iter_mut().zip(routed) {
+        if !tensors.is_empty() && !shard.serve(&tensors).at(shard.path())? {
+            closed += 1;
+        }
+    }
+    let (path, files) = (checkpoint.path.display(), checkpoint.shards.len());
+    Ok((closed > 0).then(|| Doubt {
+        message: format!(
+            "{path} has more files than can stay open. Each read opens {closed} of the {files} \
+             again, and fails if they were moved, deleted or replaced."
+        ),
+        remedy: "Leave the files in place, or raise the limit on open files (`ulimit -n`).",
+    }))
 }

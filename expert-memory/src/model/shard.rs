@@ -1,17 +1,14 @@
-//! One file of a model.
+//! Reads from one file of a model.
 
 use std::{
-    io::{self, BufReader, ErrorKind, Read},
+    io,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use hostpin_hal::os::DataFile;
 
-use crate::{
-    Result,
-    files::{At, fault, refuse, refuse_placeholder},
-};
+use super::{checkpoint::Extent, watch::Watch};
 
 /// Shorter reads share their pages with their neighbours, and gain from the cache.
 const MIN_DIRECT_BYTES: usize = 64 << 10;
@@ -20,94 +17,97 @@ const MIN_DIRECT_BYTES: usize = 64 << 10;
 /// the address space, and on every read that cost a load 15% beside a driver that pins.
 const WARM_STREAK: usize = 64;
 
+/// All models together keep open at most one in this many of the files that the process may.
+const DESCRIPTOR_SHARE: usize = 5;
+
+static HELD_FILES: AtomicUsize = AtomicUsize::new(0);
+
 pub(super) struct Shard {
     path: PathBuf,
-    file: DataFile,
+    access: Access,
+    watch: Watch,
     direct_works: AtomicBool,
     warm_streak: AtomicUsize,
 }
 
-impl Shard {
-    pub fn open(path: &Path) -> Result<Self> {
-        let file = DataFile::open(path).at(path)?;
-        let shard =
-            Self { path: path.into(), file, direct_works: true.into(), warm_streak: 0.into() };
-        shard.start().and_then(|start| refuse_placeholder(&start)).at(path)?;
-        Ok(shard)
-    }
+enum Access {
+    /// It stays open, so it survives being deleted or renamed over. It counts in [`HELD_FILES`].
+    Held(DataFile),
+    /// It is opened for each read.
+    ByPath(PathBuf),
+}
 
-    /// Opens one of `count` files that another file calls for.
-    pub fn open_one_of(count: usize, path: &Path) -> Result<Self> {
-        if path.try_exists().is_ok_and(|exists| !exists) {
-            return Err(fault!("this shard is missing; the model has {count}")).at(path);
-        }
-        Self::open(path)
+impl Shard {
+    pub fn new(path: PathBuf, watch: Watch) -> Self {
+        let access = Access::ByPath(path.clone());
+        Self { path, access, watch, direct_works: true.into(), warm_streak: 0.into() }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.file.bytes()
-    }
-
-    /// Enough of the first bytes to tell what the file is.
-    pub fn start(&self) -> io::Result<Vec<u8>> {
-        let mut start = vec![0; self.bytes().min(64) as usize];
-        self.file.read(0, &mut start)?;
-        Ok(start)
-    }
-
-    /// The file as a stream, for its header.
-    pub fn reader(&self) -> impl Read {
-        BufReader::with_capacity(64 << 10, Cursor { file: &self.file, offset: 0 })
-    }
-
-    /// Refuses a file that is shorter than its header says.
-    pub fn expect_bytes(&self, needed: u64) -> io::Result<()> {
-        let bytes = self.bytes();
-        if bytes < needed {
-            refuse!(
-                "the file is truncated to {bytes} of {needed} bytes; it may be a partial download"
-            );
-        }
-        Ok(())
+    /// Prepares, once, to serve `tensors`. Returns whether the file stays open.
+    pub fn serve(&mut self, tensors: &[Extent]) -> io::Result<bool> {
+        let file = DataFile::open(&self.path)?;
+        self.watch.sample(&file, tensors)?;
+        let most = DataFile::open_limit().map_or(usize::MAX, |limit| limit / DESCRIPTOR_SHARE);
+        let take = |held| (held < most).then_some(held + 1);
+        let stays_open = HELD_FILES.fetch_update(Relaxed, Relaxed, take).is_ok();
+        self.access = match stays_open {
+            true => Access::Held(file),
+            // The working folder may change, and a download cache's link may.
+            false => Access::ByPath(self.path.canonicalize()?),
+        };
+        Ok(stays_open)
     }
 
     pub fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.file.read(offset, into).map_err(|error| {
-            let (path, end) = (self.path.display(), offset + into.len() as u64);
-            let message = match error.kind() {
-                ErrorKind::UnexpectedEof => {
-                    format!("{path}: the file shrank after it was opened, to under {end} bytes")
-                }
-                _ => format!("{path}: at byte {offset}: {error}"),
-            };
-            io::Error::new(error.kind(), message)
-        })
+        self.checked(offset, |file| file.read(offset, into))
     }
 
     /// Reads from the page cache what is there, and otherwise around it.
     pub fn read_once(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        let cold = into.len() >= MIN_DIRECT_BYTES
-            && self.direct_works.load(Relaxed)
-            && self.seems_cold(offset + into.len() as u64 / 2);
-        if cold {
-            let Err(error) = self.file.read_direct(offset, into) else { return Ok(()) };
-            // If the fault is the file's and not the method's, the plain read reports it.
-            tracing::debug!(path = %self.path.display(), %error, "direct reads are off");
-            self.direct_works.store(false, Relaxed);
-        }
-        self.read(offset, into)
+        self.checked(offset, |file| {
+            let cold = into.len() >= MIN_DIRECT_BYTES
+                && self.direct_works.load(Relaxed)
+                && self.seems_cold(file, offset + into.len() as u64 / 2);
+            if cold {
+                let Err(error) = file.read_direct(offset, into) else { return Ok(()) };
+                // If the fault is the file's and not the method's, the plain read reports it.
+                tracing::debug!(path = %self.path.display(), %error, "direct reads are off");
+                self.direct_works.store(false, Relaxed);
+            }
+            file.read(offset, into)
+        })
+    }
+
+    /// Runs `read`, and fails if the bytes may be those of another file.
+    fn checked(
+        &self,
+        offset: u64,
+        read: impl FnOnce(&DataFile) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let explain = |error: io::Error, context: &str| {
+            io::Error::new(error.kind(), format!("{}: {context}{error}", self.path.display()))
+        };
+        let file = match &self.access {
+            Access::Held(file) => file,
+            Access::ByPath(path) => {
+                &DataFile::open(path).map_err(|error| explain(error, "opening it again: "))?
+            }
+        };
+        let outcome = read(file);
+        self.watch.check(file).map_err(|error| explain(error, ""))?;
+        outcome.map_err(|error| explain(error, &format!("at byte {offset}: ")))
     }
 
     /// One page stands for a range: a wrong guess costs only time. It is the middle one, since the
     /// reads of neighbours bring in both ends.
-    fn seems_cold(&self, middle: u64) -> bool {
+    fn seems_cold(&self, file: &DataFile, middle: u64) -> bool {
         let streak = self.warm_streak.fetch_add(1, Relaxed);
         let is_sampled = streak < WARM_STREAK || streak.is_multiple_of(WARM_STREAK);
-        let cold = is_sampled && self.file.is_cached(middle) == Some(false);
+        let cold = is_sampled && file.is_cached(middle) == Some(false);
         if cold {
             self.warm_streak.store(0, Relaxed);
         }
@@ -115,16 +115,10 @@ impl Shard {
     }
 }
 
-struct Cursor<'a> {
-    file: &'a DataFile,
-    offset: u64,
-}
-
-impl Read for Cursor<'_> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let len = (self.file.bytes() - self.offset).min(into.len() as u64) as usize;
-        self.file.read(self.offset, &mut into[..len])?;
-        self.offset += len as u64;
-        Ok(len)
+impl Drop for Shard {
+    fn drop(&mut self) {
+        if let Access::Held(_) = self.access {
+            HELD_FILES.fetch_sub(1, Relaxed);
+        }
     }
 }

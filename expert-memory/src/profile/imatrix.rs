@@ -16,7 +16,7 @@ const F32: u32 = 0;
 
 pub(super) fn read(mut bytes: impl Read, catalog: &Catalog) -> io::Result<Vec<(ExpertId, f64)>> {
     let header = Header::read(&mut bytes)?;
-    if !header.is_imatrix {
+    if header.file_type != "imatrix" {
         refuse!("this GGUF file is not an importance matrix");
     }
     let tensors: Vec<_> = header.tensors.iter().filter_map(counted).collect();
@@ -25,9 +25,9 @@ pub(super) fn read(mut bytes: impl Read, catalog: &Catalog) -> io::Result<Vec<(E
     }
     let found: BTreeMap<_, _> = tensors.iter().map(|&(layer, size, _)| (layer, size)).collect();
     let model: Vec<_> = catalog.layers().map(|it| (it[0].id.layer, it.len())).collect();
-    // A model's last layer may be a draft head, which llama-imatrix does not run.
-    let same = |layers: &[(u32, usize)]| found.clone().into_iter().eq(layers.iter().copied());
-    if !same(&model) && !same(&model[..model.len() - 1]) {
+    // llama-imatrix runs no draft layer, and a model need not say that its last layer is one.
+    let is_enough = catalog.layer_counts().contains(&found.len()) || found.len() + 1 == model.len();
+    if !is_enough || !model.starts_with(&Vec::from_iter(found.clone())) {
         let found = input::geometry(found.into_values());
         return Err(input::mismatch(format_args!("the profile has {found}"), catalog));
     }

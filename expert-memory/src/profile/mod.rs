@@ -11,18 +11,35 @@ use std::{
 };
 
 use crate::{
-    Catalog, Error, ExpertId, Result, Trace,
-    files::{self, At, fault, refuse},
+    Catalog, Error, ExpertId, Result, Trace, Warning, WarningKind,
+    files::{At, fault, printable, refuse},
     input::{self, Form},
+    save::Kind,
+};
+
+const TABLE: Kind = Kind {
+    name: "a table of layer, expert and count",
+    is_at: |path| match input::open(path)? {
+        (Form::Table, text) => table::has_header(text),
+        _ => Ok(false),
+    },
 };
 
 /// How much each expert is used. Only the proportions matter.
 ///
 /// The default profile knows nothing, and ranks across layers in turn, so that every layer gets
 /// the same share of each tier.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct Profile {
     counts: BTreeMap<ExpertId, f64>,
+    /// What was logged when its file was opened.
+    pub(crate) warning: Option<Warning>,
+}
+
+impl PartialEq for Profile {
+    fn eq(&self, other: &Self) -> bool {
+        self.counts == other.counts
+    }
 }
 
 impl Profile {
@@ -43,16 +60,30 @@ impl Profile {
     /// any [`Trace`], which is counted. The content tells which, and it may be gzipped. A profile
     /// of a model with other layers or experts than `catalog` is refused.
     pub fn open(path: impl AsRef<Path>, catalog: &Catalog) -> Result<Self> {
-        Self::read(path.as_ref(), catalog).at(path.as_ref())
+        let path = path.as_ref();
+        let mut profile = Self::read(path, catalog).at(path)?;
+        if profile.counts.values().all(|&count| count == 0.0) {
+            let message = format!("{} counts no use of any expert.", path.display());
+            let remedy = "Save a profile after some tokens have run.";
+            profile.warning = Some(Warning::raise(WarningKind::Input, printable(&message), remedy));
+        }
+        Ok(profile)
     }
 
     /// Writes a table from which [`open`](Self::open) reads exactly this profile. The file is
-    /// replaced in one step, so a crash leaves the old profile or the new.
+    /// replaced in one step, so a crash leaves the old profile or the new. A file that is not such
+    /// a table is never replaced.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        files::replace(path.as_ref(), |file| {
+        TABLE.save(path.as_ref(), |file| {
             table::write(self, BufWriter::new(file.as_file()))?;
             file.as_file().sync_all()
         })
+    }
+
+    /// Fails if [`save`](Self::save) would refuse to replace what is at `path`. Asking first
+    /// spares a long run whose counts could not be saved.
+    pub fn check_save(path: impl AsRef<Path>) -> Result<()> {
+        TABLE.target(path.as_ref()).map(drop).at(path.as_ref())
     }
 
     fn read(path: &Path, catalog: &Catalog) -> io::Result<Self> {
@@ -61,7 +92,7 @@ impl Profile {
             Form::Table => table::read(&mut bytes, catalog)?,
             Form::Gguf => imatrix::read(&mut bytes, catalog)?,
             Form::StrataProfile => strata::read(&mut bytes, catalog)?,
-            Form::JsonLines | Form::StrataDump => {
+            Form::JsonLines | Form::Json | Form::StrataDump => {
                 return Ok(Trace::read(form, bytes, catalog)?.profile());
             }
             Form::OldImatrix => refuse!(
@@ -79,7 +110,7 @@ impl Profile {
         for &id in uses {
             *counts.entry(id).or_default() += 1.0;
         }
-        Self { counts }
+        Self { counts, warning: None }
     }
 
     /// The experts that the profile names and their counts, in (layer, expert) order.
@@ -88,14 +119,19 @@ impl Profile {
     }
 
     /// All of `catalog`, hottest first. Experts that the profile leaves out come last, and equals
-    /// are taken from each layer in turn.
+    /// are taken from each layer in turn. Unused experts of a [draft layer](Catalog::is_draft) come
+    /// after all others.
     pub fn rank(&self, catalog: &Catalog) -> Result<Vec<ExpertId>> {
         for &id in self.counts.keys() {
             catalog.index_of(id)?;
         }
         let mut ranked = Vec::with_capacity(catalog.experts().len());
         for layer in catalog.layers() {
-            let count = |id| self.counts.get(&id).copied().unwrap_or(-1.0);
+            let count = |id: ExpertId| match self.counts.get(&id) {
+                None | Some(0.0) if catalog.is_optional(id.layer) => -2.0,
+                None => -1.0,
+                Some(&count) => count,
+            };
             let mut layer: Vec<_> = layer.iter().map(|it| (count(it.id), it.id)).collect();
             layer.sort_by(|a, b| b.0.total_cmp(&a.0));
             ranked

@@ -29,13 +29,22 @@ pub(super) fn write(profile: &Profile, mut to: impl Write) -> io::Result<()> {
     to.flush()
 }
 
-pub(super) fn read(text: impl Read, catalog: &Catalog) -> io::Result<Vec<(ExpertId, f64)>> {
+/// Whether `text` is such a table, whatever its rows hold.
+pub(super) fn has_header(text: impl Read) -> io::Result<bool> {
+    Ok(find_header(&whole_text(text)?).is_ok())
+}
+
+fn whole_text(text: impl Read) -> io::Result<String> {
     let mut bytes = Vec::new();
     text.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > MAX_BYTES {
         refuse!("the table is longer than the limit of {} MiB", MAX_BYTES >> 20);
     }
-    let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+    Ok(String::from_utf8_lossy(&bytes).replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+pub(super) fn read(text: impl Read, catalog: &Catalog) -> io::Result<Vec<(ExpertId, f64)>> {
+    let text = whole_text(text)?;
     let (separator, header, columns) = find_header(&text)?;
 
     let mut counts = Vec::new();

@@ -50,7 +50,7 @@ pub(super) fn load(
     let inventory = Arc::new(Inventory::new(source, config)?);
     let (ranking, kind) = (inventory.ranking(), backend.info().kind);
     let mut tracker = Tracker::new(inventory.total(), progress);
-    let mut warnings = Vec::new();
+    let mut warnings = inventory.warnings();
 
     let retirement = Arc::default();
     let (fetch_link, swap_link) =

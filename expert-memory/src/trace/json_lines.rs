@@ -12,50 +12,50 @@ use crate::{
     input::{self, on_line},
 };
 
-const MAX_LINE_BYTES: usize = 16 << 20;
+pub(super) const MAX_TOKEN_BYTES: usize = 16 << 20;
 
 #[derive(Serialize, Deserialize)]
-struct Token<Number> {
+pub(super) struct Token<Number> {
     #[serde(alias = "Experts", alias = "EXPERTS")]
-    experts: Vec<Vec<Number>>,
+    pub experts: Vec<Vec<Number>>,
 }
 
-pub(super) fn read(mut text: impl BufRead, catalog: &Catalog) -> io::Result<Trace> {
-    let (mut trace, mut line) = (Trace::empty(catalog), Vec::new());
+/// Gives `add` each token as it is read.
+pub(super) fn read(
+    mut text: impl BufRead,
+    mut add: impl FnMut(Token<f64>) -> io::Result<()>,
+) -> io::Result<()> {
+    let (mut line, mut has_begun) = (Vec::new(), false);
     for number in 1.. {
         line.clear();
-        if text.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line)? == 0 {
+        if text.by_ref().take(MAX_TOKEN_BYTES as u64 + 1).read_until(b'\n', &mut line)? == 0 {
             break;
+        } else if line.len() > MAX_TOKEN_BYTES {
+            refuse!("line {number}: it is longer than the limit of {} MiB", MAX_TOKEN_BYTES >> 20);
         }
-        add_line(&mut trace, &line, catalog).map_err(|error| on_line(number, error))?;
-    }
-    Ok(trace)
-}
-
-fn add_line(trace: &mut Trace, line: &[u8], catalog: &Catalog) -> io::Result<()> {
-    if line.len() > MAX_LINE_BYTES {
-        refuse!("it is longer than the limit of {} MiB", MAX_LINE_BYTES >> 20);
-    }
-    let is_title = trace.tokens().len() == 0 && !line.iter().any(|byte| b"{}[]".contains(byte));
-    if is_title || line.starts_with(b"#") {
-        return Ok(());
-    }
-    // A blank line has no token, and files that were joined can have two on one.
-    for token in Deserializer::from_slice(line.trim_ascii_end()).into_iter() {
-        let at_column = |error: Error| fault!("{}", error.to_string().replace(" line 1 ", " "));
-        add_token(trace, token.map_err(at_column)?, catalog)?;
+        let is_title = !has_begun && !line.iter().any(|byte| b"{}[]".contains(byte));
+        if is_title || line.starts_with(b"#") {
+            continue;
+        }
+        has_begun = true;
+        // A blank line has no token, and files that were joined can have two on one.
+        for token in Deserializer::from_slice(line.trim_ascii_end()).into_iter() {
+            let at_column = |error: Error| fault!("{}", error.to_string().replace(" line 1 ", " "));
+            token.map_err(at_column).and_then(&mut add).map_err(|error| on_line(number, error))?;
+        }
     }
     Ok(())
 }
 
-fn add_token(
+pub(super) fn add_token(
     trace: &mut Trace,
-    Token { experts }: Token<f64>,
+    Token { mut experts }: Token<f64>,
     catalog: &Catalog,
 ) -> io::Result<()> {
-    if experts.len() != trace.layers.len() {
+    if !catalog.layer_counts().contains(&experts.len()) {
         return Err(input::mismatch(format_args!("it has {} layers", experts.len()), catalog));
     }
+    experts.resize(trace.layers.len(), Vec::new());
     let mut ids = Vec::new();
     for (numbers, layer) in experts.into_iter().zip(input::layer_numbers(catalog)) {
         ids.clear();

@@ -1,5 +1,6 @@
 //! What a router chose, token by token.
 
+mod json;
 mod json_lines;
 mod strata;
 
@@ -12,9 +13,12 @@ use flate2::{Compression, write::GzEncoder};
 
 use crate::{
     Catalog, Error, ExpertId, Profile, Result,
-    files::{self, At, refuse},
+    files::{At, refuse},
     input::{self, Form},
+    save::Kind,
 };
+
+const JSON: Kind = Kind { name: "a trace in JSON", is_at: is_json_trace };
 
 /// The most routed experts of a trace, which then takes 2 GiB, and the most layers of all tokens.
 const MAX_LOOKUPS: usize = 1 << 28;
@@ -30,8 +34,9 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// Reads JSON Lines or Strata's routing dump, plain or gzipped. A trace of a model with other
-    /// layers or experts than `catalog` is refused.
+    /// Reads JSON Lines, a JSON array or Strata's routing dump, plain or gzipped. A trace of a
+    /// model with other layers or experts than `catalog` is refused. A draft layer that the trace
+    /// leaves out is routed to no experts.
     pub fn open(path: impl AsRef<Path>, catalog: &Catalog) -> Result<Self> {
         let path = path.as_ref();
         input::open(path).and_then(|(form, bytes)| Self::read(form, bytes, catalog)).at(path)
@@ -80,6 +85,7 @@ impl Trace {
     }
 
     /// Writes JSON Lines, gzipped if the name ends in `.gz`. The file is replaced in one step.
+    /// One that is not a trace in JSON is never replaced.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let write = |to: &mut dyn Write| {
@@ -87,7 +93,7 @@ impl Trace {
             json_lines::write(self, &mut to)?;
             to.flush()
         };
-        files::replace(path, |file| {
+        JSON.save(path, |file| {
             if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz")) {
                 let mut gzip = GzEncoder::new(file.as_file(), Compression::default());
                 write(&mut gzip)?;
@@ -100,8 +106,11 @@ impl Trace {
     }
 
     pub(crate) fn read(form: Form, bytes: impl BufRead, catalog: &Catalog) -> io::Result<Self> {
+        let mut trace = Self::empty(catalog);
+        let add = |token| json_lines::add_token(&mut trace, token, catalog);
         match form {
-            Form::JsonLines => json_lines::read(bytes, catalog),
+            Form::JsonLines => json_lines::read(bytes, add).map(|()| trace),
+            Form::Json => json::read(bytes, add).map(|()| trace),
             Form::StrataDump => strata::read(bytes, catalog),
             Form::Gguf | Form::OldImatrix | Form::StrataProfile | Form::Table => refuse!(
                 "this is not a trace, which has a line like {{\"experts\": [[1, 5], [0, 2]]}} \
@@ -124,4 +133,20 @@ impl Trace {
         }
         Ok(())
     }
+}
+
+/// Judges by the first token, since the trace may be long, or of another model.
+fn is_json_trace(path: &Path) -> io::Result<bool> {
+    let mut has_token = false;
+    let stop = |_| {
+        has_token = true;
+        Err(io::ErrorKind::Other.into())
+    };
+    // Reading ends in an error either way: the text's, or ours.
+    let _ = match input::open(path) {
+        Ok((Form::JsonLines, text)) => json_lines::read(text, stop),
+        Ok((Form::Json, text)) => json::read(text, stop),
+        _ => return input::is_empty_gzip(path),
+    };
+    Ok(has_token)
 }

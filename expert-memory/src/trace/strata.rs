@@ -4,6 +4,7 @@
 use std::{
     collections::BTreeMap,
     io::{self, BufRead},
+    iter,
 };
 
 use super::{MAX_LOOKUPS, Trace};
@@ -27,16 +28,18 @@ pub(super) fn read(bytes: impl BufRead, catalog: &Catalog) -> io::Result<Trace> 
     // Tokens that are decoded together pass each layer together, so the order of the records says
     // only this: a token has the nth record of every layer.
     let layers = records(bytes)?;
-    let numbers = layers.keys().copied();
-    let count = catalog.layers().len();
-    if !numbers.clone().eq(input::layer_numbers(catalog)) && !numbers.eq(0..count as u32) {
+    let (numbers, count) = (layers.keys().copied(), layers.len());
+    let is_models = numbers.clone().eq(input::layer_numbers(catalog).take(count));
+    if !catalog.layer_counts().contains(&count) || !(is_models || numbers.eq(0..count as u32)) {
         let experts = layers.values().flat_map(|layer| &layer.experts).max();
         let (layers, last) = (layers.len(), experts.unwrap_or(&0));
         let found = format!("the dump has {layers} layers and experts up to number {last}");
         return Err(input::mismatch(found, catalog));
     }
-    let tokens = layers.values().map(|layer| layer.counts.len()).max().unwrap_or(0);
-    if let Some((number, short)) = layers.iter().find(|(_, layer)| layer.counts.len() < tokens) {
+    // A draft layer runs less often than the others, or more.
+    let mut main = layers.iter().take(*catalog.layer_counts().start());
+    let tokens = main.clone().map(|(_, layer)| layer.counts.len()).max().unwrap_or(0);
+    if let Some((number, short)) = main.find(|(_, layer)| layer.counts.len() < tokens) {
         refuse!(
             "the dump is truncated: layer {number} has {} of {tokens} tokens",
             short.counts.len()
@@ -44,11 +47,16 @@ pub(super) fn read(bytes: impl BufRead, catalog: &Catalog) -> io::Result<Trace> 
     }
 
     let (mut trace, mut ids) = (Trace::empty(catalog), Vec::new());
-    let mut unread: Vec<_> = layers.values().map(|it| (&it.counts, it.experts.iter())).collect();
-    for token in 0..tokens {
+    let absent = Layer::default();
+    let all = layers.values().chain(iter::repeat(&absent)).take(catalog.layers().len());
+    let mut unread: Vec<_> = all.map(|it| (it.counts.iter(), it.experts.iter())).collect();
+    for token in 1..=tokens {
         for ((counts, experts), layer) in unread.iter_mut().zip(input::layer_numbers(catalog)) {
+            // The last token takes the records that a draft layer has over.
+            let count =
+                if token == tokens { usize::MAX } else { counts.next().map_or(0, |&it| it.into()) };
             ids.clear();
-            for &expert in experts.take(counts[token].into()) {
+            for &expert in experts.take(count) {
                 ids.push(input::known(ExpertId::new(layer, expert), catalog)?);
             }
             trace.push(&ids)?;

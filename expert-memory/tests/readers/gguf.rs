@@ -106,6 +106,64 @@ fn a_type_number_that_means_another_size_in_the_file_is_refused() {
     }
 }
 
+const IQ4_KT: u32 = 155;
+
+#[test]
+fn rows_that_end_in_part_of_a_block_take_their_size_from_the_file() {
+    // Two blocks of 128 bytes, half of a third, and the row's scale.
+    const ROW: usize = 324;
+    let last = "blk.1.ffn_down_exps.weight";
+    for experts in [6, 33] {
+        let file = Gguf::default()
+            .tensor(DOWN, &[640, 7, experts as u64], IQ4_KT, experts * 7 * ROW)
+            .tensor(last, &[640, 2, experts as u64], IQ4_KT, experts * 2 * ROW);
+        with_model(file, |model| {
+            let model = model.unwrap();
+            assert_eq!(parts(&model, 0, 0), [format!("{DOWN} IQ4_KT [7, 640] {}", 7 * ROW)]);
+            for (layer, name, bytes) in [(0, DOWN, 7 * ROW), (1, last, 2 * ROW)] {
+                let whole = data(name, experts * bytes);
+                assert_eq!(read_part(&model, id(layer, 5), 0), whole[5 * bytes..][..bytes]);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_tail_whose_size_is_ambiguous_or_absurd_is_refused() {
+    for (rows, row_bytes) in [(1, 324), (64, 200), (64, 2000)] {
+        let file =
+            Gguf::default().tensor(DOWN, &[640, rows as u64, 2], IQ4_KT, 2 * rows * row_bytes);
+        assert_no_model(file.f32("next", &[1]).bytes(), "the file does not show its size");
+    }
+}
+
+#[test]
+fn a_stack_under_a_new_name_is_served_if_it_has_as_many_experts() {
+    let file = Gguf::default()
+        .experts(1..2)
+        .f32("blk.0.ffn_mix.weight", &[2, 2])
+        .f32("blk.1.ffn_mix.weight", &[2, 2, 4])
+        .f32("blk.1.ffn_mix.bias", &[2, 4])
+        .f32("blk.1.ffn_side_exps.weight", &[2, 2, 4])
+        .f32("blk.1.ffn_up_exps.zeros", &[2, 4])
+        .f32("blk.1.attn_k_b.weight", &[2, 2, 4]);
+    assert_eq!(geometry(&open_warned(Folder::new().put("m", file.bytes()), &[])), [(1, 4, 5)]);
+    let file =
+        Gguf::default().declaring(&[("expert_count", 4)]).f32("blk.0.moe_in.weight", &[2, 2, 4]);
+    assert_eq!(geometry(&open_warned(Folder::new().put("m", file.bytes()), &[])), [(0, 4, 1)]);
+}
+
+#[test]
+fn experts_that_are_not_the_routers_are_left_with_a_warning() {
+    for name in
+        ["blk.0.ffn_up_chexps.weight", "blk.0.attn_v_exps.weight", "v.blk.0.ffn_up_exps.weight"]
+    {
+        let file = Gguf::default().experts(0..1).f32(name, &[2, 2, 2]);
+        let model = open_warned(Folder::new().put("m", file.bytes()), &[name]);
+        assert_eq!(model.expert_tensors(), [UP].into());
+    }
+}
+
 fn split() -> Folder {
     let folder = Folder::new();
     let total = words(&[2]);

@@ -2,12 +2,20 @@
 
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
+mod changes;
 mod damage;
+#[cfg(unix)]
+mod descriptors;
+mod drafts;
+mod folders;
 mod gguf;
+mod partial;
 mod profiles;
 mod published;
 mod reads;
 mod safetensors;
+mod saves;
+mod structure;
 mod support;
 mod synthetic;
 mod traces;

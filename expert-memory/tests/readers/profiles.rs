@@ -1,6 +1,6 @@
 use std::fs;
 
-use expert_memory::{Profile, Result};
+use expert_memory::{Config, Profile, Result};
 use proptest::prelude::*;
 
 use crate::support::*;
@@ -63,6 +63,23 @@ fn a_wrong_or_ambiguous_table_is_refused_with_its_line() {
     assert_no_profile("layer;expert;count\n1;0;1.5\n1;1;1,5\n", "line 3 has a decimal comma");
     assert_no_profile("layer,expert,count,count\n", "line 1: the header names a column twice");
     assert_no_profile("1,0,5\n", "no row names the columns layer, expert and count");
+}
+
+#[test]
+fn a_profile_that_counts_nothing_opens_with_a_warning() {
+    let folder = Folder::new();
+    let model = open_warned(folder.put("m", numbered(0..2, 0..4)), &[]);
+    let warned = &["hot counts no use of any expert"][..];
+    for (text, expected) in [
+        ("layer,expert,count\n", warned),
+        ("layer,expert,count\n0,1,0\n", warned),
+        ("[]", warned),
+        ("layer,expert,count\n0,1,2\n", &[]),
+    ] {
+        let mut config = Config::default();
+        config.profile = Profile::open(folder.put("hot", text), model.catalog()).unwrap();
+        assert_load_warns(model.clone(), &config, expected);
+    }
 }
 
 #[test]
@@ -146,7 +163,7 @@ proptest! {
         ),
     ) {
         let (folder, saved) = (Folder::new(), Profile::from_counts(counts).unwrap());
-        let path = folder.put("p.csv", "the old one");
+        let path = folder.put("p.csv", "layer,expert,count\n9,9,9\n");
         saved.save(&path).unwrap();
         prop_assert_eq!(Profile::open(&path, &catalog(&[1, 2], 4)).unwrap(), saved);
         prop_assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
@@ -165,13 +182,14 @@ fn a_save_that_cannot_be_done_names_the_path_and_leaves_nothing() {
 #[test]
 fn a_save_keeps_links_and_permissions_and_never_writes_in_place() {
     use std::os::unix::fs::{PermissionsExt, symlink};
+    const OLD: &str = "Count;Layer;Expert\n";
     let folder = Folder::new();
-    let (target, link) = (folder.put("target", "old"), folder.path().join("link"));
+    let (target, link) = (folder.put("target", OLD), folder.path().join("link"));
     fs::set_permissions(&target, fs::Permissions::from_mode(0o640)).unwrap();
     symlink(&target, &link).unwrap();
     let reader = fs::File::open(&target).unwrap();
     profile(&[(1, 2, 3.0)]).save(&link).unwrap();
     assert_eq!(fs::read_to_string(&target).unwrap(), "layer,expert,count\n1,2,3\n");
     assert_eq!(target.metadata().unwrap().permissions().mode() & 0o777, 0o640);
-    assert_eq!(std::io::read_to_string(reader).unwrap(), "old");
+    assert_eq!(std::io::read_to_string(reader).unwrap(), OLD);
 }

@@ -53,21 +53,6 @@ fn a_load_leaves_a_cold_file_uncached_unless_direct_reads_are_off() {
 }
 
 #[test]
-fn a_file_that_shrinks_is_named_and_the_rest_stays_readable() {
-    let folder = Folder::new();
-    let (model, path) = model(&folder);
-    let first = read_part(&model, id(0, 0), 0);
-    fs::File::options().write(true).open(path).unwrap().set_len(2 * BYTES as u64).unwrap();
-    for read in [Model::read_once, Model::read] {
-        for expert in 1..4 {
-            let error = read(&model, id(0, expert), 0, 0, &mut vec![0; BYTES]).unwrap_err();
-            assert!(error.to_string().contains("m.safetensors: the file shrank"), "{error}");
-        }
-    }
-    assert!(read_part(&model, id(0, 0), 0) == first);
-}
-
-#[test]
 fn a_read_never_leaves_its_part() {
     let folder = Folder::new();
     let (model, _) = model(&folder);

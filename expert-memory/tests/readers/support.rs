@@ -1,14 +1,20 @@
 //! Writers of small files, which share no code with the readers.
 
 use std::{
+    collections::BTreeMap,
     fmt::Debug,
     fs,
     io::Write,
+    ops::Range,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use expert_memory::{Catalog, Expert, ExpertId, ExpertSource, Model, Part, Result};
+use expert_memory::{
+    Catalog, Complement, Config as Settings, Expert, ExpertId, ExpertSource, Model, Part, Result,
+};
 use flate2::{Compression, write::GzEncoder};
+use hostpin_backends::sim::Sim;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
 
@@ -67,6 +73,56 @@ pub fn assert_refused<T: Debug>(result: Result<T>, words: &[&str]) {
     assert!(!message.contains(char::is_control), "{message:?}");
 }
 
+/// Opens a model, and checks that a load of it has one warning for each of `expected`, in order.
+#[track_caller]
+pub fn open_warned(path: impl AsRef<Path>, expected: &[&str]) -> Arc<Model> {
+    let model = Arc::new(Model::open(path).unwrap());
+    assert_load_warns(model.clone(), &Settings::default(), expected);
+    model
+}
+
+#[track_caller]
+pub fn assert_load_warns(model: Arc<Model>, settings: &Settings, expected: &[&str]) {
+    let complement = Complement::load(Sim::new(), model, settings).unwrap();
+    let warnings: Vec<_> = complement.report().warnings.iter().map(|it| it.to_string()).collect();
+    let are_expected = warnings.iter().zip(expected).all(|(warning, it)| warning.contains(it));
+    assert!(are_expected && warnings.len() == expected.len(), "{warnings:#?} for {expected:?}");
+    assert!(!warnings.concat().contains(char::is_control), "{warnings:?}");
+}
+
+/// Each layer's number, its experts, and the parts of the first.
+pub fn geometry(model: &Model) -> Vec<(u32, usize, usize)> {
+    model.catalog().layers().map(|it| (it[0].id.layer, it.len(), it[0].parts.len())).collect()
+}
+
+/// Tensors whose names have `{L}` for each of `layers` and `{E}` for each of `experts`.
+pub fn expand<'a>(
+    tensors: &[(&str, &'a [usize])],
+    layers: Range<usize>,
+    experts: Range<usize>,
+) -> Vec<(String, &'a [usize])> {
+    let mut all = BTreeMap::new();
+    for layer in layers {
+        for expert in experts.clone() {
+            for (name, shape) in tensors {
+                let name = name.replace("{L}", &layer.to_string());
+                all.insert(name.replace("{E}", &expert.to_string()), *shape);
+            }
+        }
+    }
+    all.into_iter().collect()
+}
+
+pub const NUMBERED: &[(&str, &[usize])] = &[
+    ("model.layers.{L}.mlp.experts.{E}.up.weight", &[3, 2]),
+    ("model.layers.{L}.mlp.experts.{E}.down.weight", &[2, 3]),
+];
+
+/// A safetensors file of experts that have two tensors each.
+pub fn numbered(layers: Range<usize>, experts: Range<usize>) -> Vec<u8> {
+    safetensors(&expand(NUMBERED, layers, experts))
+}
+
 /// Opens `bytes` as a model, and expects a refusal that names the file.
 #[track_caller]
 pub fn assert_no_model(bytes: impl AsRef<[u8]>, cause: &str) {
@@ -111,6 +167,18 @@ impl Gguf {
     pub fn key(mut self, name: &str, kind: u32, value: &[u8]) -> Self {
         self.keys.push([&string(name), &words(&[kind]), value].concat());
         self
+    }
+
+    /// Names the architecture `arch`, and gives its keys these numbers.
+    pub fn declaring(self, numbers: &[(&str, u32)]) -> Self {
+        let this = self.key("general.architecture", 8, &string("arch"));
+        numbers.iter().fold(this, |it, (key, n)| it.key(&format!("arch.{key}"), 4, &words(&[*n])))
+    }
+
+    /// Four experts of one matrix in each of `layers`.
+    pub fn experts(self, layers: Range<u32>) -> Self {
+        layers
+            .fold(self, |it, layer| it.f32(&format!("blk.{layer}.ffn_up_exps.weight"), &[2, 2, 4]))
     }
 
     pub fn aligned(self, alignment: u32) -> Self {

@@ -1,4 +1,5 @@
 use expert_memory::{ExpertId, Result, Trace};
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -39,6 +40,34 @@ fn every_form_gives_the_same_tokens_with_the_models_layer_numbers() {
     for file in files {
         assert_eq!(tokens(&open(file).unwrap()), expected);
     }
+}
+
+#[test]
+fn json_that_does_not_keep_to_lines_gives_the_same_tokens() {
+    let tokens: Vec<Value> = CLEAN.lines().map(|it| it.parse().unwrap()).collect();
+    let bare: Vec<_> = tokens.iter().map(|token| &token["experts"]).collect();
+    let texts = [
+        json!(tokens).to_string(),
+        format!("\u{feff}\n{:#}\n", json!(tokens)),
+        format!("[{}]", CLEAN.trim().replace('\n', ",\n")),
+        json!(bare).to_string(),
+        format!("{:#}\n{:#}\n", tokens[0], tokens[1]),
+        format!("[{}]\n[{}]", tokens[0], tokens[1]),
+    ];
+    for text in texts {
+        assert_eq!(open(&text).unwrap(), open(CLEAN).unwrap(), "{text}");
+        assert_eq!(open(gzip(&text)).unwrap(), open(CLEAN).unwrap());
+    }
+}
+
+#[test]
+fn a_wrong_or_cut_array_says_where() {
+    let first = r#"{"experts":[[0],[1]]}"#;
+    assert_refused(open(format!("[{first},\n[[0],[4]]]")), &["expert 4 of layer 5", "at line 2"]);
+    assert_no_trace(format!("[{first}, 7]"), "expected a token like");
+    assert_no_trace(format!("[{first},"), "truncated");
+    let endless = [gzip(format!("[{first},[[")), gzip("0,".repeat(1 << 19)).repeat(4096)];
+    assert_no_trace(endless.concat(), "a token is longer than the limit of 16 MiB");
 }
 
 #[test]

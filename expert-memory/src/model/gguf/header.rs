@@ -1,6 +1,9 @@
 //! A bounded reader of GGUF headers that accepts tensor types it has never heard of.
 
-use std::io::{self, Read, Take};
+use std::{
+    collections::BTreeMap,
+    io::{self, Read, Take},
+};
 
 use crate::{
     files::{fault, refuse},
@@ -17,7 +20,13 @@ const ARRAY: u32 = 9;
 
 #[derive(Default)]
 pub(crate) struct Header {
-    pub is_imatrix: bool,
+    /// `model`, `adapter`, `imatrix` or `mmproj`, if the file says.
+    pub file_type: String,
+    pub architecture: Option<String>,
+    /// Whether it describes another model, for which it drafts.
+    pub has_target: bool,
+    /// The other keys whose value is one integer.
+    pub integers: BTreeMap<String, u64>,
     pub split_number: u64,
     pub split_count: u64,
     /// The tensors of all shards together.
@@ -72,13 +81,21 @@ impl<R: Read> Fields<R> {
         let mut header = Header { alignment: 32, ..Header::default() };
         for _ in 0..keys {
             let (key, kind) = (self.string(MAX_KEY_BYTES)?, self.u32()?);
+            header.has_target |= key.ends_with(".target_layers");
             match key.as_str() {
                 "general.alignment" => header.alignment = self.integer(&key, kind)?,
                 "split.no" => header.split_number = self.integer(&key, kind)?,
                 "split.count" => header.split_count = self.integer(&key, kind)?,
                 "split.tensors.count" => header.split_tensors = Some(self.integer(&key, kind)?),
                 "general.type" if kind == STRING => {
-                    header.is_imatrix = self.string(MAX_KEY_BYTES)? == "imatrix";
+                    header.file_type = self.string(MAX_KEY_BYTES)?
+                }
+                "general.architecture" if kind == STRING => {
+                    header.architecture = Some(self.string(MAX_KEY_BYTES)?);
+                }
+                _ if is_integer(kind) => {
+                    let value = self.integer(&key, kind)?;
+                    header.integers.insert(key, value);
                 }
                 _ => self.skip_values(kind, 1, 0)?,
             }
@@ -149,7 +166,7 @@ impl<R: Read> Fields<R> {
 
     /// Writers disagree on the width and sign of the counts, which are never negative.
     fn integer(&mut self, key: &str, kind: u32) -> io::Result<u64> {
-        let width = width(kind).filter(|_| matches!(kind, 0..=5 | 10 | 11));
+        let width = width(kind).filter(|_| is_integer(kind));
         let width = width.ok_or_else(|| fault!("{key} is not an integer"))?;
         let mut bytes = [0; 8];
         self.0.read_exact(&mut bytes[..width])?;
@@ -179,6 +196,10 @@ impl<R: Read> Fields<R> {
         self.0.read_exact(&mut bytes)?;
         Ok(bytes)
     }
+}
+
+fn is_integer(kind: u32) -> bool {
+    matches!(kind, 0..=5 | 10 | 11)
 }
 
 /// The bytes of a value of a fixed-size type.

@@ -1,34 +1,50 @@
 //! GGUF models, whole or split.
 
 mod header;
+mod routing;
+mod sizes;
 mod types;
 
-use std::io;
+use std::{io, path::Path};
 
 pub(crate) use self::header::{Header, Tensor};
-use self::types::Type;
+use self::{routing::Routing, types::Type};
 use super::{
-    MAX_FILES, MAX_TENSORS,
-    experts::{Extent, Owner, Routed},
+    Format, MAX_FILES, MAX_TENSORS,
+    checkpoint::{self, Checkpoint, Extent, Role},
+    declared::Declared,
     locate::{Split, file_name},
-    shard::Shard,
+    opened::Opened,
 };
 use crate::{
-    ExpertId, Result,
+    Result,
     files::{At, fault, refuse},
 };
 
+/// Whether the file at `path` says that it is an importance matrix or an adapter.
+pub(super) fn is_no_model(path: &Path) -> bool {
+    let header = Opened::new(path).and_then(|file| Header::read(file.reader()).at(path));
+    header.is_ok_and(|header| refuse_other_types(&header).is_err())
+}
+
+fn refuse_other_types(header: &Header) -> io::Result<()> {
+    match header.file_type.as_str() {
+        "imatrix" => refuse!("this is an importance matrix, which is a profile and not a model"),
+        "adapter" => refuse!("this is an adapter and not a model"),
+        _ => Ok(()),
+    }
+}
+
 /// Opens the model that `file` is all of, or a shard of.
-pub(super) fn open(file: Shard) -> Result<(Vec<Shard>, Vec<Routed>)> {
+pub(super) fn open(file: Opened) -> Result<Checkpoint> {
     let path = file.path().to_owned();
     let header = Header::read(file.reader()).at(&path)?;
+    refuse_other_types(&header).at(&path)?;
+    let mut checkpoint = Checkpoint::new(&path, Format::Gguf, declared(&header));
     let count = header.split_count;
-    if header.is_imatrix {
-        return Err(fault!("this is an importance matrix, which is a profile and not a model"))
-            .at(&path);
-    } else if count <= 1 {
-        let routed = routed(0, &file, &header).at(&path)?;
-        return Ok((vec![file], routed));
+    if count <= 1 {
+        add(&mut checkpoint, file, &header).at(&path)?;
+        return Ok(checkpoint);
     } else if count > MAX_FILES as u64 {
         return Err(fault!("the model has {count} shards; the limit is {MAX_FILES}")).at(&path);
     }
@@ -37,105 +53,78 @@ pub(super) fn open(file: Shard) -> Result<(Vec<Shard>, Vec<Routed>)> {
     let renamed = || {
         fault!("this is one of {count} shards, but its name is not NAME-NNNNN-of-{count:05}.gguf")
     };
-    let shards = split.ok_or_else(renamed).at(&path)?.open_all(&path)?;
-    let (mut all, mut tensors) = (Vec::new(), 0);
-    for (number, shard) in shards.iter().enumerate() {
-        let mut add = || {
-            let its = Header::read(shard.reader())?;
-            if (its.split_number, its.split_count) != (number as u64, count) {
-                let (claimed, of) = (its.split_number.saturating_add(1), its.split_count.max(1));
-                refuse!("its header says that it is shard {claimed} of {of}");
-            }
-            tensors += its.tensors.len();
-            if tensors > MAX_TENSORS {
-                refuse!("the model has more tensors than the limit of {MAX_TENSORS}");
-            }
-            routed(number, shard, &its)
-        };
-        all.extend(add().at(shard.path())?);
+    let names = split.ok_or_else(renamed).at(&path)?.names(&path);
+    for (number, name) in names.iter().enumerate() {
+        let path = path.with_file_name(name);
+        let file = Opened::one_of(names.len(), &path)?;
+        let its = Header::read(file.reader()).at(&path)?;
+        if (its.split_number, its.split_count) != (number as u64, count) {
+            let (claimed, of) = (its.split_number.saturating_add(1), its.split_count.max(1));
+            return Err(fault!("its header says that it is shard {claimed} of {of}")).at(&path);
+        } else if number == 0 {
+            // Only the first shard has the model's keys.
+            checkpoint.declared = declared(&its);
+        }
+        add(&mut checkpoint, file, &its).at(&path)?;
     }
+    let tensors = checkpoint.tensors.len();
     match header.split_tensors.filter(|&expected| expected != tensors as u64) {
         Some(expected) => {
             Err(fault!("its shards hold {tensors} tensors, not {expected}: they are a mixed set"))
                 .at(&path)
         }
-        None => Ok((shards, all)),
+        None => Ok(checkpoint),
     }
 }
 
-/// The routed tensors of shard number `number`.
-fn routed(number: usize, shard: &Shard, header: &Header) -> io::Result<Vec<Routed>> {
-    let mut routed = Vec::new();
+fn declared(header: &Header) -> Declared {
+    let number = |key: &str| -> Option<u32> {
+        let key = format!("{}.{key}", header.architecture.as_ref()?);
+        (*header.integers.get(&key)?).try_into().ok()
+    };
+    // The count includes the draft layers, and each pass of a model that repeats its layers.
+    let drafts = number("nextn_predict_layers").unwrap_or(0);
+    let layers = number("block_count").map(|all| all.saturating_sub(drafts));
+    let passes = number("metis.pass_count").unwrap_or(1).max(1);
+    Declared {
+        source: "its header",
+        architecture: header.architecture.clone(),
+        experts: number("expert_count").filter(|&it| it > 1).map(u64::from).into_iter().collect(),
+        layers: layers.map(|layers| layers / passes),
+        dense_layers: number("leading_dense_block_count"),
+        first_draft: layers.filter(|_| drafts > 0),
+        is_companion: header.has_target,
+    }
+}
+
+/// Adds a shard and its tensors.
+fn add(checkpoint: &mut Checkpoint, file: Opened, header: &Header) -> io::Result<()> {
+    if checkpoint.tensors.len() + header.tensors.len() > MAX_TENSORS {
+        refuse!("the model has more tensors than the limit of {MAX_TENSORS}");
+    }
+    let routing = Routing::new(&header.tensors, &checkpoint.declared.experts);
     let mut end = 0;
     for (index, tensor) in header.tensors.iter().enumerate() {
-        let Some(owner) = owner(&tensor.name) else {
-            let bytes = Type::of(tensor.type_id).and_then(|known| known.bytes(&tensor.shape));
-            end = tensor.offset.saturating_add(bytes.unwrap_or(0)).max(end);
-            continue;
+        let role = routing.role(tensor);
+        let bytes = match role {
+            Role::Routed { owner, .. } => sizes::routed_bytes(header, index, owner)?,
+            Role::Left(_) => {
+                let known = Type::of(tensor.type_id).and_then(|known| known.bytes(&tensor.shape));
+                known.or(sizes::room(header, index)).unwrap_or(0)
+            }
         };
-        let bytes = bytes(header, index, owner)?;
         end = tensor.offset.saturating_add(bytes).max(end);
         let bytes = bytes.try_into().map_err(|_| fault!("{} is too large", tensor.name))?;
-        routed.push(Routed {
-            owner,
+        checkpoint.tensors.push(checkpoint::Tensor {
             name: tensor.name.clone(),
             dtype: Type::name(tensor.type_id),
             shape: tensor.shape.clone(),
-            extent: Extent { shard: number, offset: tensor.offset, bytes },
+            extent: Extent { shard: checkpoint.shards.len(), offset: tensor.offset, bytes },
+            layer: routing::split(&tensor.name).map(|(layer, _)| layer),
+            role,
         });
     }
-    shard.expect_bytes(end)?;
-    Ok(routed)
-}
-
-/// The size of a routed tensor. A wrong one would give every expert but the first another's
-/// bytes, so it is checked against the distance to the next tensor, or taken from it.
-fn bytes(header: &Header, index: usize, owner: Owner) -> io::Result<u64> {
-    let Header { tensors, alignment, .. } = header;
-    let Tensor { name, shape, type_id, .. } = &tensors[index];
-    let room = |index: usize| Some(tensors.get(index + 1)?.offset - tensors[index].offset);
-
-    if let Some(known) = Type::of(*type_id) {
-        let dtype = known.name;
-        let Some(bytes) = known.bytes(shape) else {
-            refuse!("{name} has the shape {shape:?}, which is impossible for {dtype}");
-        };
-        return match room(index) {
-            Some(room) if room < bytes || room - bytes >= *alignment => {
-                refuse!("{name} takes {bytes} bytes as {dtype}, but the file gives it {room}")
-            }
-            _ => Ok(bytes),
-        };
-    }
-
-    // The end of the file is no measure of the last tensor, since a download may have stopped
-    // anywhere. Another layer's tensor of the same type and shape is.
-    let is_twin = |other: &Tensor| other.type_id == *type_id && other.shape == *shape;
-    let room = room(index).or_else(|| room(tensors.iter().position(is_twin)?));
-    let experts = match owner {
-        Owner::Fused(_) => shape.first().copied().unwrap_or(1).max(1),
-        Owner::One(_) => 1,
-    };
-    match room.map(|room| (room, room % experts)) {
-        // The padding is `least`, or that plus a multiple of `experts`.
-        Some((room, least)) if least < *alignment && alignment - least <= experts => {
-            Ok(room - least)
-        }
-        _ => refuse!("{name} has the unknown type {type_id}, and the file does not show its size"),
-    }
-}
-
-fn owner(name: &str) -> Option<Owner> {
-    match *name.split('.').collect::<Vec<_>>() {
-        [
-            "blk",
-            layer,
-            "ffn_gate_exps" | "ffn_up_exps" | "ffn_down_exps" | "ffn_gate_up_exps",
-            "weight" | "bias" | "scale" | "input_scale",
-        ] => Some(Owner::Fused(layer.parse().ok()?)),
-        ["blk", layer, "ffn_gate" | "ffn_up" | "ffn_down", expert, "weight"] => {
-            Some(Owner::One(ExpertId::new(layer.parse().ok()?, expert.parse().ok()?)))
-        }
-        _ => None,
-    }
+    file.expect_bytes(end)?;
+    checkpoint.shards.push(file.close());
+    Ok(())
 }

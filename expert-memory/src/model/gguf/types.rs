@@ -1,5 +1,7 @@
 //! The tensor types of llama.cpp and ik_llama.cpp.
 
+use std::ops::Range;
+
 /// Id, name, elements in a block, bytes in a block, and bytes that each row adds. Sorted by id.
 #[rustfmt::skip]
 const TYPES: &[(u32, &str, u64, u64, u64)] = &[
@@ -53,6 +55,13 @@ impl Type {
 
     pub fn name(id: u32) -> String {
         Self::of(id).map_or_else(|| format!("TYPE_{id}"), |known| known.name.into())
+    }
+
+    /// The sizes that a row can have if its last block is partial: up to a block more than a
+    /// whole one would take, since a tail may be packed less tightly.
+    pub fn tailed_row_bytes(&self, elements: u64) -> Option<Range<u64>> {
+        let whole = self.bytes(&[elements - elements % self.block_elements])?;
+        Some(whole.checked_add(1)?..whole.checked_add(2 * self.block_bytes)?)
     }
 
     /// The size of a tensor, unless its rows are not whole blocks or it overflows.

@@ -1,178 +1,138 @@
-//! safetensors files, alone or sharded, and the names that each model family gives its experts.
+//! safetensors models: one file, the files of an index, a numbered set, or loose files.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    io::{self, Read},
-    path::Path,
-};
+mod header;
+mod index;
+mod layer;
+mod loose;
+mod name;
+mod routing;
 
-use safetensors::tensor::Metadata;
-use serde::Deserialize;
+use std::{collections::BTreeSet, path::Path};
 
+use self::{header::File, index::Index, loose::Loose};
 use super::{
-    MAX_FILES, MAX_HEADER_BYTES, MAX_TENSORS,
-    experts::{Extent, Owner, Routed},
-    locate::{self, INDEX_SUFFIX, Split},
-    shard::Shard,
+    Format,
+    checkpoint::{Checkpoint, Doubt},
+    declared::Declared,
+    locate::{self, INDEX_SUFFIX, Split, file_name, first_shards},
+    opened::Opened,
 };
-use crate::{
-    ExpertId, Result,
-    files::{At, fault, is_printable, refuse},
-};
+use crate::{Error, Result};
 
-pub(super) const BOM: &[u8] = "\u{feff}".as_bytes();
-
-/// The file of each tensor.
-type WeightMap = BTreeMap<String, String>;
+const SUFFIX: &str = ".safetensors";
 
 /// Opens the model that `file` is all of, or a shard of.
-pub(super) fn open(file: Shard) -> Result<(Vec<Shard>, Vec<Routed>)> {
+pub(super) fn open(file: Opened) -> Result<Checkpoint> {
     let path = file.path().to_owned();
-    let (name, folder) = (locate::file_name(&path), path.parent().unwrap_or(&path));
-    // Shards can have any names, so only an index knows them all. One that cannot be read, like a
-    // folder that cannot be listed, may be nothing to do with this file.
-    let beside = locate::names_in(folder).unwrap_or_default();
-    for index in beside.iter().filter(|name| name.ends_with(INDEX_SUFFIX)) {
-        let index = folder.join(index);
-        let map = Shard::open(&index).and_then(|file| weight_map(&file).at(&index));
-        if let Some(map) = map.ok().filter(|map| map.values().any(|shard| shard == name)) {
-            return open_mapped(&index, &map);
+    let (name, folder) = (file_name(&path), path.parent().unwrap_or(&path));
+    // An index that cannot be read, like a folder that cannot be listed, may be nothing to do with
+    // this file.
+    let mut beside = locate::names_in(folder).unwrap_or_default();
+    let mut stale = None;
+    for index in first_shards(&beside.clone(), INDEX_SUFFIX) {
+        let Ok(index) = Opened::new(&folder.join(index)).and_then(|it| Index::read(&it)) else {
+            continue;
+        };
+        let files = index.files();
+        if files.contains(name) {
+            return open_indexed(&index, Some(name));
+        } else if index.has_shards() {
+            beside.retain(|name| !files.contains(name.as_str()));
+        } else {
+            stale = Some(stale_index(&index.path, "none of the files that it names is there"));
         }
     }
-    let shards = Split::of(name).map_or(Ok(vec![file]), |split| split.open_all(&path))?;
-    let mut stacks = Stacks::default();
-    for (number, shard) in shards.iter().enumerate() {
-        stacks.add(number, shard, None).at(shard.path())?;
-    }
-    Ok((shards, stacks.largest()))
-}
-
-pub(super) fn open_index(index: &Shard) -> Result<(Vec<Shard>, Vec<Routed>)> {
-    open_mapped(index.path(), &weight_map(index).at(index.path())?)
-}
-
-fn open_mapped(index: &Path, map: &WeightMap) -> Result<(Vec<Shard>, Vec<Routed>)> {
-    let mut files = BTreeMap::<&str, Vec<String>>::new();
-    for (tensor, file) in map {
-        files.entry(file).or_default().push(tensor.clone());
-    }
-    let (count, mut shards, mut stacks) = (files.len(), Vec::new(), Stacks::default());
-    for (file, tensors) in files {
-        let shard = Shard::open_one_of(count, &index.with_file_name(file))?;
-        stacks.add(shards.len(), &shard, Some(tensors)).at(shard.path())?;
-        shards.push(shard);
-    }
-    Ok((shards, stacks.largest()))
-}
-
-fn weight_map(index: &Shard) -> io::Result<WeightMap> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: WeightMap,
-    }
-    if index.bytes() > MAX_HEADER_BYTES {
-        refuse!("the index has {} bytes; the limit is {MAX_HEADER_BYTES}", index.bytes());
-    }
-    let mut text = Vec::new();
-    index.reader().read_to_end(&mut text)?;
-    let Index { weight_map } = serde_json::from_slice(text.strip_prefix(BOM).unwrap_or(&text))
-        .map_err(|error| fault!("this is not a safetensors index: {error}"))?;
-    let files: BTreeSet<_> = weight_map.values().collect();
-    if files.len() > MAX_FILES {
-        refuse!("the index names {} files; the limit is {MAX_FILES}", files.len());
-    }
-    // Only the name is judged. A link is the folder owner's doing, and a download cache is links.
-    let stays_inside = |file: &str| {
-        file.split('/').all(|step| !matches!(step, "" | ".."))
-            && file.chars().all(|c| is_printable(c) && !matches!(c, '\\' | ':'))
+    let mut checkpoint = match Split::of(name) {
+        Some(split) => open_split(&path, &split)?,
+        None => Loose::around(file, &beside)?,
     };
-    if let Some(file) = files.into_iter().find(|file| !stays_inside(file)) {
-        refuse!(
-            "the index names the shard \"{file}\", which is not a plain path inside its folder"
-        );
-    }
-    Ok(weight_map)
+    checkpoint.doubts.extend(stale);
+    Ok(checkpoint)
 }
 
-/// The header, and where the data begins.
-fn header(shard: &Shard) -> io::Result<(Metadata, u64)> {
-    let (mut reader, mut length) = (shard.reader(), [0; 8]);
-    reader.read_exact(&mut length)?;
-    let length = u64::from_le_bytes(length);
-    if length > MAX_HEADER_BYTES {
-        refuse!("its safetensors header claims {length} bytes; the limit is {MAX_HEADER_BYTES}");
-    }
-    let data = 8 + length;
-    shard.expect_bytes(data)?;
-    let mut text = vec![0; length as usize];
-    reader.read_exact(&mut text)?;
-    let header: Metadata = serde_json::from_slice(&text)
-        .map_err(|error| fault!("the safetensors header is not valid: {error}"))?;
-    shard.expect_bytes(data.saturating_add(header.data_len() as u64))?;
-    Ok((header, data))
+pub(super) fn open_index(file: &Opened) -> Result<Checkpoint> {
+    open_indexed(&Index::read(file)?, None)
 }
 
-/// Routed tensors by what precedes `layers.N`. A checkpoint may hold a draft head or a second
-/// tower whose layers count from zero too.
-#[derive(Default)]
-struct Stacks {
-    routed: BTreeMap<String, Vec<Routed>>,
-    tensors: usize,
+/// The models that `names` make without the help of an index, each by the name of its first file.
+pub(super) fn open_unindexed(folder: &Path, names: &[String]) -> Vec<(String, Result<Checkpoint>)> {
+    let open = |name: &str| Some((name.into(), open_split(&folder.join(name), &Split::of(name)?)));
+    let splits = first_shards(names, SUFFIX).into_iter().filter_map(open);
+    splits.chain(Loose::all(folder, names)).collect()
 }
 
-impl Stacks {
-    /// Takes the tensors `names`, or else all, from shard number `number`.
-    fn add(&mut self, number: usize, shard: &Shard, names: Option<Vec<String>>) -> io::Result<()> {
-        let (header, data) = header(shard)?;
-        let names = names.unwrap_or_else(|| header.offset_keys());
-        self.tensors += names.len();
-        if self.tensors > MAX_TENSORS {
-            refuse!("the model has more tensors than the limit of {MAX_TENSORS}");
-        }
-        for name in names {
-            let Some(info) = header.info(&name) else {
-                refuse!("the index places {name} in this shard, which does not hold it");
-            };
-            let Some((stack, owner)) = owner(&name) else { continue };
-            let (start, end) = info.data_offsets;
-            self.routed.entry(stack.into()).or_default().push(Routed {
-                owner,
-                dtype: info.dtype.to_string(),
-                shape: info.shape.iter().map(|&length| length as u64).collect(),
-                extent: Extent { shard: number, offset: data + start as u64, bytes: end - start },
-                name,
-            });
-        }
-        Ok(())
-    }
-
-    /// The language model's. The other stacks stay with the engine, like any other tensor.
-    fn largest(self) -> Vec<Routed> {
-        let bytes = |stack: &Vec<Routed>| stack.iter().map(|it| it.extent.bytes as u128).sum();
-        self.routed.into_values().rev().max_by_key::<u128, _>(bytes).unwrap_or_default()
-    }
+fn open_split(path: &Path, split: &Split) -> Result<Checkpoint> {
+    let (names, mut total) = (split.names(path), 0);
+    let read = |name| Opened::one_of(names.len(), &path.with_file_name(name));
+    let files = names.iter().map(|name| File::read(read(name)?, &mut total));
+    assemble(path, files.collect::<Result<_>>()?)
 }
 
-/// The stack and the owner of a routed tensor.
-fn owner(name: &str) -> Option<(&str, Owner)> {
-    let (stack, rest) =
-        name.strip_prefix("layers.").map(|rest| ("", rest)).or(name.split_once(".layers."))?;
-    let (layer, rest) = rest.split_once('.')?;
-    let layer = layer.parse().ok()?;
-    let steps: Vec<_> = rest.splitn(4, '.').collect();
-    let inside = match steps.as_slice() {
-        ["block_sparse_moe", "input_linear" | "output_linear", ..]
-        | ["moe", "gate_proj" | "up_proj" | "down_proj", ..]
-        | [_, "switch_mlp", _, ..] => return Some((stack, Owner::Fused(layer))),
-        // Attention can have experts too, behind a router of its own.
-        ["self_attn" | "self_attention", ..] => return None,
-        ["experts", inside @ ..] | [_, "experts", inside @ ..] => *inside.first()?,
-        _ => return None,
+/// Follows an index. If it does not fit the files, but they are complete without it, it is one
+/// that a conversion copied from another release. `shard` is the file that was asked for.
+fn open_indexed(index: &Index, shard: Option<&str>) -> Result<Checkpoint> {
+    let path = &index.path;
+    let error = match index.open() {
+        Ok(files) => return assemble(path, files).map(|it| note_unlisted(it, index)),
+        Err(error) if file_name(path).ends_with(INDEX_SUFFIX) => error,
+        Err(error) => return Err(error),
     };
-    match inside.parse() {
-        Ok(expert) => Some((stack, Owner::One(ExpertId::new(layer, expert)))),
-        // Some families keep the router's bias or a common norm under `experts`.
-        Err(_) if inside == "e_score_correction_bias" || inside.ends_with("norm") => None,
-        Err(_) => Some((stack, Owner::Fused(layer))),
+    let folder = path.parent().unwrap_or(path);
+    let (listed, has_shards) = (index.files(), index.has_shards());
+    let can_stand_in = |checkpoint: &Checkpoint| {
+        let files: BTreeSet<_> = checkpoint.shards.iter().map(|it| file_name(it.path())).collect();
+        // Loose files do not show that they are complete. They could be the index's, less some.
+        let is_numbered = Split::of(file_name(&checkpoint.path)).is_some();
+        let is_complete = is_numbered || !has_shards || listed.is_subset(&files);
+        checkpoint.is_model() && is_complete && shard.is_none_or(|name| files.contains(name))
+    };
+    let (mut found, mut failure) = (Vec::new(), None);
+    for (_, opened) in open_unindexed(folder, &locate::names_in(folder).unwrap_or_default()) {
+        match opened {
+            Ok(checkpoint) => found.extend(Some(checkpoint).filter(can_stand_in)),
+            Err(error) => failure = Some(error),
+        }
     }
+    let Ok([mut checkpoint]) = <[_; 1]>::try_from(found) else {
+        // The files that are there say more than an index of which none is.
+        return Err(failure.filter(|_| !has_shards).unwrap_or(error));
+    };
+    let cause = match error {
+        Error::Format { path, cause } => format!("{}: {cause}", file_name(&path)),
+        error => error.to_string(),
+    };
+    checkpoint.doubts.push(stale_index(path, &cause));
+    Ok(checkpoint)
+}
+
+const REPLACE_INDEX: &str = "Delete the index, or download the one that belongs to these files.";
+
+fn stale_index(index: &Path, cause: &str) -> Doubt {
+    let message = format!("{} is ignored, since it does not fit ({cause}).", index.display());
+    Doubt { message, remedy: REPLACE_INDEX }
+}
+
+fn note_unlisted(mut checkpoint: Checkpoint, index: &Index) -> Checkpoint {
+    let mut routed = checkpoint.tensors.iter().filter(|it| it.owner().is_some());
+    if let Some(tensor) = routed.find(|it| !index.lists(&it.name)) {
+        let (index, name) = (index.path.display(), &tensor.name);
+        let message = format!("{index} leaves out tensors that are served, such as {name}.");
+        checkpoint.doubts.push(Doubt { message, remedy: REPLACE_INDEX });
+    }
+    checkpoint
+}
+
+/// Makes one model of `files`, and finds its experts.
+fn assemble(path: &Path, files: Vec<File>) -> Result<Checkpoint> {
+    let mut doubts = Vec::new();
+    let declared = Declared::beside(path, &mut doubts);
+    let mut checkpoint =
+        Checkpoint { doubts, ..Checkpoint::new(path, Format::Safetensors, declared) };
+    for File { shard, mut tensors } in files {
+        tensors.iter_mut().for_each(|tensor| tensor.extent.shard = checkpoint.shards.len());
+        checkpoint.tensors.extend(tensors);
+        checkpoint.shards.push(shard);
+    }
+    routing::assign(&mut checkpoint).map_err(|cause| checkpoint.refusal(cause))?;
+    Ok(checkpoint)
 }

@@ -1,0 +1,151 @@
+//! What the headers of a model's files say, whatever the format.
+
+use std::{
+    fmt, io,
+    path::{Path, PathBuf},
+};
+
+use serde::Serialize;
+
+use super::{Format, declared::Declared, shard::Shard};
+use crate::{Error, ExpertId, files::printable};
+
+/// A set of files that may be a model, with every tensor in them.
+pub(super) struct Checkpoint {
+    /// The file that messages name.
+    pub path: PathBuf,
+    pub format: Format,
+    pub shards: Vec<Shard>,
+    pub tensors: Vec<Tensor>,
+    pub declared: Declared,
+    /// The number given to the first layer of a second stack of layers, if one is served.
+    pub second_stack: Option<u32>,
+    pub doubts: Vec<Doubt>,
+}
+
+impl Checkpoint {
+    pub fn new(path: &Path, format: Format, declared: Declared) -> Self {
+        let (shards, tensors, doubts) = Default::default();
+        Self { path: path.into(), format, shards, tensors, declared, second_stack: None, doubts }
+    }
+
+    /// Refuses the way that its experts are laid out, naming the architecture if that is known.
+    pub fn refusal(&self, cause: io::Error) -> Error {
+        let cause = match &self.declared.architecture {
+            Some(architecture) => format!("{architecture}: {cause}"),
+            None => cause.to_string(),
+        };
+        Error::Format { path: self.path.clone(), cause: printable(&cause) }
+    }
+
+    /// Whether it has experts, and is not a draft or an adapter for some other model.
+    pub fn is_model(&self) -> bool {
+        let first_draft = self.first_draft();
+        let mut layers = self.tensors.iter().filter_map(|it| it.owner()).map(Owner::layer);
+        !self.declared.is_companion && layers.any(|it| first_draft.is_none_or(|draft| it < draft))
+    }
+
+    /// The first draft layer: as declared, or else the first with a draft's input projection.
+    pub fn first_draft(&self) -> Option<u32> {
+        let projections = self.tensors.iter().filter(|it| it.name.contains(".eh_proj."));
+        let found = projections.filter_map(|it| it.layer).min();
+        found.into_iter().chain(self.declared.first_draft).min()
+    }
+}
+
+/// A warning that is not logged yet, since a folder's checkpoints are read before one is chosen.
+pub(super) struct Doubt {
+    pub message: String,
+    pub remedy: &'static str,
+}
+
+pub(super) struct Tensor {
+    pub name: String,
+    pub dtype: String,
+    /// Outermost dimension first.
+    pub shape: Vec<u64>,
+    /// It is known to lie inside its file.
+    pub extent: Extent,
+    /// Its layer, if it is in a stack of layers whose experts are served.
+    pub layer: Option<u32>,
+    pub role: Role,
+}
+
+impl Tensor {
+    pub fn owner(&self) -> Option<Owner> {
+        match self.role {
+            Role::Routed { owner, .. } => Some(owner),
+            Role::Left(_) => None,
+        }
+    }
+}
+
+/// Bytes in one of a model's files.
+#[derive(Clone, Copy)]
+pub(super) struct Extent {
+    pub shard: usize,
+    pub offset: u64,
+    pub bytes: usize,
+}
+
+pub(super) enum Role {
+    Routed {
+        owner: Owner,
+        /// The name without the layer's and the expert's number, and so the same for all experts.
+        part: String,
+    },
+    Left(Reason),
+}
+
+/// Whose weights a tensor holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Owner {
+    One(ExpertId),
+    /// Every expert of this layer, along the outermost dimension.
+    Fused(u32),
+}
+
+impl Owner {
+    pub fn new(layer: u32, expert: Option<u32>) -> Self {
+        expert.map_or(Self::Fused(layer), |expert| Self::One(ExpertId::new(layer, expert)))
+    }
+
+    pub fn layer(self) -> u32 {
+        match self {
+            Self::One(id) => id.layer,
+            Self::Fused(layer) => layer,
+        }
+    }
+}
+
+/// Why a tensor is left to the engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// It is no expert's: attention, an embedding, a norm or a dense layer.
+    Dense,
+    /// It chooses the experts.
+    Router,
+    /// It belongs to an expert that every token uses.
+    SharedExpert,
+    /// It is one scale or norm for all experts of a layer.
+    Common,
+    /// It is an expert's, in a draft head that numbers its own layers. There is a warning.
+    DraftHead,
+    /// It looks routed, but does not belong to the experts that are served. There is a warning.
+    LooksRouted,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Dense => "not routed",
+            Self::Router => "routers",
+            Self::SharedExpert => "shared experts",
+            Self::Common => "common to a layer's experts",
+            Self::DraftHead => "experts of a separate draft head",
+            Self::LooksRouted => "seemingly routed, but not with the experts served",
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! The tensors of one safetensors file.
+
+use std::io::{self, Read};
+
+use safetensors::tensor::Metadata;
+
+use crate::{
+    Result,
+    files::{At, fault, refuse},
+    model::{
+        MAX_HEADER_BYTES, MAX_TENSORS,
+        checkpoint::{Extent, Reason, Role, Tensor},
+        opened::Opened,
+        shard::Shard,
+    },
+};
+
+pub(super) struct File {
+    pub shard: Shard,
+    /// Their roles are not known yet, nor the number of their shard.
+    pub tensors: Vec<Tensor>,
+}
+
+impl File {
+    /// `total` counts the tensors of all files that are in memory together.
+    pub fn read(file: Opened, total: &mut usize) -> Result<Self> {
+        let tensors = tensors(&file, total).at(file.path())?;
+        Ok(Self { shard: file.close(), tensors })
+    }
+}
+
+fn tensors(file: &Opened, total: &mut usize) -> io::Result<Vec<Tensor>> {
+    let (header, data) = header(file)?;
+    let names = header.offset_keys();
+    *total += names.len();
+    if *total > MAX_TENSORS {
+        refuse!("the model has more tensors than the limit of {MAX_TENSORS}");
+    }
+    let tensor = |name: String| {
+        let info = header.info(&name)?;
+        let (start, end) = info.data_offsets;
+        Some(Tensor {
+            dtype: info.dtype.to_string(),
+            shape: info.shape.iter().map(|&length| length as u64).collect(),
+            extent: Extent { shard: 0, offset: data + start as u64, bytes: end - start },
+            layer: None,
+            role: Role::Left(Reason::Dense),
+            name,
+        })
+    };
+    Ok(names.into_iter().filter_map(tensor).collect())
+}
+
+/// The header, and where the data begins.
+fn header(file: &Opened) -> io::Result<(Metadata, u64)> {
+    let (mut reader, mut length) = (file.reader(), [0; 8]);
+    reader.read_exact(&mut length)?;
+    let length = u64::from_le_bytes(length);
+    if length > MAX_HEADER_BYTES {
+        refuse!("its safetensors header claims {length} bytes; the limit is {MAX_HEADER_BYTES}");
+    }
+    let data = 8 + length;
+    file.expect_bytes(data)?;
+    let mut text = vec![0; length as usize];
+    reader.read_exact(&mut text)?;
+    let header: Metadata = serde_json::from_slice(&text)
+        .map_err(|error| fault!("the safetensors header is not valid: {error}"))?;
+    file.expect_bytes(data.saturating_add(header.data_len() as u64))?;
+    Ok((header, data))
+}

@@ -1,0 +1,184 @@
+//! Decides which of the sets of experts in a checkpoint are served, and gives every tensor its role.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
+
+use super::{
+    layer::{Entry, Layer, Set},
+    name::{Name, canonical, has_marker},
+};
+use crate::{
+    files::{fault, refuse},
+    model::{
+        checkpoint::{Checkpoint, Doubt, Owner, Reason, Role, Tensor},
+        words::{self, is_attention, is_draft},
+    },
+};
+
+/// Layers that count from zero together. A model may have a draft head or a second tower.
+struct Stack<'a> {
+    name: &'a str,
+    entries: BTreeMap<u32, Vec<Entry<'a>>>,
+    layers: BTreeMap<u32, Layer<'a>>,
+}
+
+impl Stack<'_> {
+    fn bytes(&self) -> u128 {
+        self.layers.values().filter_map(main_set).map(Set::bytes).sum()
+    }
+
+    fn has_routers(&self) -> bool {
+        self.layers.values().flat_map(|layer| &layer.left).any(|it| it.1 == Reason::Router)
+    }
+}
+
+/// What is decided for one tensor.
+struct Verdict {
+    layer: Option<u32>,
+    role: Role,
+    /// The number of experts among which its rows are divided.
+    flattened: Option<u64>,
+}
+
+pub(super) fn assign(checkpoint: &mut Checkpoint) -> io::Result<()> {
+    let Checkpoint { tensors, declared, second_stack, doubts, path, .. } = checkpoint;
+    let names: Vec<_> = tensors.iter().map(|tensor| canonical(&tensor.name)).collect();
+    let mut verdicts: Vec<_> = tensors.iter().zip(&names).map(first_verdict).collect();
+    let mut stacks = stacks(tensors, &names);
+    for stack in &mut stacks {
+        let layer =
+            |(&number, entries): (_, &Vec<_>)| (number, Layer::new(entries, &declared.experts));
+        stack.layers = stack.entries.iter().map(layer).collect();
+    }
+    stacks.sort_by_cached_key(|it| (it.bytes() == 0, is_draft(it.name), Reverse(it.bytes())));
+
+    // The largest stack keeps its numbers, and any other that has routers follows it.
+    let mut next = 0u32;
+    for (rank, stack) in stacks.iter().enumerate() {
+        let follows = stack.bytes() > 0 && stack.has_routers() && !is_draft(stack.name);
+        let first = (rank == 0 || follows).then_some(next);
+        if let Some(first) = first {
+            let last = stack.layers.last_key_value().map_or(0, |(&last, _)| last);
+            next = last.checked_add(first).ok_or_else(|| fault!("it has too many layers"))?;
+            if rank > 0 {
+                second_stack.get_or_insert(first);
+                let (path, name) = (path.display(), stack.name);
+                doubts.push(Doubt {
+                    message: format!(
+                        "{path} has another stack of layers with experts, {name}, which is served \
+                         as layers {first} to {next}."
+                    ),
+                    remedy: "The engine must ask for its experts by those numbers.",
+                });
+            }
+            next = next.saturating_add(1).max(declared.first_draft.unwrap_or(0));
+        }
+        judge(stack, first, &mut verdicts)?;
+    }
+    if second_stack.is_some() {
+        // The configuration's count of layers may be that of any of them.
+        declared.first_draft = None;
+    }
+    if let Some(main) = stacks.first() {
+        let mut entries = main.entries.values().flatten();
+        declared.is_companion = is_draft(main.name) || entries.all(|it| it.name.is_adapter());
+    }
+
+    for (tensor, Verdict { layer, role, flattened }) in tensors.iter_mut().zip(verdicts) {
+        (tensor.layer, tensor.role) = (layer, role);
+        if let (Some(count), &[rows, columns]) = (flattened, tensor.shape.as_slice()) {
+            tensor.shape = vec![count, rows / count, columns];
+        }
+    }
+    Ok(())
+}
+
+/// What holds for a tensor unless its layer says more.
+fn first_verdict((tensor, name): (&Tensor, &String)) -> Verdict {
+    let looks_routed = tensor.shape.len() > 1 && has_marker(name) && !words::is_shared(name);
+    let reason = match looks_routed {
+        true if is_draft(name) => Reason::DraftHead,
+        true => Reason::LooksRouted,
+        false => Reason::Dense,
+    };
+    Verdict { layer: None, role: Role::Left(reason), flattened: None }
+}
+
+fn stacks<'a>(tensors: &'a [Tensor], names: &'a [String]) -> Vec<Stack<'a>> {
+    let mut stacks = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+    for (index, (tensor, name)) in tensors.iter().zip(names).enumerate() {
+        let Some(name) = Name::parse(name) else { continue };
+        let Tensor { shape, dtype, extent, .. } = tensor;
+        let entry = Entry { index, name, shape, dtype, bytes: extent.bytes };
+        stacks.entry(name.stack).or_default().entry(name.layer).or_default().push(entry);
+    }
+    let stack = |(name, entries)| Stack { name, entries, layers: BTreeMap::new() };
+    stacks.into_iter().map(stack).collect()
+}
+
+/// The feed-forward block's experts. Attention can have experts too.
+fn main_set<'l, 'a>(layer: &'l Layer<'a>) -> Option<&'l Set<'a>> {
+    let sets = layer.sets.iter().filter(|set| !is_attention(set.name().module));
+    sets.rev().max_by_key(|set| set.bytes())
+}
+
+/// Judges the tensors of a stack whose layers are served from the number `first` on, if at all.
+fn judge(stack: &Stack, first: Option<u32>, verdicts: &mut [Verdict]) -> io::Result<()> {
+    let unserved = if is_draft(stack.name) { Reason::DraftHead } else { Reason::LooksRouted };
+    let counts: BTreeSet<_> =
+        stack.layers.values().filter_map(main_set).map(Set::experts).collect();
+    for (&own_number, layer) in &stack.layers {
+        let number = first.map(|first| first + own_number);
+        for entry in &stack.entries[&own_number] {
+            verdicts[entry.index].layer = number;
+            // Attention may have as many heads as there are experts.
+            if entry.stacked().is_some_and(|it| counts.contains(&it))
+                && !is_attention(entry.name.path)
+            {
+                verdicts[entry.index].role = Role::Left(unserved);
+            }
+        }
+        for (entry, reason) in &layer.left {
+            verdicts[entry.index].role = Role::Left(*reason);
+        }
+        for member in layer.sets.iter().flat_map(|set| &set.members) {
+            verdicts[member.entry.index].role = Role::Left(unserved);
+        }
+        let Some((number, set)) = number.zip(main_set(layer)) else { continue };
+        refuse_second_router(layer, set)?;
+        for member in &set.members {
+            let module = member.entry.name.module;
+            let part = format!("{module}.{}", member.part).trim_matches('.').into();
+            let verdict = &mut verdicts[member.entry.index];
+            verdict.role = Role::Routed { owner: Owner::new(number, member.expert), part };
+            verdict.flattened = set.flattened;
+        }
+    }
+    Ok(())
+}
+
+/// A layer and a number cannot name the experts of two routers, and to serve one router's would be
+/// to serve half a model.
+fn refuse_second_router(layer: &Layer, main: &Set) -> io::Result<()> {
+    let routers = layer.left.iter().filter(|it| it.1 == Reason::Router);
+    let blocks: BTreeSet<_> = routers
+        .flat_map(|(it, _)| it.name.path.match_indices('.').take(8).map(|at| &it.name.path[..at.0]))
+        .collect();
+    let main = main.name();
+    for set in &layer.sets {
+        let name = set.name();
+        if name.block() != main.block() && blocks.contains(name.block()) && set.matrices() > 1 {
+            refuse!(
+                "layer {} has experts in both {} and {}, each behind its own router, which is not \
+                 supported",
+                main.layer,
+                main.module,
+                name.module
+            );
+        }
+    }
+    Ok(())
+}

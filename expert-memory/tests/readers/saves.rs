@@ -1,0 +1,72 @@
+//! A save replaces only a file of its own kind, and leaves nothing else behind.
+
+use std::{fs, path::Path};
+
+use expert_memory::{Profile, Result, SyntheticModel, Trace, hal::os::create_claimed};
+
+use crate::support::*;
+
+const TOKEN: &str = "{\"experts\": [[7], [7], [7]]}\n";
+
+fn save(kind: &str, path: &Path) -> Result<()> {
+    match kind {
+        "profile" => Profile::default().save(path),
+        "trace" => Trace::empty(&catalog(&[0], 1)).save(path),
+        _ => SyntheticModel::new(vec![vec![8]], 2).write(path).map(drop),
+    }
+}
+
+#[test]
+fn a_save_replaces_its_own_kind_and_no_other() {
+    let files: [(_, Vec<u8>); 13] = [
+        ("profile", "layer,expert,count\n99,99,1\n".into()),
+        ("profile", gzip("Hot experts\nExpert;Layer;Count\n")),
+        ("trace", TOKEN.into()),
+        ("trace", gzip(format!("[{TOKEN}]"))),
+        ("trace", gzip("")),
+        ("model", numbered(0..1, 0..2)),
+        ("", Gguf::default().experts(0..1).bytes()),
+        ("", imatrix(&[(0, &[1.0])])),
+        ("", strata_profile(1, 2, &[(0, 1)])),
+        ("", strata_dump(&[(0, &[1])])),
+        ("", "{\n  \"model_type\": \"mixtral\"\n}\n".into()),
+        ("", "name,price\ntea,3\n".into()),
+        ("", vec![0; 100]),
+    ];
+    let folder = Folder::new();
+    for kind in ["profile", "trace", "model"] {
+        save(kind, &folder.put("empty", "")).unwrap();
+        for (its_kind, bytes) in &files {
+            let path = folder.put("the-file", bytes);
+            match *its_kind == kind {
+                true => save(kind, &path).unwrap(),
+                false => assert_refused(save(kind, &path), &["the-file", "would replace"]),
+            }
+            assert_eq!(fs::read(&path).unwrap() != *bytes, *its_kind == kind);
+        }
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 2);
+}
+
+#[test]
+fn a_save_clears_what_killed_saves_left_but_not_a_running_ones_file() {
+    let folder = Folder::new();
+    let killed = folder.put(".hostpin-AAAAAA.saving", "layer,exp");
+    let users = folder.put(".hostpin-settings", "mine");
+    let running = folder.path().join(".hostpin-BBBBBB.saving");
+    let _open = create_claimed(&running).unwrap();
+    save("profile", &folder.path().join("p.csv")).unwrap();
+    assert_eq!([killed, users, running].map(|it| it.exists()), [false, true, true]);
+}
+
+#[test]
+fn saves_that_race_in_one_folder_all_succeed() {
+    let folder = Folder::new();
+    let path = folder.path().join("p.csv");
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| (0..20).for_each(|_| save("profile", &path).unwrap()));
+        }
+    });
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+}
