@@ -20,6 +20,7 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
         Ok(model) => model,
         Err(error) => return assert!(!error.to_string().contains(char::is_control)),
     };
+    assert!(model.warnings().iter().all(|it| !it.message.contains(char::is_control)));
     let files: Vec<_> = model.files().map(|path| (path, fs::read(path).unwrap())).collect();
     assert!(model.catalog().bytes() <= files.iter().map(|(_, it)| it.len() as u64).sum());
     for expert in model.catalog().experts() {

@@ -95,7 +95,7 @@ fn idle_routers(checkpoint: &Checkpoint, catalog: &Catalog) -> Option<String> {
     Some(format!("there is a router but no expert in layer {}{more}", idle.first()?))
 }
 
-/// Layers with fewer experts than their numbers, their router, the configuration or other layers imply.
+/// Layers with fewer experts than their numbers, a router, the configuration or other layers imply.
 fn absent_experts(checkpoint: &Checkpoint, catalog: &Catalog) -> Option<String> {
     let declared = &checkpoint.declared;
     let mut shapes = BTreeMap::<_, Vec<_>>::new();

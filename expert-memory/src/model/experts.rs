@@ -4,13 +4,41 @@ use std::{collections::BTreeMap, io};
 
 use super::{
     MAX_DIMENSIONS, MAX_EXPERTS, MAX_NAME_BYTES, MAX_TENSORS,
-    checkpoint::{Extent, Owner, Reason, Role, Tensor},
+    checkpoint::{Checkpoint, Extent, Owner, Reason, Role, Tensor},
 };
-use crate::{Expert, ExpertId, Part, files::refuse};
+use crate::{
+    Catalog, Expert, ExpertId, Part,
+    files::{fault, refuse},
+};
+
+/// The catalog, and for each of its experts the extents of the parts.
+pub(super) fn catalog(checkpoint: &mut Checkpoint) -> io::Result<(Catalog, Vec<Vec<Extent>>)> {
+    let (experts, extents) = cut(&mut checkpoint.tensors)?;
+    if experts.is_empty() {
+        let declared = &checkpoint.declared;
+        let mut cause = "there are no experts in it".to_owned();
+        if let Some(count) = declared.experts.last() {
+            cause += &format!(", though {} gives {count} in a layer", declared.source);
+        }
+        let is_suspect = |it: &&Tensor| matches!(it.role, Role::Left(Reason::LooksRouted));
+        if let Some(tensor) = checkpoint.tensors.iter().find(is_suspect) {
+            cause += &format!(", though {} looks routed", tensor.name);
+        }
+        return Err(fault!("{cause}; this is a dense model or an unknown architecture"));
+    }
+    let mut catalog = Catalog::new(experts).map_err(|cause| fault!("{cause}"))?;
+    // A file of nothing but a draft has no other layers to rank before it.
+    let first_layer = catalog.experts()[0].id.layer;
+    let second_stack = checkpoint.second_stack.filter(|&layer| layer > first_layer);
+    let first_draft = checkpoint.first_draft().filter(|&layer| layer > first_layer);
+    catalog.drafts = first_draft.map_or(0..0, |first| first..second_stack.unwrap_or(u32::MAX));
+    catalog.first_optional = first_draft.into_iter().chain(second_stack).min();
+    Ok((catalog, extents))
+}
 
 /// The experts in order, and beside each the extents of its parts. Routed tensors that turn out
 /// not to be divided among the experts are left to the engine.
-pub(super) fn cut(tensors: &mut [Tensor]) -> io::Result<(Vec<Expert>, Vec<Vec<Extent>>)> {
+fn cut(tensors: &mut [Tensor]) -> io::Result<(Vec<Expert>, Vec<Vec<Extent>>)> {
     tensors.sort_by(|a, b| a.name.cmp(&b.name));
     let is_twice = |it: &&[Tensor]| it[0].name == it[1].name && it[0].owner().is_some();
     if let Some(pair) = tensors.windows(2).find(is_twice) {

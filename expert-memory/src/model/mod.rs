@@ -23,13 +23,13 @@ use serde::Serialize;
 
 pub use self::checkpoint::Reason;
 use self::{
-    checkpoint::{Checkpoint, Doubt, Extent, Role, Tensor},
+    checkpoint::{Checkpoint, Doubt, Extent, Role},
     opened::Opened,
     shard::Shard,
 };
 use crate::{
     Catalog, Error, ExpertId, ExpertSource, Result, Warning, WarningKind,
-    files::{At, fault, printable},
+    files::{At, printable},
 };
 
 /// The most bytes of a header or an index. This is the safetensors format's own limit.
@@ -104,9 +104,9 @@ impl Model {
         let path = path.as_ref();
         let mut checkpoint = if path.is_dir() { folder::open(path) } else { open_file(path) }?;
         let (mut catalog, extents) =
-            catalog(&mut checkpoint).map_err(|cause| checkpoint.refusal(cause))?;
+            experts::catalog(&mut checkpoint).map_err(|cause| checkpoint.refusal(cause))?;
         let mut doubts = audit::audit(&checkpoint, &catalog);
-        doubts.extend(prepare_reads(&mut checkpoint)?);
+        doubts.extend(shard::serve_all(&mut checkpoint)?);
         let raise = |Doubt { message, remedy }| {
             Warning::raise(WarningKind::Input, printable(&message), remedy)
         };
@@ -227,50 +227,4 @@ fn open_file(path: &Path) -> Result<Checkpoint> {
 pub(crate) fn is_safetensors(path: &Path) -> io::Result<bool> {
     let is_it = |file| matches!(locate::kind(&file), Ok(locate::Kind::Safetensors));
     Ok(Opened::new(path).is_ok_and(is_it))
-}
-
-fn catalog(checkpoint: &mut Checkpoint) -> io::Result<(Catalog, Vec<Vec<Extent>>)> {
-    let (experts, extents) = experts::cut(&mut checkpoint.tensors)?;
-    if experts.is_empty() {
-        let declared = &checkpoint.declared;
-        let mut cause = "there are no experts in it".to_owned();
-        if let Some(count) = declared.experts.last() {
-            cause += &format!(", though {} gives {count} in a layer", declared.source);
-        }
-        let is_suspect = |it: &&Tensor| matches!(it.role, Role::Left(Reason::LooksRouted));
-        if let Some(tensor) = checkpoint.tensors.iter().find(is_suspect) {
-            cause += &format!(", though {} looks routed", tensor.name);
-        }
-        return Err(fault!("{cause}; this is a dense model or an unknown architecture"));
-    }
-    let mut catalog = Catalog::new(experts).map_err(|cause| fault!("{cause}"))?;
-    // A file of nothing but a draft has no other layers to rank before it.
-    let first_layer = catalog.experts()[0].id.layer;
-    let second_stack = checkpoint.second_stack.filter(|&layer| layer > first_layer);
-    let first_draft = checkpoint.first_draft().filter(|&layer| layer > first_layer);
-    catalog.drafts = first_draft.map_or(0..0, |first| first..second_stack.unwrap_or(u32::MAX));
-    catalog.first_optional = first_draft.into_iter().chain(second_stack).min();
-    Ok((catalog, extents))
-}
-
-/// Opens the files that hold experts, and says if not all of them can stay open.
-fn prepare_reads(checkpoint: &mut Checkpoint) -> Result<Option<Doubt>> {
-    let mut routed = vec![Vec::new(); checkpoint.shards.len()];
-    for tensor in checkpoint.tensors.iter().filter(|tensor| tensor.owner().is_some()) {
-        routed[tensor.extent.shard].push(tensor.extent);
-    }
-    let mut closed = 0;
-    for (shard, tensors) in checkpoint.shards.iter_mut().zip(routed) {
-        if !tensors.is_empty() && !shard.serve(&tensors).at(shard.path())? {
-            closed += 1;
-        }
-    }
-    let (path, files) = (checkpoint.path.display(), checkpoint.shards.len());
-    Ok((closed > 0).then(|| Doubt {
-        message: format!(
-            "{path} has more files than can stay open. Each read opens {closed} of the {files} \
-             again, and fails if they were moved, deleted or replaced."
-        ),
-        remedy: "Leave the files in place, or raise the limit on open files (`ulimit -n`).",
-    }))
 }

@@ -1,5 +1,7 @@
 //! Valid files, cut short or overwritten anywhere.
 
+use std::collections::BTreeMap;
+
 use expert_memory::{Model, Profile, Trace};
 use proptest::{prelude::*, sample::Index};
 
@@ -16,13 +18,14 @@ fn models() -> [Vec<u8>; 2] {
     [gguf.bytes(), safetensors(&tensors)]
 }
 
-fn profiles() -> [Vec<u8>; 6] {
+fn profiles() -> [Vec<u8>; 7] {
     let lines = "{\"experts\":[[3,0],[1]]}\n".repeat(2);
     [
         "layer;expert;count\n0;1;2,5\n1;3;\"1 000\"\n".into(),
         imatrix(&[(0, &[1.0; 4]), (1, &[2.0; 4])]),
         strata_profile(2, 4, &[(1, 3), (0, 2)]),
         strata_dump(&[(0, &[3, 0]), (1, &[1])]),
+        "[{\"experts\":[[3,0],[1]]},[[2],[1]]]".into(),
         gzip(&lines),
         lines.into(),
     ]
@@ -35,6 +38,17 @@ fn damaged(files: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
         edits.into_iter().for_each(|(at, byte)| *at.get_mut(&mut file) = byte);
         file
     })
+}
+
+/// Tensors named by steps that mean something to the reader, in any order.
+fn jumbles() -> impl Strategy<Value = BTreeMap<String, Vec<usize>>> {
+    let steps = "layers mlp moe experts expert_1 gate router shared_experts attn w1 w2 weight \
+                 weight0 bias mtp 0 1 2 4294967295 é";
+    let steps = prop::sample::select(steps.split(' ').chain([""]).collect::<Vec<_>>());
+    let start = prop::sample::select(&["", "layers.0.", "layers.1.mlp.experts.", "b.0.moe."][..]);
+    let name = (start, prop::collection::vec(steps, 1..4));
+    let name = name.prop_map(|(start, steps)| format!("{start}{}", steps.join(".")));
+    prop::collection::btree_map(name, prop::collection::vec(1..4usize, 0..4), 1..8)
 }
 
 #[test]
@@ -63,6 +77,21 @@ proptest! {
                 prop_assert_eq!(read_part(&model, expert.id, index), &file[offset..][..part.bytes]);
             }
         }
+    }
+
+    #[test]
+    fn whatever_the_names_each_byte_is_served_or_left_once(tensors in jumbles()) {
+        let listed: Vec<_> = tensors.iter().map(|(name, shape)| (name, &shape[..])).collect();
+        let file = safetensors(&listed);
+        let Ok(model) = Model::open(Folder::new().put("the-file", &file)) else {
+            assert_no_model(&file, ": ");
+            return Ok(());
+        };
+        let left = model.other_tensors();
+        prop_assert_eq!(model.expert_tensors().len() + left.len(), tensors.len());
+        let bytes: usize = tensors.values().map(|shape| 2 * shape.iter().product::<usize>()).sum();
+        let left_bytes: u64 = left.iter().map(|tensor| tensor.bytes).sum();
+        prop_assert_eq!(model.catalog().bytes() + left_bytes, bytes as u64);
     }
 
     #[test]

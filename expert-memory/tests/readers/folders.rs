@@ -46,6 +46,21 @@ fn loose_files_may_divide_an_expert_and_have_any_names() {
 }
 
 #[test]
+fn loose_files_may_differ_in_layout_or_not_say_experts() {
+    let folder = Folder::new();
+    folder.put("stacked.safetensors", safetensors(&[("model.layers.2.mlp.experts.w", &[4, 2, 2])]));
+    let model = open_warned(folder.put("numbered.safetensors", numbered(0..2, 0..4)), &[]);
+    assert_eq!(geometry(&model), [(0, 4, 2), (1, 4, 2), (2, 4, 1)]);
+
+    let folder = Folder::new();
+    let layer: &[(_, &[_])] =
+        &[("h.{L}.bank.a", &[4, 2, 2]), ("h.{L}.bank.b", &[4, 2, 2]), ("h.{L}.router.w", &[4, 2])];
+    folder.put("part-0.safetensors", safetensors(&expand(layer, 0..1, 0..1)));
+    let last = folder.put("part-1.safetensors", safetensors(&expand(layer, 1..2, 0..1)));
+    assert_eq!(geometry(&open_warned(last, &[])), TWO_LAYERS);
+}
+
+#[test]
 fn a_lost_or_cut_loose_file_gets_a_warning() {
     let (folder, name) = (loose(), "layer-1-from-2.safetensors");
     let short = "layer 1 has 2 of its experts";

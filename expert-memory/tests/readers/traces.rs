@@ -66,7 +66,7 @@ fn a_wrong_or_cut_array_says_where() {
     assert_refused(open(format!("[{first},\n[[0],[4]]]")), &["expert 4 of layer 5", "at line 2"]);
     assert_no_trace(format!("[{first}, 7]"), "expected a token like");
     assert_no_trace(format!("[{first},"), "truncated");
-    let endless = [gzip(format!("[{first},[[")), gzip("0,".repeat(1 << 19)).repeat(4096)];
+    let endless = [gzip(format!("[{first},[[")), gzip([b' '; 1 << 20]).repeat(4096)];
     assert_no_trace(endless.concat(), "a token is longer than the limit of 16 MiB");
 }
 

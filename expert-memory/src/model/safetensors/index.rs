@@ -41,7 +41,7 @@ impl Index {
         self.files().iter().any(|file| self.path.with_file_name(file).exists())
     }
 
-    /// Reads its files, and the other shards of their numbered sets. Of a tensor that is in several,
+    /// Reads its files, and the other shards of their numbered set. Of a tensor that is in several,
     /// only the copy that the index names is kept.
     pub fn open(&self) -> Result<Vec<File>> {
         let mut listed = BTreeMap::<&str, BTreeSet<&str>>::new();
@@ -76,7 +76,7 @@ impl Index {
         if files.len() > MAX_FILES {
             refuse!("the index names {} files; the limit is {MAX_FILES}", files.len());
         }
-        // Only the name is judged. A link is the folder owner's doing, and a download cache is links.
+        // Only the name is judged. A link is the folder owner's doing, as in a download cache.
         let stays_inside = |file: &str| {
             file.split('/').all(|step| !matches!(step, "" | ".."))
                 && file.chars().all(|c| is_printable(c) && !matches!(c, '\\' | ':'))

@@ -84,7 +84,7 @@ struct Run {
 
 pub(super) struct Layer<'a> {
     pub sets: Vec<Set<'a>>,
-    /// Tensors that are in no set for a reason. The later of two entries counts, and a set more.
+    /// Tensors that are not routed, and why. A gate that is also in a set is an expert's.
     pub left: Vec<(Entry<'a>, Reason)>,
     /// How many experts the configuration says that there are, and how many its routers do.
     declared: &'a BTreeSet<u64>,

@@ -1,6 +1,7 @@
 //! Finds the models among files that neither an index nor `-00002-of-00005` ties together.
 //!
-//! Files whose experts are named alike are pieces of one model, unless they repeat each other.
+//! Files with experts in the same stack of layers are pieces of one model, unless they repeat
+//! each other.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -27,9 +28,14 @@ use crate::{
 
 const OWN_FOLDER: &str = "Give each model a folder of its own.";
 
-/// How a file names its experts: whether in a draft head, the stack of layers, the module, and
-/// whether each has a number.
-type Style = (bool, String, String, bool);
+/// How a file names its experts. A draft head's comes last.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Style {
+    is_draft: bool,
+    stack: String,
+    module: String,
+    is_numbered: bool,
+}
 
 /// A file, and what it seems to hold when judged alone.
 struct Piece {
@@ -59,7 +65,12 @@ impl Piece {
             }
         }
         let (style, places) = styles.pop_first().unzip();
-        let style = style.map(|it| (it.0, it.1.into(), it.2.into(), it.3));
+        let style = style.map(|(is_draft, stack, module, is_numbered)| Style {
+            is_draft,
+            stack: stack.into(),
+            module: module.into(),
+            is_numbered,
+        });
         Self { file, style, places: places.unwrap_or_default(), matrices, has_router }
     }
 
@@ -77,16 +88,30 @@ fn family(name: &str) -> String {
     name.replace(|c: char| c.is_ascii_digit(), "")
 }
 
+fn repeat_names(pieces: &[Piece]) -> bool {
+    let mut names = BTreeSet::new();
+    pieces.iter().flat_map(Piece::names).any(|name| !names.insert(name))
+}
+
+/// Whether some layer's experts are named in two ways. Different layers may be, when they are
+/// quantised differently.
+fn mix_styles(pieces: &[Piece]) -> bool {
+    let mut styles = BTreeMap::new();
+    pieces.iter().any(|piece| {
+        let mut layers = piece.places.iter().map(|(layer, _)| layer);
+        layers.any(|layer| *styles.entry(layer).or_insert(&piece.style) != &piece.style)
+    })
+}
+
 /// Whether some of `pieces` are other versions of the same experts. Pieces of one model may each
 /// repeat a small tensor, or may divide an expert among them, but they do not do both.
-fn has_rivals(pieces: &[Piece]) -> bool {
-    let (mut names, mut places) = (BTreeSet::new(), BTreeSet::new());
-    let repeat_names = pieces.iter().flat_map(Piece::names).any(|name| !names.insert(name));
+fn have_rivals(pieces: &[Piece]) -> bool {
+    let mut places = BTreeSet::new();
     let repeat_places = pieces.iter().flat_map(|it| &it.places).any(|place| !places.insert(place));
     // Nor do they each hold several matrices, all under other names.
     let mut whole = pieces.iter().map(|it| &it.matrices).filter(|it| it.len() > 1);
     let differ = whole.next().is_some_and(|first| whole.any(|it| it.is_disjoint(first)));
-    repeat_places && (repeat_names || differ)
+    repeat_places && (differ || repeat_names(pieces))
 }
 
 fn group_by<K: Ord>(pieces: Vec<Piece>, key: impl Fn(&Piece) -> K) -> Vec<Vec<Piece>> {
@@ -95,6 +120,16 @@ fn group_by<K: Ord>(pieces: Vec<Piece>, key: impl Fn(&Piece) -> K) -> Vec<Vec<Pi
         groups.entry(key(&piece)).or_default().push(piece);
     }
     groups.into_values().collect()
+}
+
+/// Divides by `key` each of `models` that `is_several` models.
+fn divide<K: Ord>(
+    models: Vec<Vec<Piece>>,
+    is_several: fn(&[Piece]) -> bool,
+    key: fn(&Piece) -> K,
+) -> Vec<Vec<Piece>> {
+    let parts = |it: Vec<_>| if is_several(&it) { group_by(it, key) } else { vec![it] };
+    models.into_iter().flat_map(parts).collect()
 }
 
 #[derive(Default)]
@@ -110,11 +145,11 @@ impl Loose {
         let path = file.path().to_owned();
         let (name, mut loose) = (file_name(&path), Self::default());
         let file = File::read(file, &mut loose.tensors)?;
-        if !is_loose(name) {
+        let others = beside.iter().filter(|it| is_loose(it) && *it != name);
+        if !is_loose(name) || others.clone().next().is_none() {
             return assemble(&path, vec![file]);
         }
         loose.pieces.push(Piece::new(file));
-        let others = beside.iter().filter(|it| is_loose(it) && *it != name);
         let (akin, others): (Vec<_>, Vec<_>) = others.partition(|it| family(it) == family(name));
         let folder = path.parent().unwrap_or(&path);
         loose.read(folder, &akin)?;
@@ -170,16 +205,14 @@ impl Loose {
         self.pieces.sort_by(|a, b| a.file_name().cmp(b.file_name()));
         let (routed, mut plain): (Vec<_>, Vec<_>) =
             self.pieces.into_iter().partition(|piece| piece.style.is_some());
-        let mut models = group_by(routed, |piece| piece.style.clone());
-        let keys: [fn(&Piece) -> String; 2] =
-            [|it| family(it.file_name()), |it| it.file_name().into()];
-        for key in keys {
-            let divide = |it: Vec<_>| if has_rivals(&it) { group_by(it, key) } else { vec![it] };
-            models = models.into_iter().flat_map(divide).collect();
-        }
+        let mut models = group_by(routed, |it| it.style.as_ref().map(|it| it.stack.clone()));
+        models = divide(models, mix_styles, |it| it.style.clone());
+        models = divide(models, have_rivals, |it| family(it.file_name()));
+        models = divide(models, have_rivals, |it| it.file_name().to_owned());
 
         // Files without experts bring the routers, but only one model can claim them.
-        let is_main = |model: &&mut Vec<Piece>| model[0].style.as_ref().is_some_and(|it| !it.0);
+        let is_main =
+            |model: &&mut Vec<Piece>| model[0].style.as_ref().is_some_and(|it| !it.is_draft);
         if let [model] = models.iter_mut().filter(is_main).collect::<Vec<_>>().as_mut_slice() {
             let is_sharded = model.len() > 1;
             let mut names: BTreeSet<String> =
@@ -193,7 +226,9 @@ impl Loose {
                 }
             }
         }
-        models.extend(plain.into_iter().map(|piece| vec![piece]));
+        // Some experts show only beside their router, which may be in another of the rest.
+        let rest = group_by(plain, |it| family(it.file_name()));
+        models.extend(divide(rest, repeat_names, |it| it.file_name().to_owned()));
         (models, self.unreadable)
     }
 }

@@ -151,10 +151,10 @@ impl<'a> Name<'a> {
 
     /// Whether the name leaves no doubt that this is part of a router.
     pub fn says_router(&self) -> bool {
-        let is_router = has_word(self.path, &["router", "routing"])
-            || self.path.contains("e_score_correction")
-            || self.path.ends_with("expert_bias");
-        is_router && !self.is_in_expert()
+        !self.is_in_expert()
+            && (has_word(self.path, &["router", "routing"])
+                || self.path.contains("e_score_correction")
+                || self.path.ends_with("expert_bias"))
     }
 
     /// A router is often called a gate, and so is one of an expert's matrices.

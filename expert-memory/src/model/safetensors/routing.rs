@@ -1,4 +1,4 @@
-//! Decides which of the sets of experts in a checkpoint are served, and gives every tensor its role.
+//! Decides which sets of experts in a checkpoint are served, and gives every tensor its role.
 
 use std::{
     cmp::Reverse,
@@ -36,9 +36,10 @@ impl Stack<'_> {
 }
 
 /// What is decided for one tensor.
+#[derive(Default)]
 struct Verdict {
     layer: Option<u32>,
-    role: Role,
+    role: Option<Role>,
     /// The number of experts among which its rows are divided.
     flattened: Option<u64>,
 }
@@ -46,7 +47,7 @@ struct Verdict {
 pub(super) fn assign(checkpoint: &mut Checkpoint) -> io::Result<()> {
     let Checkpoint { tensors, declared, second_stack, doubts, path, .. } = checkpoint;
     let names: Vec<_> = tensors.iter().map(|tensor| canonical(&tensor.name)).collect();
-    let mut verdicts: Vec<_> = tensors.iter().zip(&names).map(first_verdict).collect();
+    let mut verdicts: Vec<_> = tensors.iter().map(|_| Verdict::default()).collect();
     let mut stacks = stacks(tensors, &names);
     for stack in &mut stacks {
         let layer =
@@ -55,28 +56,20 @@ pub(super) fn assign(checkpoint: &mut Checkpoint) -> io::Result<()> {
     }
     stacks.sort_by_cached_key(|it| (it.bytes() == 0, is_draft(it.name), Reverse(it.bytes())));
 
-    // The largest stack keeps its numbers, and any other that has routers follows it.
-    let mut next = 0u32;
-    for (rank, stack) in stacks.iter().enumerate() {
-        let follows = stack.bytes() > 0 && stack.has_routers() && !is_draft(stack.name);
-        let first = (rank == 0 || follows).then_some(next);
-        if let Some(first) = first {
-            let last = stack.layers.last_key_value().map_or(0, |(&last, _)| last);
-            next = last.checked_add(first).ok_or_else(|| fault!("it has too many layers"))?;
-            if rank > 0 {
-                second_stack.get_or_insert(first);
-                let (path, name) = (path.display(), stack.name);
-                doubts.push(Doubt {
-                    message: format!(
-                        "{path} has another stack of layers with experts, {name}, which is served \
-                         as layers {first} to {next}."
-                    ),
-                    remedy: "The engine must ask for its experts by those numbers.",
-                });
-            }
-            next = next.saturating_add(1).max(declared.first_draft.unwrap_or(0));
+    let numbers = number(&stacks, declared.first_draft.unwrap_or(0))?;
+    for (rank, (stack, numbers)) in stacks.iter().zip(numbers).enumerate() {
+        judge(stack, numbers.map(|(first, _)| first), &mut verdicts)?;
+        if let Some((first, last)) = numbers.filter(|_| rank > 0) {
+            second_stack.get_or_insert(first);
+            let (path, name) = (path.display(), stack.name);
+            doubts.push(Doubt {
+                message: format!(
+                    "{path} has another stack of layers with experts, {name}, which is served as \
+                     layers {first} to {last}."
+                ),
+                remedy: "The engine must ask for its experts by those numbers.",
+            });
         }
-        judge(stack, first, &mut verdicts)?;
     }
     if second_stack.is_some() {
         // The configuration's count of layers may be that of any of them.
@@ -87,8 +80,10 @@ pub(super) fn assign(checkpoint: &mut Checkpoint) -> io::Result<()> {
         declared.is_companion = is_draft(main.name) || entries.all(|it| it.name.is_adapter());
     }
 
-    for (tensor, Verdict { layer, role, flattened }) in tensors.iter_mut().zip(verdicts) {
-        (tensor.layer, tensor.role) = (layer, role);
+    for ((tensor, name), verdict) in tensors.iter_mut().zip(&names).zip(verdicts) {
+        let Verdict { layer, role, flattened } = verdict;
+        tensor.layer = layer;
+        tensor.role = role.unwrap_or_else(|| Role::Left(reason_by_name(name, &tensor.shape)));
         if let (Some(count), &[rows, columns]) = (flattened, tensor.shape.as_slice()) {
             tensor.shape = vec![count, rows / count, columns];
         }
@@ -96,15 +91,31 @@ pub(super) fn assign(checkpoint: &mut Checkpoint) -> io::Result<()> {
     Ok(())
 }
 
-/// What holds for a tensor unless its layer says more.
-fn first_verdict((tensor, name): (&Tensor, &String)) -> Verdict {
-    let looks_routed = tensor.shape.len() > 1 && has_marker(name) && !words::is_shared(name);
-    let reason = match looks_routed {
+/// The first and last number of each stack that is served. The first stack keeps its own, and has
+/// at least `declared_layers`. Any other that has routers follows it.
+fn number(stacks: &[Stack], declared_layers: u32) -> io::Result<Vec<Option<(u32, u32)>>> {
+    let (mut numbers, mut first) = (Vec::new(), 0u32);
+    for stack in stacks {
+        let follows = stack.bytes() > 0 && stack.has_routers() && !is_draft(stack.name);
+        if !numbers.is_empty() && !follows {
+            numbers.push(None);
+            continue;
+        }
+        let own_last = stack.layers.last_key_value().map_or(0, |(&last, _)| last);
+        let last = first.checked_add(own_last).ok_or_else(|| fault!("it has too many layers"))?;
+        numbers.push(Some((first, last)));
+        first = last.saturating_add(1).max(declared_layers);
+    }
+    Ok(numbers)
+}
+
+/// For a tensor that no layer has a use for.
+fn reason_by_name(name: &str, shape: &[u64]) -> Reason {
+    match shape.len() > 1 && has_marker(name) && !words::is_shared(name) {
         true if is_draft(name) => Reason::DraftHead,
         true => Reason::LooksRouted,
         false => Reason::Dense,
-    };
-    Verdict { layer: None, role: Role::Left(reason), flattened: None }
+    }
 }
 
 fn stacks<'a>(tensors: &'a [Tensor], names: &'a [String]) -> Vec<Stack<'a>> {
@@ -138,14 +149,14 @@ fn judge(stack: &Stack, first: Option<u32>, verdicts: &mut [Verdict]) -> io::Res
             if entry.stacked().is_some_and(|it| counts.contains(&it))
                 && !is_attention(entry.name.path)
             {
-                verdicts[entry.index].role = Role::Left(unserved);
+                verdicts[entry.index].role = Some(Role::Left(unserved));
             }
         }
         for (entry, reason) in &layer.left {
-            verdicts[entry.index].role = Role::Left(*reason);
+            verdicts[entry.index].role = Some(Role::Left(*reason));
         }
         for member in layer.sets.iter().flat_map(|set| &set.members) {
-            verdicts[member.entry.index].role = Role::Left(unserved);
+            verdicts[member.entry.index].role = Some(Role::Left(unserved));
         }
         let Some((number, set)) = number.zip(main_set(layer)) else { continue };
         refuse_second_router(layer, set)?;
@@ -153,7 +164,7 @@ fn judge(stack: &Stack, first: Option<u32>, verdicts: &mut [Verdict]) -> io::Res
             let module = member.entry.name.module;
             let part = format!("{module}.{}", member.part).trim_matches('.').into();
             let verdict = &mut verdicts[member.entry.index];
-            verdict.role = Role::Routed { owner: Owner::new(number, member.expert), part };
+            verdict.role = Some(Role::Routed { owner: Owner::new(number, member.expert), part });
             verdict.flattened = set.flattened;
         }
     }
