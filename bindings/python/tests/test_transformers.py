@@ -194,6 +194,7 @@ def test_the_model_is_for_inference_and_frees_its_store(folder, tmp_path):
         ({"num_hidden_layers": 4}, "layer 3 has 0 experts"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*may be only part of a model")
 def test_a_configuration_that_cannot_be_served_is_refused_by_name(folder, change, message):
     config = folder / "config.json"
     config.write_text(json.dumps({**json.loads(config.read_text()), **change}))
@@ -201,6 +202,7 @@ def test_a_configuration_that_cannot_be_served_is_refused_by_name(folder, change
         from_pretrained(folder, device="cpu")
 
 
+@pytest.mark.filterwarnings("ignore:.*may be only part of a model")
 def test_missing_weights_are_named(folder):
     file = folder / "model.safetensors"
     weights = {key: it.clone() for key, it in load_file(file).items() if "experts.5.w3" not in key}
