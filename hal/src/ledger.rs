@@ -41,6 +41,11 @@ impl PinLedger {
         self.bytes.load(Relaxed)
     }
 
+    /// Whether any of `addresses` is pinned now.
+    pub fn overlaps(&self, addresses: &Range<usize>) -> bool {
+        self.ranges().is_some_and(|ranges| overlaps(&ranges, addresses))
+    }
+
     /// Counts `len` bytes as pinned, unless that passes `most`.
     pub(crate) fn charge(&self, len: usize, most: Option<usize>) -> Result<()> {
         let within = |total: &usize| most.is_none_or(|most| *total <= most);
@@ -58,8 +63,7 @@ impl PinLedger {
     /// Notes `addresses` as pinned, unless some of them are.
     pub(crate) fn claim(&self, addresses: &Range<usize>) -> Result<()> {
         let Some(mut ranges) = self.ranges() else { return Ok(()) };
-        let last_before_end = ranges.range(..addresses.end).next_back();
-        if last_before_end.is_some_and(|(_, &end)| end > addresses.start) {
+        if overlaps(&ranges, addresses) {
             return Err(Error::Invalid(format!(
                 "some of the memory at {:#x} is pinned already; \
                  pin blocks that overlap or share a page in one call",
@@ -80,4 +84,9 @@ impl PinLedger {
     fn ranges(&self) -> Option<MutexGuard<'_, BTreeMap<usize, usize>>> {
         self.process.get_or_init(Process::current).is_current().then(|| self.ranges.lock())
     }
+}
+
+fn overlaps(ranges: &BTreeMap<usize, usize>, addresses: &Range<usize>) -> bool {
+    let last_before_end = ranges.range(..addresses.end).next_back();
+    last_before_end.is_some_and(|(_, &end)| end > addresses.start)
 }

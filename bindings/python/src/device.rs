@@ -6,7 +6,10 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use expert_memory::hal::{Backend, HostTimeline, Timeline};
+use expert_memory::{
+    Report,
+    hal::{Backend, DeviceInfo, HostTimeline, Timeline},
+};
 use hostpin_backends::{BackendKind, machine::Machine};
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyBufferError, intern, prelude::*};
@@ -90,6 +93,18 @@ impl Device {
 
 fn handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
     stream.getattr_opt(intern!(stream.py(), "cuda_stream"))?.as_ref().unwrap_or(stream).extract()
+}
+
+/// `report` with the device that it is about, as in the JSON of `hostpin load`.
+pub fn report<'py>(
+    py: Python<'py>,
+    report: &Report,
+    device: &DeviceInfo,
+) -> PyResult<Bound<'py, PyAny>> {
+    let report = pythonize(py, report)?;
+    report.set_item("backend", device.backend)?;
+    report.set_item("device", pythonize(py, device)?)?;
+    Ok(report)
 }
 
 /// The devices of one backend, or by default every GPU here. A named backend that has none raises

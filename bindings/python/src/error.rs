@@ -27,7 +27,9 @@ impl<T, E: Into<Error>> OrRaise<T> for Result<T, E> {
 fn exception(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
-        Error::Io { cause, .. } | Error::Read { cause, .. } => file_error(&cause, message),
+        Error::Io { cause, .. } | Error::Read { cause, .. } | Error::Fill { cause, .. } => {
+            file_error(&cause, message)
+        }
         Error::Format { .. } => FormatError::new_err(message),
         Error::Busy(_) => BusyError::new_err(message),
         Error::NotPinned(_) => NotPinnedError::new_err(message),

@@ -8,6 +8,7 @@
 
 #![cfg(feature = "module")]
 
+mod block;
 mod buffer;
 mod device;
 mod dlpack;
@@ -16,6 +17,8 @@ mod events;
 mod grant;
 mod lease;
 mod model;
+mod pins;
+mod progress;
 mod settings;
 mod slot;
 mod store;
@@ -27,10 +30,12 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::{
+        block::Block,
         buffer::Buffer,
         device::{devices, machines},
         lease::{Expert, Lease, Loan},
         model::Model,
+        pins::Pins,
         store::Store,
         trace::Trace,
     };

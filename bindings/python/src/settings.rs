@@ -1,4 +1,4 @@
-//! The keyword arguments of `Store`. `hostpin.Settings` declares and explains them.
+//! The keyword arguments of `Store` and `Pins`. `_settings.py` declares and explains them.
 
 use std::{num::NonZeroUsize, path::PathBuf, sync::Arc};
 
@@ -19,61 +19,86 @@ use pyo3::{
 use crate::{
     error::{ArgumentError, OrRaise},
     events, model,
+    progress::Callback,
 };
 
 #[derive(Default)]
 pub struct Settings {
     pub config: Config,
-    pub progress: Option<Py<PyAny>>,
+    pub progress: Option<Callback>,
     backend: Option<BackendKind>,
     device: DeviceSelector,
     machine: Option<Machine>,
 }
 
 impl Settings {
-    pub fn read(keywords: Option<&Bound<'_, PyDict>>, catalog: &Catalog) -> PyResult<Self> {
+    pub fn of_pins(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+        Self::read(keywords, Self::set_for_pins)
+    }
+
+    pub fn of_store(keywords: Option<&Bound<'_, PyDict>>, catalog: &Catalog) -> PyResult<Self> {
+        Self::read(keywords, |settings, name, value| settings.set_for_store(name, value, catalog))
+    }
+
+    fn read(
+        keywords: Option<&Bound<'_, PyDict>>,
+        set: impl Fn(&mut Self, &str, &Bound<'_, PyAny>) -> PyResult<()>,
+    ) -> PyResult<Self> {
         let mut settings = Self::default();
         for (name, value) in keywords.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
             let name: &str = name.extract()?;
-            settings.set(name, &value, catalog).map_err(|error| blame(value.py(), name, error))?;
+            set(&mut settings, name, &value).map_err(|error| blame(value.py(), name, error))?;
         }
         Ok(settings)
     }
 
-    fn set(&mut self, name: &str, value: &Bound<'_, PyAny>, catalog: &Catalog) -> PyResult<()> {
+    fn set_for_pins(&mut self, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
         let config = &mut self.config;
-        let word = || Ok::<_, PyErr>(value.str()?.to_str()?.trim().to_ascii_lowercase());
         match name {
-            "backend" | "route" | "ram_budget" | "vram_budget" if word()? == "auto" => {}
-            "backend" => self.backend = Some(word()?.parse().or_raise()?),
-            "device" => self.device = word()?.parse().or_raise()?,
+            "backend" | "route" | "ram_budget" if word(value)? == "auto" => {}
+            "backend" => self.backend = Some(word(value)?.parse().or_raise()?),
+            "device" => self.device = word(value)?.parse().or_raise()?,
             "machine" => {
                 let machine = Machine::open(value.extract::<PathBuf>()?);
                 self.machine = Some(machine.map_err(|it| ArgumentError::new_err(it.to_string()))?);
             }
-            "progress" => self.progress = Some(value.clone().unbind()),
+            "progress" => self.progress = Some(Arc::new(value.clone().unbind())),
+            "ram_budget" => config.ram_budget = Some(size(value)?),
+            "pin_reserve" => config.pin_reserve = Some(size(value)?.try_into()?),
+            "max_chunk" => config.max_chunk = Some(size(value)?.try_into()?),
+            "route" => config.route = Some(route(&word(value)?)?),
+            "require_pinned" => config.require_pinned = value.extract()?,
+            "lock" => config.lock = value.extract()?,
+            "huge_pages" => config.huge_pages = value.extract()?,
+            "threads" => config.threads = Some(positive(value)?),
+            _ => return Err(PyTypeError::new_err("there is no such setting")),
+        }
+        Ok(())
+    }
+
+    fn set_for_store(
+        &mut self,
+        name: &str,
+        value: &Bound<'_, PyAny>,
+        catalog: &Catalog,
+    ) -> PyResult<()> {
+        let config = &mut self.config;
+        match name {
             "experts" => {
                 let pairs = value.try_iter()?.map(|pair| model::pair(&pair?));
                 config.experts = Some(pairs.collect::<PyResult<_>>()?);
             }
             "profile" => config.profile = profile(value, catalog)?,
-            "ram_budget" => config.ram_budget = Some(size(value)?),
+            "vram_budget" if word(value)? == "auto" => {}
             "vram_budget" => config.vram_budget = Some(size(value)?),
             "vram_reserve" => config.vram_reserve = size(value)?,
-            "pin_reserve" => config.pin_reserve = Some(size(value)?.try_into()?),
-            "max_chunk" => config.max_chunk = Some(size(value)?.try_into()?),
             "tail_padding" => config.tail_padding = size(value)?.try_into()?,
             "lendable_bytes" => config.lendable_bytes = size(value)?,
-            "route" => config.route = Some(route(&word()?)?),
-            "require_pinned" => config.require_pinned = value.extract()?,
-            "lock" => config.lock = value.extract()?,
-            "huge_pages" => config.huge_pages = value.extract()?,
-            "threads" => config.threads = Some(positive(value)?),
             "ring_slots" => config.ring_slots = Some(positive(value)?),
             "swap_half_life" => config.swaps.half_life = value.extract()?,
             "swap_margin" => config.swaps.margin = value.extract()?,
             "swaps_per_round" => config.swaps.per_round = value.extract()?,
-            _ => return Err(PyTypeError::new_err("there is no such setting")),
+            _ => self.set_for_pins(name, value)?,
         }
         Ok(())
     }
@@ -90,8 +115,8 @@ impl Settings {
     }
 }
 
-/// Puts the setting's name in an error about its value.
-fn blame(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
+/// Puts an argument's name in an error about its value.
+pub fn blame(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
     let message = format!("{name}: {}", error.value(py));
     if error.is_instance_of::<PyTypeError>(py) {
         PyTypeError::new_err(message)
@@ -107,6 +132,10 @@ fn blame(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
 /// A number of bytes, or text such as `"14 GiB"`.
 pub fn size(value: &Bound<'_, PyAny>) -> PyResult<u64> {
     parse_size(value.str()?.to_str()?).map_err(|error| ArgumentError::new_err(error.to_string()))
+}
+
+fn word(value: &Bound<'_, PyAny>) -> PyResult<String> {
+    Ok(value.str()?.to_str()?.trim().to_ascii_lowercase())
 }
 
 fn positive(value: &Bound<'_, PyAny>) -> PyResult<NonZeroUsize> {

@@ -1,8 +1,8 @@
 //! `Store`.
 
-use std::{ops::ControlFlow, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
-use expert_memory::{Progress, hal::Timeline};
+use expert_memory::hal::Timeline;
 use pyo3::{
     prelude::*,
     types::{PyDict, PyTuple},
@@ -10,11 +10,12 @@ use pyo3::{
 use pythonize::pythonize;
 
 use crate::{
-    device::Device,
+    device::{self, Device},
     events,
     grant::{Grant, Terms},
     lease::{Lease, Loan},
     model::{self, Counts, Model, Number},
+    progress,
     settings::{self, Settings},
     slot::Slot,
 };
@@ -71,22 +72,13 @@ impl Store {
     ) -> PyResult<Self> {
         let model = Model::of(model)?;
         let source = model.get().0.clone();
-        let settings = Settings::read(settings, source.catalog())?;
+        let settings = Settings::of_store(settings, source.catalog())?;
         let backend = events::call(py, || Ok(settings.open_backend()?))?;
         let device = Arc::new(Device::new(backend.clone()));
 
-        let mut raised = None;
-        let progress = |progress| match step(settings.progress.as_ref(), progress) {
-            Ok(()) => ControlFlow::Continue(()),
-            Err(error) => {
-                raised = Some(error);
-                ControlFlow::Break(())
-            }
-        };
-        let store = events::call(py, || {
-            expert_memory::Store::load_with_progress(backend, source, &settings.config, progress)
-        });
-        let store = store.map_err(|error| raised.unwrap_or(error))?;
+        let store = progress::call(py, settings.progress.clone(), |watcher| {
+            expert_memory::Store::load_with_progress(backend, source, &settings.config, watcher)
+        })?;
         Ok(Self { open: Slot::new(Open { store, device }, "the store is closed"), model })
     }
 
@@ -164,10 +156,8 @@ impl Store {
 
     /// Where the experts are now, and every downgrade: the JSON of `hostpin load`.
     fn report<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let report = pythonize(py, &self.call(py, |store| Ok(store.report()))?)?;
-        report.set_item("backend", self.open.get()?.device.backend.info().backend)?;
-        report.set_item("device", self.device(py)?)?;
-        Ok(report)
+        let report = self.call(py, |store| Ok(store.report()))?;
+        device::report(py, &report, self.open.get()?.device.backend.info())
     }
 
     /// The profile of the load plus every use since, by `(layer, expert)`.
@@ -193,13 +183,4 @@ impl Store {
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) {
         self.close(py);
     }
-}
-
-/// Gives Python a turn during a load: its signal handlers, then the caller's callback.
-fn step(callback: Option<&Py<PyAny>>, progress: Progress) -> PyResult<()> {
-    Python::attach(|py| {
-        py.check_signals()?;
-        let arguments = (progress.done_bytes, progress.total_bytes);
-        callback.map_or(Ok(()), |callback| callback.call1(py, arguments).map(drop))
-    })
 }

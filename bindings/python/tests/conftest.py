@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -36,3 +38,11 @@ def store(path):
     """Experts 0 and 1 of each layer are cached."""
     with hostpin.Store(path, backend="host", ring_slots=3) as store:
         yield store
+
+
+@pytest.fixture
+def ctrl_c():
+    """Python's own handler, which a process that was started in the background lacks."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

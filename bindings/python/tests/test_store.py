@@ -311,6 +311,7 @@ def test_an_exception_in_the_callback_cancels_the_load(path):
         hostpin.Store(path, backend="host", progress=lambda done, total: done / 0)
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_cancels_the_load(path):
     # No Python code runs after the signal, so only the load itself can notice it in time.
     experts = itertools.chain([(1, 0), (1, 1)], iter(_thread.interrupt_main, None))

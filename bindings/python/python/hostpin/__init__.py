@@ -1,7 +1,7 @@
 """Expert memory for Mixture-of-Experts models: hot experts in VRAM, the rest in pinned RAM.
 
 `Store` serves experts as zero-copy tensors, and `hostpin.transformers` runs Hugging Face models
-on one.
+on one. `Pins` pins the tensors of an engine that has its own cache.
 """
 
 from ._errors import (
@@ -16,13 +16,27 @@ from ._errors import (
     NotPinnedError,
     UnavailableError,
 )
-from ._native import VERSION, Buffer, Expert, Lease, Loan, Model, Store, Trace, devices, machines
-from ._settings import Settings
+from ._native import (
+    VERSION,
+    Block,
+    Buffer,
+    Expert,
+    Lease,
+    Loan,
+    Model,
+    Pins,
+    Store,
+    Trace,
+    devices,
+    machines,
+)
+from ._settings import PinSettings, Settings
 
 __version__ = VERSION
 
 __all__ = [
     "ArgumentError",
+    "Block",
     "Buffer",
     "BusyError",
     "DeviceError",
@@ -36,6 +50,8 @@ __all__ = [
     "Loan",
     "Model",
     "NotPinnedError",
+    "PinSettings",
+    "Pins",
     "Settings",
     "Store",
     "Trace",

@@ -6,15 +6,17 @@ from typing import Any, Final, Literal, Protocol, SupportsIndex, TypeAlias, fina
 import torch
 from typing_extensions import CapsuleType, Self, Unpack
 
-from ._settings import Settings
+from ._settings import PinSettings, Settings
 
 __all__ = [
     "VERSION",
+    "Block",
     "Buffer",
     "Expert",
     "Lease",
     "Loan",
     "Model",
+    "Pins",
     "Store",
     "Trace",
     "devices",
@@ -123,6 +125,30 @@ class Buffer:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> CapsuleType: ...
+
+@final
+class Pins:
+    def __new__(cls, **settings: Unpack[PinSettings]) -> Self: ...
+    @property
+    def budget_left(self) -> int: ...
+    def can_pin_in_place(self, *, read_only: bool = False) -> bool: ...
+    def pin(self, arrays: Iterable[object]) -> list[Block]: ...
+    def allocate(self, layouts: Iterable[tuple[int | Sequence[int], object]]) -> list[Block]: ...
+    def finish(self) -> dict[str, Any]: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Block:
+    @property
+    def array(self) -> Any: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def tier(self) -> Literal["pinned", "locked", "pageable", "file"]: ...
+    @property
+    def chunk(self) -> range | None: ...
 
 @final
 class Trace:

@@ -1,12 +1,12 @@
-"""The keywords of `Store`."""
+"""The keywords of `Pins` and `Store`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from typing import TypedDict
 
 
-class Settings(TypedDict, total=False):
-    """How to place experts. `None` is the default, and a size is bytes or text like "14 GiB"."""
+class PinSettings(TypedDict, total=False):
+    """How to pin. `None` is the default, and a size is bytes or text like "14 GiB"."""
 
     backend: str | None
     """auto, cuda, hip, level-zero, host or sim. auto takes the first GPU, or else host."""
@@ -14,18 +14,10 @@ class Settings(TypedDict, total=False):
     """The device's index or PCI address."""
     machine: str | PathLike[str] | None
     """Limits to lay over the backend: one of `machines()`, or a TOML file."""
-    experts: Iterable[tuple[int, int]] | None
-    """The `(layer, expert)` pairs to hold, where one GPU serves part of a model."""
-    profile: str | PathLike[str] | Mapping[tuple[int, int], float] | None
-    """Which experts are hot: a profile's or a trace's file, or counts by `(layer, expert)`."""
     progress: Callable[[int, int], object] | None
-    """Called with the bytes placed and the bytes to place. An exception cancels the load."""
-    vram_budget: int | str | None
-    """VRAM for the cache. By default all that is free beyond the reserve."""
-    vram_reserve: int | str | None
-    """VRAM to leave for activations and the key-value cache: 700 MiB by default."""
+    """Called with the bytes placed and the bytes to place. An exception cancels the call."""
     ram_budget: int | str | None
-    """The most RAM for experts; the rest stays in the file. By default what is available."""
+    """The most RAM to take; a store leaves the rest in the file. By default what is available."""
     pin_reserve: int | str | None
     """Pinnable memory to leave for others."""
     max_chunk: int | str | None
@@ -33,13 +25,26 @@ class Settings(TypedDict, total=False):
     route: str | None
     """The way to pin: auto, allocate or register."""
     require_pinned: bool | None
-    """Fail unless every expert outside the cache is pinned."""
+    """Fail unless every block, or every expert outside the cache, is pinned."""
     lock: bool | None
     """Keep what is not pinned out of swap. On by default."""
     huge_pages: bool | None
     """Advise huge pages. On by default."""
     threads: int | None
     """Threads that read and stage. By default one for each core, up to 32."""
+
+
+class Settings(PinSettings, total=False):
+    """How to place experts: how to pin them, and how to cache them."""
+
+    experts: Iterable[tuple[int, int]] | None
+    """The `(layer, expert)` pairs to hold, where one GPU serves part of a model."""
+    profile: str | PathLike[str] | Mapping[tuple[int, int], float] | None
+    """Which experts are hot: a profile's or a trace's file, or counts by `(layer, expert)`."""
+    vram_budget: int | str | None
+    """VRAM for the cache. By default all that is free beyond the reserve."""
+    vram_reserve: int | str | None
+    """VRAM to leave for activations and the key-value cache: 700 MiB by default."""
     tail_padding: int | str | None
     """Zero bytes after each part, for kernels that read past the end."""
     ring_slots: int | None

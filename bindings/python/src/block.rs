@@ -1,0 +1,106 @@
+//! `Block`, and the memory behind an array that `Pins` allocates.
+
+use std::sync::Arc;
+
+use expert_memory::{Part, Tier};
+use pyo3::{
+    PyTraverseError, PyVisit,
+    prelude::*,
+    types::{PyDict, PyRange},
+};
+use pythonize::pythonize;
+
+use crate::{
+    dlpack::{self, Export, Layout},
+    slot::Slot,
+};
+
+/// What keeps an array in its tier. An empty array needs nothing, nor does one that was pinned.
+pub type Hold = Slot<Option<Arc<expert_memory::Block>>>;
+
+/// One array of `Pins`, and how its memory is held.
+#[pyclass(module = "hostpin", frozen)]
+pub struct Block {
+    /// What was given to `pin`, or made by `allocate`. `None` if the RAM budget left no room for it.
+    #[pyo3(get)]
+    array: Py<PyAny>,
+    /// The bytes from the array's first to its last.
+    #[pyo3(get)]
+    nbytes: usize,
+    hold: Arc<Hold>,
+}
+
+impl Block {
+    pub fn new(array: Py<PyAny>, nbytes: usize, block: Option<Arc<expert_memory::Block>>) -> Self {
+        Self { array, nbytes, hold: Arc::new(Slot::new(block, "the pins are closed")) }
+    }
+
+    pub fn hold(&self) -> Arc<Hold> {
+        self.hold.clone()
+    }
+}
+
+#[pymethods]
+impl Block {
+    /// How it is held. `"file"` means that the RAM budget left it out: a read-only array is as it
+    /// was, and a new one was not made.
+    #[getter]
+    fn tier<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let tier = self.hold.get()?.as_deref().map_or(Tier::Pinned, expert_memory::Block::tier);
+        Ok(pythonize(py, &tier)?)
+    }
+
+    /// The addresses of all that hostpin pinned with it, or `None`. A copy must lie wholly inside
+    /// them or wholly outside.
+    #[getter]
+    fn chunk<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyRange>>> {
+        let chunk = self.hold.get()?.as_deref().and_then(expert_memory::Block::chunk);
+        chunk.map(|it| PyRange::new(py, it.start.try_into()?, it.end.try_into()?)).transpose()
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> String {
+        let tier = self.tier(py).map_or("released".into(), |tier| tier.to_string());
+        format!("<hostpin.Block: {} bytes, {tier}>", self.nbytes)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.array)
+    }
+}
+
+/// An allocated block as flat bytes, for `_arrays.py` to give a type and a shape.
+#[pyclass(module = "hostpin", frozen)]
+pub struct Memory {
+    block: Slot<Arc<expert_memory::Block>>,
+    address: usize,
+}
+
+impl Memory {
+    /// Nothing for a block that the RAM budget left out.
+    pub fn of(block: Arc<expert_memory::Block>) -> Option<Self> {
+        let address = block.start()?.as_ptr().expose_provenance();
+        Some(Self { block: Slot::new(block, "the memory was freed"), address })
+    }
+}
+
+#[pymethods]
+impl Memory {
+    /// For NumPy, whose older versions make every array from DLPack read-only.
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("shape", (self.block.get()?.size(),))?;
+        interface.set_item("data", (self.address, false))?;
+        Ok(interface)
+    }
+
+    /// For PyTorch.
+    fn capsule<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let owner = self.block.get()?;
+        let (device, address) = (dlpack::Device::CPU, self.address as u64);
+        let layout = Layout::of(&Part::new("block", owner.size()));
+        Export { device, address, layout, writable: true, owner }.into_capsule(py, false)
+    }
+}
