@@ -1,0 +1,270 @@
+"""The plug-in in real builds of llama.cpp, with the real Granite, over the emulated drivers.
+
+`.ci/llama` makes the builds and the model, and names their folder in HOSTPIN_TEST_LLAMA.
+"""
+
+import functools
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+TOOLS = Path(os.environ["HOSTPIN_TEST_LLAMA"])
+BUILT = Path(os.environ["HOSTPIN_TEST_LIBRARIES"])
+PLUGIN = BUILT / "libggml_hostpin.so"
+MODEL = TOOLS / "granite.gguf"
+EXPERTS_MIB = 697.5
+# Repacked weights round differently, and the plug-in keeps the experts from being repacked.
+FLAGS = "-n 8 -c 256 -t 1 --temp 0 -no-cnv --no-warmup --no-repack --fit off"
+# The build of version 2 has no GGML_BACKEND_DL, so only an override makes it load plug-ins.
+EXPERTS_IN_RAM = {2: "-ot exps=CPU", 3: "--cpu-moe"}
+NO_MAPPING = {2: "--no-mmap", 3: "-lm none"}
+
+needs_model = pytest.mark.skipif(not MODEL.exists(), reason="the real model was not downloaded")
+each_version = pytest.mark.parametrize("version", [2, 3])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def drivers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drivers")
+    for name in ["libcuda.so.1", "libamdhip64.so.7", "libze_loader.so.1"]:
+        (folder / name).symlink_to(BUILT / "libhostpin_emulated.so")
+    os.environ["LD_LIBRARY_PATH"] = str(folder)
+
+
+def run(command, **variables):
+    """The output, and the plug-in's lines."""
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    done = subprocess.run(
+        command,
+        check=False,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "emulated driver:" not in done.stderr
+    assert "panicked" not in done.stderr
+    return done.stdout, re.findall(r"hostpin: (.*)", done.stderr)
+
+
+def complete(version, flags, model=MODEL, **variables):
+    program = TOOLS / str(version) / "bin/llama-completion"
+    words = f"{FLAGS} {flags}".split()
+    return run([program, "-m", model, "-p", "The capital of France is", *words], **variables)
+
+
+@functools.cache
+def text_alone(version, flags=""):
+    text, lines = complete(version, flags)
+    assert ("Paris" in text, lines) == (True, [])
+    return text
+
+
+def lines_with_plugin(version, flags="", **variables):
+    """What the plug-in says, in a run whose text is that of llama.cpp alone."""
+    variables = {"GGML_BACKEND_PATH": PLUGIN, "HOSTPIN_BACKEND": "cuda"} | variables
+    text, lines = complete(version, f"{flags} {EXPERTS_IN_RAM[version]}", **variables)
+    assert text == text_alone(version)
+    return lines
+
+
+def pinned_mib(line):
+    number, unit = re.match(r"pinned ([\d.]+) (B|MiB) of ", line).groups()
+    return float(number) if unit == "MiB" else float(number) / 2**20
+
+
+def machine(folder, text, name="machine"):
+    path = folder / f"{name}.toml"
+    path.write_text(text)
+    return path
+
+
+def compiled(folder, source, *flags):
+    program = folder / Path(source).stem
+    subprocess.run(
+        ["cc", "-Wno-deprecated-declarations", HERE / source, "-o", program, *flags], check=True
+    )
+    return program
+
+
+@needs_model
+@each_version
+@pytest.mark.parametrize(
+    ("backend", "mapped", "way"),
+    [
+        ("cuda", True, "in place"),
+        ("hip", True, "by copying"),
+        ("cuda", False, "before they were read"),
+    ],
+)
+@pytest.mark.parametrize(("limit", "least", "most"), [(2000, 697, 698), (600, 300, 344), (0, 0, 0)])
+def test_the_text_is_the_same_with_all_some_and_no_pins(
+    tmp_path, version, backend, mapped, way, limit, least, most
+):
+    limits = machine(tmp_path, f'[pins]\nregions = ["{limit} MiB"]')
+    flags = "" if mapped else NO_MAPPING[version]
+    summary, *warnings = lines_with_plugin(
+        version, flags, HOSTPIN_BACKEND=backend, HOSTPIN_EMULATED_MACHINE=limits
+    )
+    assert least <= pinned_mib(summary) <= most
+    assert f"of {EXPERTS_MIB:.2f} MiB of experts for Emulated GPU" in summary
+    assert way in summary or limit == 0
+    assert [it.startswith("warning: The driver pinned") for it in warnings] == [True] * (
+        most < EXPERTS_MIB
+    )
+
+
+@needs_model
+@pytest.mark.parametrize(
+    ("variables", "way"),
+    [
+        ({"HOSTPIN_BACKEND": "level-zero"}, "by copying"),
+        ({"HOSTPIN_BACKEND": "sim"}, "in place"),
+        ({"HOSTPIN_MACHINE": "windows-dual-gpu"}, "by copying"),
+        ({"HOSTPIN_EMULATED_MACHINE": "arc-a770"}, "by copying"),
+    ],
+)
+def test_it_pins_in_place_only_where_the_driver_can(variables, way):
+    summary, *_ = lines_with_plugin(3, **variables)
+    assert (pinned_mib(summary), way in summary) == (EXPERTS_MIB, True)
+
+
+@needs_model
+@each_version
+@pytest.mark.parametrize("flags", ["-ot exps=HOSTPIN", "--n-cpu-moe 4", "--fit on", "--mlock"])
+def test_every_way_to_place_experts_finds_the_plugin(version, flags):
+    if flags == "--mlock":
+        flags = {2: "--mlock --no-mmap", 3: "-lm mlock"}[version]
+    [summary] = lines_with_plugin(version, flags)
+    assert pinned_mib(summary) == EXPERTS_MIB
+
+
+@needs_model
+@each_version
+def test_split_files_are_pinned_as_one_model(tmp_path_factory, version):
+    first = tmp_path_factory.getbasetemp() / "split-00001-of-00003.gguf"
+    if not first.exists():
+        split = TOOLS / "2/bin/llama-gguf-split"
+        run([split, "--split-max-tensors", "100", MODEL, first.with_name("split")])
+    [summary] = lines_with_plugin(version, model=first)
+    assert pinned_mib(summary) == EXPERTS_MIB
+
+
+@needs_model
+@pytest.mark.parametrize(("backend", "flags"), [("cuda", ""), ("hip", ""), ("cuda", "-lm none")])
+def test_a_budget_bounds_the_pins(backend, flags):
+    summary, warning = lines_with_plugin(
+        3, flags, HOSTPIN_BACKEND=backend, HOSTPIN_RAM_BUDGET="200M"
+    )
+    assert 168 < pinned_mib(summary) <= 200
+    assert "because the RAM budget is 200.0 MiB" in warning
+    assert "HOSTPIN_RAM_BUDGET" in warning
+
+
+@needs_model
+@pytest.mark.parametrize(
+    ("flags", "route"), [("", "register"), ("", "allocate"), ("-lm none", "allocate")]
+)
+def test_a_driver_that_fails_halfway_only_costs_pins(tmp_path, flags, route):
+    [line] = lines_with_plugin(
+        3,
+        flags,
+        HOSTPIN_MACHINE=machine(tmp_path, f'[policy]\nroute = "{route}"'),
+        HOSTPIN_EMULATED_MACHINE=machine(tmp_path, '[pins]\nregions = ["600 MiB"]', "driver"),
+        HOSTPIN_EMULATED_REFUSAL=999,
+    )
+    assert "failed (code 999), so some experts are not pinned" in line
+
+
+@needs_model
+def test_a_model_larger_than_ram_leaves_room_to_cache_the_rest(tmp_path):
+    notice, summary, _ = lines_with_plugin(3, HOSTPIN_MACHINE=machine(tmp_path, 'ram = "640 MiB"'))
+    assert "larger than the 480.00 MiB of free RAM" in notice
+    assert 225 < pinned_mib(summary) <= 240
+
+
+@needs_model
+@each_version
+def test_with_no_gpu_it_stands_aside_and_the_experts_are_still_repacked(version):
+    text, lines = complete(version, f"--repack {EXPERTS_IN_RAM[version]}", GGML_BACKEND_PATH=PLUGIN)
+    assert lines == [
+        "standing aside, because llama.cpp is using no GPU, so no expert crosses to one."
+    ]
+    assert text == text_alone(version, "--repack")
+
+
+@needs_model
+@pytest.mark.parametrize("flags", ["-ot exps=HOSTPIN", "-ot exps=HOSTPIN -lm none"])
+@pytest.mark.parametrize(
+    ("variables", "reason"),
+    [
+        ({"HOSTPIN_RAM_BUDGET": "plenty"}, "HOSTPIN_RAM_BUDGET is wrong"),
+        ({"HOSTPIN_BACKEND": "hip", "LD_LIBRARY_PATH": ""}, "hip is unavailable"),
+    ],
+)
+def test_a_model_that_names_the_plugin_runs_though_it_stands_aside(flags, variables, reason):
+    [line] = lines_with_plugin(3, flags, **variables)
+    assert line.startswith("standing aside, because ")
+    assert reason in line
+
+
+@needs_model
+def test_an_adapter_for_the_experts_is_computed_as_without_the_plugin(tmp_path):
+    gguf, numpy = pytest.importorskip("gguf"), pytest.importorskip("numpy")
+    writer = gguf.GGUFWriter(tmp_path / "adapter.gguf", "granitemoe")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    for part, shape in [("a", (32, 4, 1024)), ("b", (32, 512, 4))]:
+        weights = numpy.random.default_rng(1).normal(0, 0.3, shape).astype("float32")
+        writer.add_tensor(f"blk.3.ffn_up_exps.weight.lora_{part}", weights)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    flags = f"--lora {tmp_path / 'adapter.gguf'}"
+    text, lines = complete(3, flags, GGML_BACKEND_PATH=PLUGIN, HOSTPIN_BACKEND="cuda")
+    assert text == complete(3, flags)[0] != text_alone(3)
+    assert [pinned_mib(line) for line in lines] == [EXPERTS_MIB]
+
+
+@needs_model
+def test_models_share_the_budget_and_unloading_releases_everything(tmp_path):
+    source, libraries = TOOLS / "source-3", TOOLS / "3/bin"
+    includes = [f"-I{source}/include", f"-I{source}/ggml/include"]
+    program = compiled(
+        tmp_path, "models.c", *includes, f"-L{libraries}", "-lllama", f"-Wl,-rpath,{libraries}"
+    )
+    (tmp_path / "libggml-cpu.so").symlink_to(libraries / "libggml-cpu.so")
+    alone, _ = run([program, MODEL])
+    output, lines = run(
+        [program, MODEL],
+        GGML_BACKEND_PATH=PLUGIN,
+        HOSTPIN_BACKEND="cuda",
+        HOSTPIN_RAM_BUDGET="1000MiB",
+    )
+    says = alone.splitlines()[1]
+    assert output.splitlines() == ["left []", *[says] * 5, "left []"]
+    first, second, third = (pinned_mib(line) for line in lines if line.startswith("pinned"))
+    assert first == third == EXPERTS_MIB
+    assert 1000 - 32 < first + second <= 1000
+
+
+@pytest.mark.parametrize(
+    ("version", "exports", "reason"),
+    [
+        (1, True, "has backend API version 1,"),
+        (4, True, "has backend API version 4,"),
+        (3, True, "has a changed form of backend API version 3,"),
+        (0, True, "loaded before ggml's own backends"),
+        (3, False, "does not export ggml_backend_reg_count"),
+    ],
+)
+def test_an_unknown_ggml_is_declined_with_the_reason(tmp_path, version, exports, reason):
+    program = compiled(tmp_path, "stranger.c", *["-rdynamic"] * exports)
+    output, [line] = run([program, PLUGIN, str(version)])
+    assert (output, reason in line) == ("declined\n", True), line
