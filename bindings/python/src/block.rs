@@ -21,8 +21,6 @@ pub type Hold = Slot<Option<Arc<expert_memory::Block>>>;
 /// One array of `Pins`, and how its memory is held.
 #[pyclass(module = "hostpin", frozen)]
 pub struct Block {
-    /// What was given to `pin`, or made by `allocate`. `None` if the RAM budget left no room for it.
-    #[pyo3(get)]
     array: Py<PyAny>,
     /// The bytes from the array's first to its last.
     #[pyo3(get)]
@@ -42,6 +40,12 @@ impl Block {
 
 #[pymethods]
 impl Block {
+    /// What was given to `pin`, or made by `allocate`. `None` if the RAM budget left no room for it.
+    #[getter]
+    fn array(&self) -> PyResult<&Py<PyAny>> {
+        self.hold.check_process().map(|()| &self.array)
+    }
+
     /// How it is held. `"file"` means that the RAM budget left it out: a read-only array is as it
     /// was, and a new one was not made.
     #[getter]

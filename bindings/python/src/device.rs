@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use pyo3::{exceptions::PyBufferError, intern, prelude::*};
 use pythonize::pythonize;
 
-use crate::{dlpack, error::OrRaise, events};
+use crate::{dlpack, error::OrRaise, events, interpreter};
 
 /// CUDA's other name for stream 0, and the one that DLPack uses.
 const CU_STREAM_LEGACY: usize = 1;
@@ -84,10 +84,11 @@ impl Device {
     fn current(&self, py: Python<'_>) -> PyResult<usize> {
         let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?;
         let cuda = modules.call_method1(intern!(py, "get"), (intern!(py, "torch.cuda"),))?;
-        if cuda.is_none() || !cuda.call_method0(intern!(py, "is_initialized"))?.is_truthy()? {
+        if cuda.is_none() || !interpreter::method(&cuda, "is_initialized")?.is_truthy()? {
             return Ok(0);
         }
-        handle(&cuda.call_method1(intern!(py, "current_stream"), (self.backend.info().index,))?)
+        let current_stream = cuda.getattr(intern!(py, "current_stream"))?;
+        handle(&interpreter::call(&current_stream, (self.backend.info().index,))?)
     }
 }
 

@@ -8,13 +8,16 @@ use std::{
     mem,
 };
 
-use parking_lot::Mutex;
+use expert_memory::hal::os::PerProcess;
 use pyo3::prelude::*;
 use tracing::{Event, Level, Metadata, Subscriber, field::Field, span};
 
-use crate::error::OrRaise;
+use crate::{
+    error::OrRaise,
+    interpreter::{self, function},
+};
 
-static QUEUE: Mutex<Vec<(Level, String)>> = Mutex::new(Vec::new());
+static QUEUE: PerProcess<Vec<(Level, String)>> = PerProcess::new();
 
 /// Starts queueing. The module has a `tracing` of its own, so no other extension is affected.
 pub fn collect() {
@@ -36,11 +39,12 @@ fn deliver(py: Python<'_>) -> PyResult<()> {
     let events = mem::take(&mut *QUEUE.lock());
     for (level, text) in events {
         if level <= Level::WARN {
-            let category = py.import("hostpin._errors")?.getattr("DowngradeWarning")?;
-            py.import("warnings")?.call_method1("warn", (text, category))?;
+            let category = function(py, "hostpin._errors", "DowngradeWarning")?;
+            interpreter::call(&function(py, "warnings", "warn")?, (text, category))?;
         } else {
-            let logger = py.import("logging")?.call_method1("getLogger", ("hostpin",))?;
-            logger.call_method1(if level == Level::INFO { "info" } else { "debug" }, (text,))?;
+            let logger = interpreter::call(&function(py, "logging", "getLogger")?, ("hostpin",))?;
+            let log = logger.getattr(if level == Level::INFO { "info" } else { "debug" })?;
+            interpreter::call(&log, (text,))?;
         }
     }
     Ok(())

@@ -6,12 +6,13 @@ use expert_memory::{
     ExpertView, Part,
     hal::{self, Held, Timeline},
 };
-use pyo3::{exceptions::PyBufferError, intern, prelude::*};
+use pyo3::{exceptions::PyBufferError, prelude::*};
 
 use crate::{
     device::Device,
     dlpack::{self, Export, Layout},
     error::OrRaise,
+    interpreter,
 };
 
 /// A lease or a loan. It ends, and so records its fence, when the last tensor and the Python
@@ -96,10 +97,11 @@ impl Grant {
         self: &Arc<Self>,
         py: Python<'py>,
     ) -> PyResult<impl Fn(&Part, Place) -> PyResult<Bound<'py, PyAny>>> {
-        let from_dlpack = py.import(intern!(py, "torch"))?.getattr(intern!(py, "from_dlpack"))?;
+        let from_dlpack = interpreter::function(py, "torch", "from_dlpack")?;
         let owner = self.share(self.device.timeline(py, None)?)?;
         Ok(move |part: &Part, place| {
-            from_dlpack.call1((self.export(part, place, owner.clone())?.into_capsule(py, false)?,))
+            let capsule = self.export(part, place, owner.clone())?.into_capsule(py, false)?;
+            interpreter::call(&from_dlpack, (capsule,))
         })
     }
 }

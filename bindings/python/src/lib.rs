@@ -1,10 +1,11 @@
 //! The native module of the Python package `hostpin`. `_native.pyi` declares it to Python's tools.
 //!
-//! Two rules hold throughout:
+//! Three rules hold throughout:
 //!
 //! - Whatever can wait, a destructor included, runs with the GIL released.
 //! - A tensor owns no Python object and its deleter never enters Python, because frameworks free
 //!   tensors on any thread, with or without the GIL.
+//! - Python code is run only through `interpreter`, because its thread may be ended there.
 
 #![cfg(feature = "module")]
 
@@ -15,6 +16,7 @@ mod dlpack;
 mod error;
 mod events;
 mod grant;
+mod interpreter;
 mod lease;
 mod model;
 mod pins;

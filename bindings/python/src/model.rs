@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
     sync::Arc,
 };
 
@@ -13,6 +12,7 @@ use pythonize::pythonize;
 use crate::{
     error::{ArgumentError, OrRaise},
     events,
+    interpreter::{self, FilePath},
 };
 
 /// The routed experts of a model on disk. Only the headers are read.
@@ -36,15 +36,16 @@ impl Model {
 impl Model {
     #[new]
     #[pyo3(signature = (path, *, direct_reads=true))]
-    fn new(py: Python<'_>, path: PathBuf, direct_reads: bool) -> PyResult<Self> {
-        let model = events::call(py, || expert_memory::Model::open(path))?;
+    fn new(py: Python<'_>, path: FilePath, direct_reads: bool) -> PyResult<Self> {
+        let model = events::call(py, || expert_memory::Model::open(path.0))?;
         Ok(Self(Arc::new(model.direct_reads(direct_reads))))
     }
 
     /// Every file of the model, in order.
     #[getter]
-    fn files(&self) -> Vec<&Path> {
-        self.0.files().collect()
+    fn files<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let class = interpreter::function(py, "pathlib", "Path")?;
+        self.0.files().map(|file| interpreter::call(&class, (file.as_os_str(),))).collect()
     }
 
     /// The experts' numbers in each layer that has any.
@@ -98,9 +99,9 @@ impl FromPyObject<'_, '_> for Number {
 pub fn ids(layer: u32, experts: &Bound<'_, PyAny>) -> PyResult<Vec<ExpertId>> {
     // A tensor on a GPU would wait for its stream once for each element.
     let listed = experts.getattr_opt(intern!(experts.py(), "tolist"))?;
-    let listed = listed.map(|tolist| tolist.call0()).transpose()?;
-    let numbers = listed.as_ref().unwrap_or(experts).try_iter()?;
-    numbers.map(|number| Ok(ExpertId::new(layer, number?.extract::<Number>()?.0))).collect()
+    let listed = listed.map(|tolist| interpreter::call(&tolist, ())).transpose()?;
+    let numbers = interpreter::list(listed.as_ref().unwrap_or(experts))?;
+    numbers.iter().map(|number| Ok(ExpertId::new(layer, number.extract::<Number>()?.0))).collect()
 }
 
 /// The expert that a `(layer, expert)` pair names.

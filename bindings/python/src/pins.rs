@@ -16,7 +16,7 @@ use pyo3::{
     PyTraverseError, PyVisit,
     exceptions::PyTypeError,
     prelude::*,
-    types::{PyDict, PyList, PyTuple},
+    types::{PyDict, PyTuple},
 };
 
 use crate::{
@@ -24,6 +24,7 @@ use crate::{
     device,
     error::ArgumentError,
     events,
+    interpreter::{self, list},
     progress::{self, Callback},
     settings::{Settings, blame},
     slot::Slot,
@@ -80,7 +81,7 @@ impl Open {
     /// The bytes of `array`, with their region unless there is nothing to pin.
     fn locate(&self, array: &Bound<'_, PyAny>) -> PyResult<(usize, Option<Region>)> {
         let py = array.py();
-        let located = arrays(py, "locate")?.call1((array,))?;
+        let located = interpreter::call(&arrays(py, "locate")?, (array,))?;
         let (address, len, writable, owner): (usize, usize, bool, Py<PyAny>) = located.extract()?;
         let start = NonNull::new(ptr::with_exposed_provenance_mut(address));
         let Some(start) = start.filter(|_| len > 0) else { return Ok((0, None)) };
@@ -93,7 +94,8 @@ impl Open {
                  pin arrays that overlap or share a page in one call",
             ));
         }
-        let is_pinned = arrays(py, "is_pinned")?.call1((address, len))?.is_truthy()?;
+        let is_pinned =
+            interpreter::call(&arrays(py, "is_pinned")?, (address, len))?.is_truthy()?;
         Ok((len, (!is_pinned).then_some(region)))
     }
 }
@@ -180,7 +182,7 @@ impl Pins {
         let plan = arrays(py, "plan")?;
         let mut plans: Vec<(usize, Bound<'_, PyAny>)> = Vec::new();
         for (position, layout) in list(layouts)?.iter().enumerate() {
-            plans.push(plan.call1((layout,)).map_err(at(py, position))?.extract()?);
+            plans.push(interpreter::call(&plan, (layout,)).map_err(at(py, position))?.extract()?);
         }
         let sizes: Vec<_> = plans.iter().map(|&(len, _)| len).filter(|&len| len > 0).collect();
         let mut allocated = self.call(py, |pins| pins.allocate(&sizes))?.into_iter().map(Arc::new);
@@ -189,7 +191,7 @@ impl Pins {
             let block = if len > 0 { allocated.next() } else { None };
             let array = match block.clone().map(Memory::of) {
                 Some(None) => py.None(),
-                memory => make.call1((memory.flatten(),))?.unbind(),
+                memory => interpreter::call(&make, (memory.flatten(),))?.unbind(),
             };
             blocks.push(Block::new(array, len, block));
         }
@@ -236,11 +238,7 @@ fn finished() -> Error {
 
 /// A function of `_arrays.py`.
 fn arrays<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
-    py.import("hostpin._arrays")?.getattr(name)
-}
-
-fn list<'py>(iterable: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyList>> {
-    Ok(iterable.py().get_type::<PyList>().call1((iterable,))?.cast_into()?)
+    interpreter::function(py, "hostpin._arrays", name)
 }
 
 fn at(py: Python<'_>, position: usize) -> impl Fn(PyErr) -> PyErr {

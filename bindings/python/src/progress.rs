@@ -8,7 +8,7 @@ use std::{
 use expert_memory::Progress;
 use pyo3::prelude::*;
 
-use crate::events;
+use crate::{events, interpreter};
 
 /// The `progress` setting.
 pub type Callback = Arc<Py<PyAny>>;
@@ -34,9 +34,12 @@ pub fn call<T: Send>(
 }
 
 fn step(callback: Option<&Py<PyAny>>, progress: Progress) -> PyResult<()> {
-    Python::attach(|py| {
+    let turn = Python::try_attach(|py| {
         py.check_signals()?;
         let arguments = (progress.done_bytes, progress.total_bytes);
-        callback.map_or(Ok(()), |callback| callback.call1(py, arguments).map(drop))
-    })
+        callback
+            .map_or(Ok(()), |callback| interpreter::call(callback.bind(py), arguments).map(drop))
+    });
+    // An interpreter that is shutting down takes no turn.
+    turn.unwrap_or(Ok(()))
 }

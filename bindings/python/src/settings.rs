@@ -1,6 +1,6 @@
 //! The keyword arguments of `Store` and `Pins`. `_settings.py` declares and explains them.
 
-use std::{num::NonZeroUsize, path::PathBuf, sync::Arc};
+use std::{num::NonZeroUsize, sync::Arc};
 
 use expert_memory::{
     Catalog, Config, Profile,
@@ -13,12 +13,14 @@ use hostpin_backends::{
 use pyo3::{
     exceptions::{PyOverflowError, PyTypeError},
     prelude::*,
-    types::{PyDict, PyMapping},
+    types::PyDict,
 };
 
 use crate::{
     error::{ArgumentError, OrRaise},
-    events, model,
+    events,
+    interpreter::{self, FilePath},
+    model,
     progress::Callback,
 };
 
@@ -59,7 +61,7 @@ impl Settings {
             "backend" => self.backend = Some(word(value)?.parse().or_raise()?),
             "device" => self.device = word(value)?.parse().or_raise()?,
             "machine" => {
-                let machine = Machine::open(value.extract::<PathBuf>()?);
+                let machine = Machine::open(value.extract::<FilePath>()?.0);
                 self.machine = Some(machine.map_err(|it| ArgumentError::new_err(it.to_string()))?);
             }
             "progress" => self.progress = Some(Arc::new(value.clone().unbind())),
@@ -85,7 +87,7 @@ impl Settings {
         let config = &mut self.config;
         match name {
             "experts" => {
-                let pairs = value.try_iter()?.map(|pair| model::pair(&pair?));
+                let pairs = interpreter::list(value)?.into_iter().map(|pair| model::pair(&pair));
                 config.experts = Some(pairs.collect::<PyResult<_>>()?);
             }
             "profile" => config.profile = profile(value, catalog)?,
@@ -131,11 +133,12 @@ pub fn blame(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
 
 /// A number of bytes, or text such as `"14 GiB"`.
 pub fn size(value: &Bound<'_, PyAny>) -> PyResult<u64> {
-    parse_size(value.str()?.to_str()?).map_err(|error| ArgumentError::new_err(error.to_string()))
+    parse_size(&interpreter::text(value)?)
+        .map_err(|error| ArgumentError::new_err(error.to_string()))
 }
 
 fn word(value: &Bound<'_, PyAny>) -> PyResult<String> {
-    Ok(value.str()?.to_str()?.trim().to_ascii_lowercase())
+    Ok(interpreter::text(value)?.trim().to_ascii_lowercase())
 }
 
 fn positive(value: &Bound<'_, PyAny>) -> PyResult<NonZeroUsize> {
@@ -151,11 +154,16 @@ fn route(word: &str) -> PyResult<Route> {
 }
 
 fn profile(value: &Bound<'_, PyAny>, catalog: &Catalog) -> PyResult<Profile> {
-    let Ok(counts) = value.cast::<PyMapping>() else {
-        let path: PathBuf = value.extract()?;
-        return events::call(value.py(), || Profile::open(path, catalog));
-    };
-    let counts = counts.keys()?.into_iter().zip(counts.values()?);
-    let counts = counts.map(|(pair, count)| Ok((model::pair(&pair)?, count.extract()?)));
+    let py = value.py();
+    let mapping = interpreter::function(py, "collections.abc", "Mapping")?;
+    let is_instance = interpreter::function(py, "builtins", "isinstance")?;
+    if !interpreter::call(&is_instance, (value, mapping))?.is_truthy()? {
+        let FilePath(path) = value.extract()?;
+        return events::call(py, || Profile::open(path, catalog));
+    }
+    let items = interpreter::list(&interpreter::method(value, "items")?)?;
+    let counts = items
+        .iter()
+        .map(|item| Ok((model::pair(&item.get_item(0)?)?, item.get_item(1)?.extract()?)));
     Profile::from_counts(counts.collect::<PyResult<Vec<_>>>()?).or_raise()
 }

@@ -1,6 +1,6 @@
 //! `Store`.
 
-use std::{path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
 use expert_memory::hal::Timeline;
 use pyo3::{
@@ -13,6 +13,7 @@ use crate::{
     device::{self, Device},
     events,
     grant::{Grant, Terms},
+    interpreter::FilePath,
     lease::{Lease, Loan},
     model::{self, Counts, Model, Number},
     progress,
@@ -166,8 +167,8 @@ impl Store {
     }
 
     /// Writes the profile as a table. Give that to the next load, and it starts warm.
-    fn save_profile(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        self.call(py, |store| store.profile()?.save(path))
+    fn save_profile(&self, py: Python<'_>, path: FilePath) -> PyResult<()> {
+        self.call(py, |store| store.profile()?.save(path.0))
     }
 
     /// Frees the memory, as soon as no lease, loan or tensor needs it.

@@ -1,6 +1,6 @@
 //! `Trace`.
 
-use std::{path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
 use expert_memory::ExpertId;
 use pyo3::{
@@ -11,6 +11,7 @@ use pyo3::{
 use crate::{
     error::{ArgumentError, OrRaise},
     events,
+    interpreter::{self, FilePath},
     model::{self, Counts, Model},
 };
 
@@ -27,10 +28,10 @@ pub struct Trace {
 impl Trace {
     #[new]
     #[pyo3(signature = (model, path=None))]
-    fn new(py: Python<'_>, model: &Bound<'_, PyAny>, path: Option<PathBuf>) -> PyResult<Self> {
+    fn new(py: Python<'_>, model: &Bound<'_, PyAny>, path: Option<FilePath>) -> PyResult<Self> {
         let model = Model::of(model)?.get().0.clone();
         let trace = events::call(py, || match path {
-            Some(path) => expert_memory::Trace::open(path, model.catalog()),
+            Some(path) => expert_memory::Trace::open(path.0, model.catalog()),
             None => Ok(expert_memory::Trace::empty(model.catalog())),
         })?;
         Ok(Self { model, trace })
@@ -44,8 +45,8 @@ impl Trace {
             return Err(ArgumentError::new_err(message));
         }
         let mut routed = Vec::new();
-        for (layer, experts) in layers.zip(token.try_iter()?) {
-            routed.extend(model::ids(layer[0].id.layer, &experts?)?);
+        for (layer, experts) in layers.zip(interpreter::list(token)?) {
+            routed.extend(model::ids(layer[0].id.layer, &experts)?);
         }
         self.trace.push_token(&routed).or_raise()
     }
@@ -56,8 +57,8 @@ impl Trace {
     }
 
     /// Writes the JSON Lines that `hostpin replay` reads, gzipped if the name ends in `.gz`.
-    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        events::call(py, || self.trace.save(path))
+    fn save(&self, py: Python<'_>, path: FilePath) -> PyResult<()> {
+        events::call(py, || self.trace.save(path.0))
     }
 
     fn __len__(&self) -> usize {

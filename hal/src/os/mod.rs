@@ -2,6 +2,7 @@
 
 mod claim;
 mod file;
+mod per_process;
 mod process;
 #[cfg(unix)]
 mod ram;
@@ -17,6 +18,7 @@ use std::{
 
 pub use claim::{create_claimed, remove_unclaimed};
 pub use file::DataFile;
+pub use per_process::PerProcess;
 pub use process::Process;
 pub use sys::{available_ram, lock_remedy, page_size};
 pub(crate) use sys::{fault_in, lock, unlock};

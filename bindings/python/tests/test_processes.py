@@ -1,0 +1,168 @@
+"""Forks and exits. Each test is a program of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+IN_CHILD = """
+import os, signal, threading, traceback, warnings
+import numpy, hostpin, pytest
+
+warnings.filterwarnings("ignore", category=DeprecationWarning)
+
+def in_child(check):
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+        return
+    signal.alarm(30)  # Ends a child that hangs.
+    try:
+        check()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+def assert_told(*uses):
+    for use in uses:
+        with pytest.raises(hostpin.UnavailableError, match="before this process was forked"):
+            use()
+"""
+
+
+def run(path, *passages):
+    program = "\n".join([f"path = {str(path)!r}", *map(textwrap.dedent, passages)])
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+
+
+@needs_fork
+def test_a_child_forked_while_a_thread_serves_gets_errors_and_can_open_its_own(path):
+    program = """
+    store = hostpin.Store(path, backend="host")
+    lease, loan = store.lease(1, [5]), store.lend(1)
+    part, done = lease[0].parts[0], threading.Event()
+    arrays = [numpy.from_dlpack(part)]
+    expected = arrays[0].tolist()
+
+    def serve():
+        while not done.is_set():
+            store.fetch(3, [6]).release()
+            store.end_token()
+            hostpin.Store(path, backend="host").close()
+
+    def check():
+        assert_told(lambda: store.fetch(1, [7]), store.settle, store.profile, store.stats)
+        assert_told(lambda: lease[0], lambda: list(lease), lease.tensors, lambda: part.address)
+        assert_told(lambda: numpy.from_dlpack(part), lambda: numpy.from_dlpack(loan.buffers[0]))
+        for release in (arrays.clear, lease.release, loan.release, store.close):
+            release()
+        own = hostpin.Store(path, backend="host").lease(1, [5])
+        assert numpy.from_dlpack(own[0].parts[0]).tolist() == expected
+
+    thread = threading.Thread(target=serve)
+    thread.start()
+    try:
+        for _ in range(20):
+            in_child(check)
+    finally:
+        done.set()
+        thread.join()
+    assert arrays[0].tolist() == expected
+    """
+    run(path, IN_CHILD, program)
+
+
+@needs_fork
+def test_a_child_forked_while_a_thread_pins_gets_errors_and_frees_nothing(path):
+    program = """
+    inside, forked = threading.Event(), threading.Event()
+
+    def progress(done, total):
+        if threading.current_thread() is not threading.main_thread():
+            inside.set()
+            forked.wait()
+
+    pins = hostpin.Pins(backend="host", progress=progress)
+    blocks = pins.pin([numpy.ones(1 << 20)]) + pins.allocate([(1 << 20, "u1")])
+
+    def check():
+        assert_told(lambda: pins.pin([b"x"]), lambda: pins.allocate([(1, "u1")]), pins.finish)
+        assert_told(lambda: blocks[0].array, lambda: blocks[1].array, lambda: blocks[1].tier)
+        pins.close()
+        blocks.clear()
+        assert hostpin.Pins(backend="host").allocate([(9, "u1")])[0].tier == "pinned"
+
+    thread = threading.Thread(target=pins.allocate, args=([(8, "u1")],))
+    thread.start()
+    inside.wait()
+    try:
+        in_child(check)
+    finally:
+        forked.set()
+        thread.join()
+    assert blocks[0].array.all()
+    """
+    run(path, IN_CHILD, program)
+
+
+# The daemon thread naps inside a call of hostpin's. Once the interpreter is shutting down, it is
+# woken, and the main thread waits until it has been ended or stopped.
+AT_EXIT = """
+import logging, os, sys, threading, time, warnings
+import hostpin
+
+inside, (awake, wake) = threading.Event(), os.pipe()
+
+def nap(*arguments):
+    inside.set()
+    os.read(awake, 1)
+
+class Waker:
+    def __del__(self, write=os.write, sleep=time.sleep, wake=wake):
+        write(wake, b"!")
+        sleep(0.2)
+
+class Path:
+    __fspath__ = nap
+
+def naps():
+    yield nap()
+
+def open_store(model=path, **settings):
+    return hostpin.Store(model, backend="host", **settings)
+
+def log():
+    logging.getLogger("hostpin").setLevel(logging.INFO)
+    logging.getLogger("hostpin").addFilter(nap)
+    open_store()
+
+def warn():
+    warnings.showwarning = nap
+    open_store(ram_budget=0)
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "open_store(progress=nap)",
+        "open_store(Path())",
+        "open_store(experts=naps())",
+        "log()",
+        "warn()",
+        "open_store().fetch(1, naps())",
+        "hostpin.Pins(backend='host', progress=nap).pin([b'x'])",
+    ],
+)
+def test_a_program_exits_cleanly_while_a_daemon_thread_is_inside_a_call(path, call):
+    program = f"""
+    threading.Thread(target=lambda: {call}, daemon=True).start()
+    assert inside.wait(60)
+    sys.modules["waker"] = Waker()
+    """
+    run(path, AT_EXIT, program)
