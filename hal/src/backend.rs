@@ -104,6 +104,12 @@ pub unsafe trait Backend: HostPinAllocator {
     /// Free VRAM at this moment.
     fn free_vram(&self) -> Result<FreeVram>;
 
+    /// Waits for all work so far on the device, on every stream of the engine's too. It is for
+    /// memory that was used on a stream that is unknown, or may be gone.
+    fn synchronize(&self) -> Result<()> {
+        Err(Error::Unsupported("waiting for the whole device"))
+    }
+
     /// Creates a queue, with enough events that ordinary use creates no more: a driver that has
     /// refused a pin may refuse an event too. The queue may outlive `self`.
     fn create_queue(&self) -> Result<Arc<dyn CopyQueue>>;

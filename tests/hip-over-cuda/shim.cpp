@@ -27,6 +27,7 @@ EXPORT(hipDeviceGetAttribute, (int *value, hipDeviceAttribute_t which, int devic
 EXPORT(hipDeviceTotalMem, (size_t *bytes, hipDevice_t device), (bytes, device))
 EXPORT(hipMemGetInfo, (size_t *free, size_t *total), (free, total))
 EXPORT(hipMalloc, (void **address, size_t len), (address, len))
+EXPORT(hipDeviceSynchronize, (), ())
 EXPORT(hipFree, (void *address), (address))
 EXPORT(hipHostMalloc, (void **start, size_t len, unsigned flags), (start, len, flags))
 EXPORT(hipHostFree, (void *start), (start))

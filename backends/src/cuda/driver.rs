@@ -227,6 +227,11 @@ unsafe impl Driver for Cuda {
         unsafe { self.api.cuStreamWaitEvent(*stream, event, 0) }
     }
 
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: it takes no argument.
+        unsafe { self.api.cuCtxSynchronize() }
+    }
+
     fn create_event(&self) -> Result<Handle> {
         // Not a blocking event: its interrupts add 6 µs to a fetch even when nobody sleeps.
         let flags = CU_EVENT_DISABLE_TIMING;

@@ -110,6 +110,7 @@ declare! {
         fn cuEventQuery(event: CUevent);
     }
     optional {
+        fn cuCtxSynchronize();
         // Only adoption calls this.
         fn cuCtxGetDevice(device: *mut CUdevice);
         // CUDA 13.

@@ -143,6 +143,11 @@ unsafe impl Driver for Hip {
         unsafe { self.api.hipStreamWaitEvent(*stream, event, 0) }
     }
 
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: it takes no argument.
+        unsafe { self.api.hipDeviceSynchronize() }
+    }
+
     fn create_event(&self) -> Result<Handle> {
         let flags = hipEventDisableTiming;
         // SAFETY: the answer goes to a handle.

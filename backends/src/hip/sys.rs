@@ -92,7 +92,9 @@ declare! {
         fn hipEventRecord(event: hipEvent_t, stream: hipStream_t);
         fn hipEventQuery(event: hipEvent_t);
     }
-    optional {}
+    optional {
+        fn hipDeviceSynchronize();
+    }
 }
 
 impl Api {

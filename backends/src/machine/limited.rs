@@ -190,6 +190,10 @@ unsafe impl Backend for Limited {
         Ok(FreeVram::new(runtime, Ok(real.usable_bytes().min(vram.card_free()))))
     }
 
+    fn synchronize(&self) -> Result<()> {
+        self.inner.synchronize()
+    }
+
     fn create_queue(&self) -> Result<Arc<dyn CopyQueue>> {
         let inner = self.inner.create_queue()?;
         if self.limits.vram.lazy {

@@ -160,6 +160,10 @@ unsafe impl<D: Driver> Backend for Gpu<D> {
         })
     }
 
+    fn synchronize(&self) -> Result<()> {
+        self.0.call(D::synchronize)
+    }
+
     fn create_queue(&self) -> Result<Arc<dyn CopyQueue>> {
         Ok(Arc::new(Stream::create(&self.0)?))
     }

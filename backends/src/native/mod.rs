@@ -90,6 +90,11 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     /// `receipt`, to signal once the stream has no more use for `event`.
     unsafe fn wait_on(&self, stream: &Self::Stream, event: Handle, receipt: Handle) -> Result<()>;
 
+    /// Waits for every stream of the device.
+    fn synchronize(&self) -> Result<()> {
+        Err(Error::Unsupported("waiting for the whole device"))
+    }
+
     fn create_event(&self) -> Result<Handle>;
     unsafe fn destroy_event(&self, event: Handle) -> Result<()>;
     unsafe fn is_signalled(&self, event: Handle) -> Result<bool>;

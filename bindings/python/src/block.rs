@@ -1,8 +1,11 @@
 //! `Block`, and the memory behind an array that `Pins` allocates.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
-use expert_memory::{Part, Tier};
+use expert_memory::{
+    Part, Tier,
+    hal::{self, Backend},
+};
 use pyo3::{
     PyTraverseError, PyVisit,
     prelude::*,
@@ -15,8 +18,36 @@ use crate::{
     slot::Slot,
 };
 
+/// A block that waits for the device before it is unpinned, since PyTorch's users may drop a pinned
+/// tensor while it is being copied.
+pub struct Guarded {
+    block: Arc<expert_memory::Block>,
+    backend: Arc<dyn Backend>,
+}
+
+impl Guarded {
+    pub fn new(block: expert_memory::Block, backend: &Arc<dyn Backend>) -> Arc<Self> {
+        Arc::new(Self { block: Arc::new(block), backend: backend.clone() })
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        if self.block.tier() != Tier::Pinned {
+            return;
+        }
+        match self.backend.synchronize() {
+            Ok(()) | Err(hal::Error::Unsupported(_) | hal::Error::DeviceLost { .. }) => {}
+            Err(error) => {
+                tracing::debug!(%error, "leaking memory that the device may still be using");
+                mem::forget(self.block.clone());
+            }
+        }
+    }
+}
+
 /// What keeps an array in its tier. An empty array needs nothing, nor does one that was pinned.
-pub type Hold = Slot<Option<Arc<expert_memory::Block>>>;
+pub type Hold = Slot<Option<Arc<Guarded>>>;
 
 /// One array of `Pins`, and how its memory is held.
 #[pyclass(module = "hostpin", frozen)]
@@ -29,7 +60,7 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(array: Py<PyAny>, nbytes: usize, block: Option<Arc<expert_memory::Block>>) -> Self {
+    pub fn new(array: Py<PyAny>, nbytes: usize, block: Option<Arc<Guarded>>) -> Self {
         Self { array, nbytes, hold: Arc::new(Slot::new(block, "the pins are closed")) }
     }
 
@@ -50,7 +81,7 @@ impl Block {
     /// was, and a new one was not made.
     #[getter]
     fn tier<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let tier = self.hold.get()?.as_deref().map_or(Tier::Pinned, expert_memory::Block::tier);
+        let tier = self.hold.get()?.as_deref().map_or(Tier::Pinned, |it| it.block.tier());
         Ok(pythonize(py, &tier)?)
     }
 
@@ -58,7 +89,7 @@ impl Block {
     /// them or wholly outside.
     #[getter]
     fn chunk<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyRange>>> {
-        let chunk = self.hold.get()?.as_deref().and_then(expert_memory::Block::chunk);
+        let chunk = self.hold.get()?.as_deref().and_then(|it| it.block.chunk());
         chunk.map(|it| PyRange::new(py, it.start.try_into()?, it.end.try_into()?)).transpose()
     }
 
@@ -75,15 +106,15 @@ impl Block {
 /// An allocated block as flat bytes, for `_arrays.py` to give a type and a shape.
 #[pyclass(module = "hostpin", frozen)]
 pub struct Memory {
-    block: Slot<Arc<expert_memory::Block>>,
+    guarded: Slot<Arc<Guarded>>,
     address: usize,
 }
 
 impl Memory {
     /// Nothing for a block that the RAM budget left out.
-    pub fn of(block: Arc<expert_memory::Block>) -> Option<Self> {
-        let address = block.start()?.as_ptr().expose_provenance();
-        Some(Self { block: Slot::new(block, "the memory was freed"), address })
+    pub fn of(guarded: Arc<Guarded>) -> Option<Self> {
+        let address = guarded.block.start()?.as_ptr().expose_provenance();
+        Some(Self { guarded: Slot::new(guarded, "the memory was freed"), address })
     }
 }
 
@@ -95,16 +126,16 @@ impl Memory {
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
         interface.set_item("typestr", "|u1")?;
-        interface.set_item("shape", (self.block.get()?.size(),))?;
+        interface.set_item("shape", (self.guarded.get()?.block.size(),))?;
         interface.set_item("data", (self.address, false))?;
         Ok(interface)
     }
 
     /// For PyTorch.
     fn capsule<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let owner = self.block.get()?;
+        let owner = self.guarded.get()?;
         let (device, address) = (dlpack::Device::CPU, self.address as u64);
-        let layout = Layout::of(&Part::new("block", owner.size()));
+        let layout = Layout::of(&Part::new("block", owner.block.size()));
         Export { device, address, layout, writable: true, owner }.into_capsule(py, false)
     }
 }

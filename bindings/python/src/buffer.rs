@@ -94,7 +94,7 @@ impl Buffer {
         let owner: Held = if device == dlpack::Device::CPU || stream == Some(UNORDERED) {
             grant.clone()
         } else {
-            grant.share(grant.device.adopt(stream.unwrap_or(0).try_into()?)?)?
+            grant.share(grant.device.consumer(py, stream.unwrap_or(0).try_into()?)?)?
         };
         let versioned = max_version.is_some_and(|(major, _)| major >= 1);
         grant.export(&self.part, self.place, owner)?.into_capsule(py, versioned)

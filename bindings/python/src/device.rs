@@ -28,6 +28,13 @@ pub struct Device {
     host: Arc<dyn Timeline>,
 }
 
+/// A stream on which a tensor will be used.
+pub struct Stream {
+    pub timeline: Arc<dyn Timeline>,
+    /// False if its owner may destroy it while the tensor lives, as DLPack allows.
+    pub is_permanent: bool,
+}
+
 impl Device {
     pub fn new(backend: Arc<dyn Backend>) -> Self {
         let kind = backend.info().backend.parse().ok();
@@ -57,14 +64,13 @@ impl Device {
         py: Python<'_>,
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Arc<dyn Timeline>> {
-        match (stream, self.kind) {
-            (Some(stream), _) => self.adopt(handle(stream)?),
-            (None, Some(BackendKind::Cuda | BackendKind::Hip)) => self.adopt(self.current(py)?),
-            (None, _) => Ok(self.host.clone()),
+        match stream {
+            Some(stream) => self.adopt(handle(stream)?),
+            None => Ok(self.current(py)?.timeline),
         }
     }
 
-    pub fn adopt(&self, handle: usize) -> PyResult<Arc<dyn Timeline>> {
+    fn adopt(&self, handle: usize) -> PyResult<Arc<dyn Timeline>> {
         let is_legacy = self.kind == Some(BackendKind::Cuda) && handle == CU_STREAM_LEGACY;
         let handle = if is_legacy { 0 } else { handle };
         let mut streams = self.streams.lock();
@@ -72,23 +78,42 @@ impl Device {
             return Ok(timeline);
         }
         let stream = ptr::with_exposed_provenance_mut(handle);
-        // SAFETY: PyTorch never destroys a stream. Whoever passes another handle vouches for it,
-        // as with every library that takes one through DLPack.
+        // SAFETY: whoever asks for a lease or a loan on a stream vouches for it until that ends.
+        // Any other stream is kept past the call that names it only if it is permanent.
         let timeline = unsafe { self.backend.adopt_stream(stream, None) }.or_raise()?;
         streams.retain(|_, timeline| timeline.strong_count() > 0);
         streams.insert(handle, Arc::downgrade(&timeline));
         Ok(timeline)
     }
 
-    /// Until PyTorch has started on the GPU, if it ever does, its stream is the default one.
-    fn current(&self, py: Python<'_>) -> PyResult<usize> {
+    /// PyTorch's current stream. Until it has started on the GPU, if it ever does, that is the
+    /// default one.
+    pub fn current(&self, py: Python<'_>) -> PyResult<Stream> {
+        if !matches!(self.kind, Some(BackendKind::Cuda | BackendKind::Hip)) {
+            return Ok(Stream { timeline: self.host.clone(), is_permanent: true });
+        }
         let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?;
         let cuda = modules.call_method1(intern!(py, "get"), (intern!(py, "torch.cuda"),))?;
         if cuda.is_none() || !interpreter::method(&cuda, "is_initialized")?.is_truthy()? {
-            return Ok(0);
+            return Ok(Stream { timeline: self.adopt(0)?, is_permanent: true });
         }
         let current_stream = cuda.getattr(intern!(py, "current_stream"))?;
-        handle(&interpreter::call(&current_stream, (self.backend.info().index,))?)
+        let stream = interpreter::call(&current_stream, (self.backend.info().index,))?;
+        let handle = handle(&stream)?;
+        // PyTorch never destroys its own streams. One that it only wraps has its handle for an id.
+        let is_permanent = handle == 0 || stream.getattr(intern!(py, "stream_id"))?.ne(handle)?;
+        Ok(Stream { timeline: self.adopt(handle)?, is_permanent })
+    }
+
+    /// The stream that a DLPack consumer names.
+    pub fn consumer(&self, py: Python<'_>, handle: usize) -> PyResult<Stream> {
+        let timeline = self.adopt(handle)?;
+        if handle <= CU_STREAM_LEGACY {
+            return Ok(Stream { timeline, is_permanent: true });
+        }
+        let current = self.current(py)?;
+        let is_permanent = current.is_permanent && Arc::ptr_eq(&current.timeline, &timeline);
+        Ok(Stream { timeline, is_permanent })
     }
 }
 

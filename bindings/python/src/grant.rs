@@ -9,7 +9,7 @@ use expert_memory::{
 use pyo3::{exceptions::PyBufferError, prelude::*};
 
 use crate::{
-    device::Device,
+    device::{Device, Stream},
     dlpack::{self, Export, Layout},
     error::OrRaise,
     interpreter,
@@ -76,11 +76,12 @@ impl Grant {
     }
 
     /// A share for tensors that are used on `stream`, which is put in order with the grant's own.
-    pub fn share(self: &Arc<Self>, stream: Arc<dyn Timeline>) -> PyResult<Held> {
-        if Arc::ptr_eq(&stream, &self.timeline) {
+    pub fn share(self: &Arc<Self>, stream: Stream) -> PyResult<Held> {
+        if Arc::ptr_eq(&stream.timeline, &self.timeline) {
             return Ok(self.clone());
         }
-        order(&self.timeline, &stream).or_raise()?;
+        order(&self.timeline, &stream.timeline).or_raise()?;
+        let stream = stream.is_permanent.then_some(stream.timeline);
         Ok(Arc::new(Visit { grant: self.clone(), stream }))
     }
 
@@ -98,7 +99,7 @@ impl Grant {
         py: Python<'py>,
     ) -> PyResult<impl Fn(&Part, Place) -> PyResult<Bound<'py, PyAny>>> {
         let from_dlpack = interpreter::function(py, "torch", "from_dlpack")?;
-        let owner = self.share(self.device.timeline(py, None)?)?;
+        let owner = self.share(self.device.current(py)?)?;
         Ok(move |part: &Part, place| {
             let capsule = self.export(part, place, owner.clone())?.into_capsule(py, false)?;
             interpreter::call(&from_dlpack, (capsule,))
@@ -109,13 +110,18 @@ impl Grant {
 /// A use of a grant on another stream than its own.
 struct Visit {
     grant: Arc<Grant>,
-    stream: Arc<dyn Timeline>,
+    /// None for one that may be gone by the end of the visit.
+    stream: Option<Arc<dyn Timeline>>,
 }
 
 impl Drop for Visit {
     /// Makes the grant's fence cover the other stream's work too.
     fn drop(&mut self) {
-        if let Err(error) = order(&self.stream, &self.grant.timeline) {
+        let covered = match &self.stream {
+            Some(stream) => order(stream, &self.grant.timeline),
+            None => self.grant.device.backend.synchronize(),
+        };
+        if let Err(error) = covered {
             tracing::debug!(%error, "leaking memory that a stream may still be using");
             mem::forget(self.grant.clone());
         }

@@ -20,7 +20,7 @@ use pyo3::{
 };
 
 use crate::{
-    block::{Block, Hold, Memory},
+    block::{Block, Guarded, Hold, Memory},
     device,
     error::ArgumentError,
     events,
@@ -168,7 +168,7 @@ impl Pins {
         let mut blocks = Vec::new();
         for (array, len, has_region) in given {
             let block = if has_region { pinned.next() } else { None };
-            blocks.push(Block::new(array, len, block.map(Arc::new)));
+            blocks.push(Block::new(array, len, block.map(|it| Guarded::new(it, &open.backend))));
         }
         open.in_place.lock().extend(blocks.iter().map(Block::hold));
         Ok(blocks)
@@ -185,7 +185,9 @@ impl Pins {
             plans.push(interpreter::call(&plan, (layout,)).map_err(at(py, position))?.extract()?);
         }
         let sizes: Vec<_> = plans.iter().map(|&(len, _)| len).filter(|&len| len > 0).collect();
-        let mut allocated = self.call(py, |pins| pins.allocate(&sizes))?.into_iter().map(Arc::new);
+        let backend = self.open.get()?.backend.clone();
+        let allocated = self.call(py, |pins| pins.allocate(&sizes))?;
+        let mut allocated = allocated.into_iter().map(|block| Guarded::new(block, &backend));
         let mut blocks = Vec::new();
         for (len, make) in plans {
             let block = if len > 0 { allocated.next() } else { None };
@@ -206,7 +208,7 @@ impl Pins {
         device::report(py, &report, open.backend.info())
     }
 
-    /// Finishes, and unpins what `pin` pinned. Every copy that uses it must be over.
+    /// Finishes, and unpins what `pin` pinned once the device's work so far is over.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Ok(open) = self.open.get() else { return Ok(()) };
         // A warning may be raised as an exception, and must not keep anything pinned.

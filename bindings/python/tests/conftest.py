@@ -1,4 +1,7 @@
 import signal
+import subprocess
+import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -13,6 +16,15 @@ EXPERT_BYTES = 3 * 32 * 64 * 4
 
 def name(layer, expert, part):
     return f"model.layers.{layer}.mlp.experts.{expert}.{part}.weight"
+
+
+def run(path, *passages, env=None):
+    """Runs the passages as one program, which knows `path` and must end well and in silence."""
+    program = "\n".join([f"path = {str(path)!r}", *map(textwrap.dedent, passages)])
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, check=False, env=env
+    )
+    assert (done.returncode, done.stderr.decode()) == (0, "")
 
 
 @pytest.fixture(scope="session")

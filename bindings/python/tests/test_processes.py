@@ -1,11 +1,9 @@
 """Forks and exits. Each test is a program of its own."""
 
 import os
-import subprocess
-import sys
-import textwrap
 
 import pytest
+from conftest import run
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -32,12 +30,6 @@ def assert_told(*uses):
         with pytest.raises(hostpin.UnavailableError, match="before this process was forked"):
             use()
 """
-
-
-def run(path, *passages):
-    program = "\n".join([f"path = {str(path)!r}", *map(textwrap.dedent, passages)])
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
-    assert (done.returncode, done.stderr.decode()) == (0, "")
 
 
 @needs_fork

@@ -1,5 +1,8 @@
 """PyTorch's tensors, and on a GPU their order with its streams."""
 
+import ctypes
+import sys
+
 import pytest
 import torch
 from conftest import name
@@ -90,6 +93,26 @@ def test_a_tensor_may_be_taken_on_another_stream_than_its_lease(gpu, export):
             stall()
             results.append(extremes(export(lease[0]["w"])))
     assert values(results) == [[n // 2 + 1] * 2 for n in range(4, 16)]
+
+
+@needs_gpu
+@pytest.mark.skipif(
+    sys.platform != "linux" or bool(torch.version.hip), reason="needs CUDA on Linux"
+)
+@pytest.mark.parametrize("export", [torch.from_dlpack, hostpin.Buffer.tensor])
+def test_a_tensor_may_outlive_another_librarys_stream(gpu, export):
+    cuda, handle, results = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), []
+    for expert in range(2, 8):
+        result = torch.empty(2, device="cuda")
+        assert cuda.cuStreamCreate(ctypes.byref(handle), 1) == 0
+        stream = torch.cuda.ExternalStream(handle.value)
+        with gpu.fetch(0, [expert]) as lease, torch.cuda.stream(stream):
+            tensor = export(lease[0]["w"])
+            stall()
+            results.append(result.copy_(tensor[:: ELEMENTS - 1]))
+        assert cuda.cuStreamDestroy_v2(handle) == 0
+        del tensor
+    assert values(results) == [[n + 1] * 2 for n in range(2, 8)]
 
 
 @needs_gpu

@@ -97,6 +97,7 @@ face! { code, gpu;
         *context = CONTEXTS.with_borrow(|stack| stack.last().copied().unwrap_or(0))
     }
     fn cuCtxGetDevice(device: *mut i32) { *device = gpu.in_context()?.ordinal }
+    fn cuCtxSynchronize() { gpu.in_context()?.sim.run_all() }
     fn cuCtxPushCurrent_v2(context: usize) {
         require(context == PRIMARY_CONTEXT && gpu.references[0] > 0, "not a live context")?;
         CONTEXTS.with_borrow_mut(|stack| stack.push(context))

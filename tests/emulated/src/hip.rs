@@ -126,6 +126,7 @@ face! { code, gpu;
         gpu.publish()?
     }
 
+    fn hipDeviceSynchronize() { gpu.on_device()?.sim.run_all() }
     fn hipStreamCreateWithFlags(stream: *mut usize, flags: u32) {
         require(flags == 1, "the stream would wait for the engine's default stream")?;
         *stream = gpu.on_device()?.create_stream()?
