@@ -12,7 +12,12 @@ if(NOT hostpin_FOUND)
     add_subdirectory(.. hostpin)
 endif()
 
-foreach(example complement store devices)
+set(examples complement store devices)
+if(UNIX)
+    list(APPEND examples pins)  # It maps its file with mmap.
+endif()
+
+foreach(example ${examples})
     add_library(${example} OBJECT ${example}.cpp)
     target_link_libraries(${example} PRIVATE hostpin::static)
     foreach(library shared static)

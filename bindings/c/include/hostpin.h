@@ -12,8 +12,10 @@
 //             once, in any order: it keeps alive what it was made from. Releasing NULL does nothing.
 // Arguments   Strings, arrays and structs are not kept after the call. Strings are UTF-8, but a
 //             path on Unix is any bytes.
-// Threads     Any thread may use any handle, and many at once, up to its release. A forked child
-//             makes its own.
+// Threads     Any thread may use any handle, and many at once, up to its release.
+// Forks       A forked child makes its own handles, and may release those that it inherits. One
+//             that needs the device or pinned memory answers HOSTPIN_STATUS_UNAVAILABLE there. The
+//             child does not have that memory, and must not touch it.
 // Callbacks   A callback must return, never throw or longjmp. It may read from a source, and must
 //             call nothing else here.
 // Versions    A program keeps working with every later library. A "sized struct" may gain fields
@@ -28,13 +30,13 @@
 #include <stdint.h>
 
 // The revision of this header. It rises when something is added; nothing is changed or removed.
-#define HOSTPIN_API_VERSION 1
+#define HOSTPIN_API_VERSION 2
 
 // For `hostpin_source_open`: read through the page cache, which is slower from a cold disk and
 // leaves the files cached for the next start.
 #define HOSTPIN_SOURCE_NO_DIRECT_READS 1
 
-// Fail with `HOSTPIN_STATUS_NOT_PINNED` unless all of the complement is pinned.
+// Fail with `HOSTPIN_STATUS_NOT_PINNED` unless every block, or all of the complement, is pinned.
 #define HOSTPIN_CONFIG_REQUIRE_PINNED 1
 
 // Do not ask the operating system to keep what is not pinned out of swap.
@@ -45,6 +47,9 @@
 
 // In place of a part's number: all of the expert, with its padding, as one copy would move it.
 #define HOSTPIN_WHOLE 4294967295
+
+// For pinning in place: the memory is a read-only mapping of a file.
+#define HOSTPIN_PIN_READ_ONLY 1
 
 // How a call ended. Anything but `HOSTPIN_STATUS_OK` is a failure, whose cause is in
 // `hostpin_last_error()`.
@@ -59,7 +64,7 @@ enum HostpinStatus
     HOSTPIN_STATUS_INVALID = 1,
     // The driver, or this version of the library, cannot do what was asked.
     HOSTPIN_STATUS_UNSUPPORTED = 2,
-    // A vendor's library or the device is missing.
+    // A vendor's library or the device is missing, or the handle was made before a fork.
     HOSTPIN_STATUS_UNAVAILABLE = 3,
     // The driver will not grant memory that the call cannot do without.
     HOSTPIN_STATUS_REFUSED = 4,
@@ -69,7 +74,7 @@ enum HostpinStatus
     HOSTPIN_STATUS_SYSTEM = 6,
     // A model or a profile does not exist.
     HOSTPIN_STATUS_NOT_FOUND = 7,
-    // A file could not be read or written, or the read callback failed.
+    // A file could not be read or written, or a read or fill callback failed.
     HOSTPIN_STATUS_IO = 8,
     // A file is truncated, foreign or of another model.
     HOSTPIN_STATUS_FORMAT = 9,
@@ -221,6 +226,9 @@ typedef uint32_t HostpinWarningKind;
 // One device of one vendor.
 typedef struct HostpinBackend HostpinBackend;
 
+// The blocks of one call, in the order in which they were listed. They outlive their pins.
+typedef struct HostpinBlocks HostpinBlocks;
+
 // Experts in RAM, pinned hottest first as far as the driver allows, for an engine that manages
 // the device itself. It takes the place of one big pinned allocation.
 typedef struct HostpinComplement HostpinComplement;
@@ -230,6 +238,13 @@ typedef struct HostpinLease HostpinLease;
 
 // Cache slots that the engine may use as it likes. Their experts are misses meanwhile.
 typedef struct HostpinLoan HostpinLoan;
+
+// Pinned RAM for an engine that owns its memory and its cache, as far as the driver allows.
+//
+// Give it blocks, hottest first, in any number of calls, and then call `hostpin_pins_finish`. The
+// calls share one RAM budget, and take turns. A block is never cut, so one copy can span all of
+// it. A call that fails or is cancelled pins nothing, and leaves earlier blocks alone.
+typedef struct HostpinPins HostpinPins;
 
 // How much each expert is used. The hottest go to VRAM, and the next hottest are pinned first.
 typedef struct HostpinProfile HostpinProfile;
@@ -508,6 +523,41 @@ typedef struct {
     uint32_t reserved;
 } HostpinWarning;
 
+// Writes all `bytes` of the block at `position` in the call's list, and returns 0. Any other
+// number fails the call with `HOSTPIN_STATUS_IO`, and is quoted in its error. Many threads call it
+// at once.
+typedef int (*HostpinFillFn)(void *user_data, size_t position, void *into, size_t bytes);
+
+// Memory of the engine's own.
+typedef struct {
+    // Its first byte, at any alignment.
+    const void *start;
+    // Its length, which is not 0.
+    uint64_t bytes;
+} HostpinRegion;
+
+// Where a block is, and how it is held. A sized struct.
+typedef struct {
+    // Set by `HOSTPIN_INIT`.
+    size_t struct_size;
+    // How it is held. `HOSTPIN_TIER_FILE` means that the RAM budget left it out: a mapping is as it
+    // was, and a block to allocate has no memory.
+    HostpinTier tier;
+    // Zero.
+    uint32_t reserved;
+    // Its first byte, or NULL if it has no memory.
+    void *host;
+    // Its length, as it was asked for.
+    uint64_t bytes;
+    // The address at which a kernel can read a pinned block in place, or 0.
+    uint64_t device_alias;
+    // The start of all that became pinned with it, or NULL. A copy must lie wholly inside this
+    // chunk or wholly outside, or the driver may fail it.
+    const void *chunk;
+    // The chunk's length, or 0.
+    uint64_t chunk_bytes;
+} HostpinBlockView;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -761,6 +811,60 @@ HostpinStatus hostpin_report_json(const HostpinReport *report, const char **out)
 
 // Releases a report.
 void hostpin_report_release(HostpinReport *report);
+
+// Begins pinning. `config` may be NULL; its `flags`, its `route` and its fields from
+// `progress_user_data` to `threads` apply. Its `progress` hears of each later call, and can cancel
+// it, so `progress_user_data` must last through them.
+HostpinStatus hostpin_pins_begin(const HostpinBackend *backend,
+                                 const HostpinConfig *config,
+                                 HostpinPins **out);
+
+// Tells how many bytes are left of the RAM budget.
+HostpinStatus hostpin_pins_budget_left(const HostpinPins *pins, uint64_t *out);
+
+// Asks whether `hostpin_pins_pin_in_place` can work with these `HOSTPIN_PIN_` flags. If not, the
+// answer is `HOSTPIN_STATUS_UNSUPPORTED` or `HOSTPIN_STATUS_REFUSED`: allocate instead.
+HostpinStatus hostpin_pins_check_in_place(const HostpinPins *pins, uint32_t flags);
+
+// Allocates a writable block for each of `sizes`, on a multiple of 256 bytes. What the driver
+// refuses is locked or pageable, and what is past the RAM budget has no memory.
+//
+// With `fill`, blocks are pinned behind the threads that write them where the driver can, which
+// costs almost no time. With NULL their contents are unspecified.
+HostpinStatus hostpin_pins_allocate(const HostpinPins *pins,
+                                    const uint64_t *sizes,
+                                    size_t count,
+                                    HostpinFillFn fill,
+                                    void *user_data,
+                                    HostpinBlocks **out);
+
+// Pins `regions` where they lie, with no copy. `flags` has `HOSTPIN_PIN_` bits. The memory stays
+// mapped until `keep_alive` is released or, with NULL, until the blocks are.
+//
+// hostpin never writes or frees it, and what is not pinned stays as it was. Give regions that
+// overlap or share a page in one call. A mapping's pinned pages count against the RAM budget, and
+// writable memory only against one that was set.
+HostpinStatus hostpin_pins_pin_in_place(const HostpinPins *pins,
+                                        const HostpinRegion *regions,
+                                        size_t count,
+                                        uint32_t flags,
+                                        const HostpinKeepAlive *keep_alive,
+                                        HostpinBlocks **out);
+
+// Ends the pinning: leaves the pin reserve to the engine, logs each downgrade, and tells what all
+// the calls did. The report's experts are the blocks. The handle can then only be released.
+HostpinStatus hostpin_pins_finish(const HostpinPins *pins, HostpinReport **out);
+
+// Releases the handle and the pin reserve. Blocks stay as they are.
+void hostpin_pins_release(HostpinPins *pins);
+
+// Tells where the block at `position` is. It stays there until the blocks are released.
+HostpinStatus hostpin_blocks_view(const HostpinBlocks *blocks,
+                                  size_t position,
+                                  HostpinBlockView *out);
+
+// Unpins the blocks, and frees those that were allocated. The engine's copies must be over.
+void hostpin_blocks_release(HostpinBlocks *blocks);
 
 #ifdef __cplusplus
 }  // extern "C"

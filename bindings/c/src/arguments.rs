@@ -75,6 +75,13 @@ pub(crate) fn c_string(text: &str) -> CString {
 #[derive(Clone, Copy)]
 pub(crate) struct UserData(pub *mut c_void);
 
+impl UserData {
+    /// A closure that named the field would capture the bare pointer, which is not `Send`.
+    pub fn get(self) -> *mut c_void {
+        self.0
+    }
+}
+
 // SAFETY: hostpin only hands the pointer back, and the header says on which threads.
 unsafe impl Send for UserData {}
 // SAFETY: as above.

@@ -11,12 +11,12 @@ use hostpin_hal::Route;
 
 use crate::{
     HostpinExpertId, HostpinProfile, HostpinStatus,
-    arguments::{array, to_usize},
+    arguments::{UserData, array, to_usize},
     sized::{self, Input, SizedStruct},
     status::{Failure, Result},
 };
 
-/// Fail with `HOSTPIN_STATUS_NOT_PINNED` unless all of the complement is pinned.
+/// Fail with `HOSTPIN_STATUS_NOT_PINNED` unless every block, or all of the complement, is pinned.
 pub const HOSTPIN_CONFIG_REQUIRE_PINNED: u32 = 1;
 /// Do not ask the operating system to keep what is not pinned out of swap.
 pub const HOSTPIN_CONFIG_NO_LOCK: u32 = 2;
@@ -124,17 +124,18 @@ impl HostpinConfig {
     /// `from` and what it points to follow the header's rules, for as long as the callback is used.
     pub(crate) unsafe fn read(
         from: *const Self,
-    ) -> Result<(Config, impl FnMut(Progress) -> ControlFlow<()>)> {
+    ) -> Result<(Config, impl FnMut(Progress) -> ControlFlow<()> + Send)> {
         let empty = size_of::<usize>();
         let from = if from.is_null() { (&raw const empty).cast() } else { from };
         // SAFETY: the caller's promise, or a struct that has only its size.
         let this = unsafe { sized::read(from, "config") }?;
+        let (callback, user_data) = (this.progress, UserData(this.progress_user_data));
         let progress = move |Progress { done_bytes, total_bytes, .. }| {
             // SAFETY: the caller's promise.
             let hear = |callback: unsafe extern "C-unwind" fn(_, _, _) -> _| unsafe {
-                callback(this.progress_user_data, done_bytes, total_bytes)
+                callback(user_data.get(), done_bytes, total_bytes)
             };
-            match this.progress.map_or(0, hear) {
+            match callback.map_or(0, hear) {
                 0 => ControlFlow::Continue(()),
                 _ => ControlFlow::Break(()),
             }

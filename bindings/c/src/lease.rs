@@ -1,6 +1,7 @@
 //! What the engine takes from a store for a while: experts, or VRAM.
 
 use expert_memory::{ExpertId, Lease, Loan};
+use hostpin_hal::os::Process;
 
 use crate::{
     HostpinExpertId, HostpinStatus, HostpinStore, HostpinTimeline, HostpinView,
@@ -13,12 +14,22 @@ use crate::{
 const IDS_ON_STACK: usize = 32;
 
 /// Experts that stay where they are for as long as the engine uses them.
-pub struct HostpinLease(Lease);
+pub struct HostpinLease {
+    lease: Lease,
+    process: Process,
+}
+
+impl HostpinLease {
+    fn new(lease: Lease) -> Self {
+        Self { lease, process: Process::current() }
+    }
+}
 
 /// Cache slots that the engine may use as it likes. Their experts are misses meanwhile.
 pub struct HostpinLoan {
     ranges: Vec<HostpinRange>,
     _loan: Loan,
+    process: Process,
 }
 
 /// Contiguous device memory.
@@ -62,7 +73,8 @@ pub unsafe extern "C" fn hostpin_store_lease(
     create(out, || {
         let (store, timeline) = (required(store, "store")?, required(timeline, "timeline")?);
         // SAFETY: the header's rules.
-        unsafe { with_ids(ids, count, |ids| store.0.lease(ids, &timeline.0)) }.map(HostpinLease)
+        unsafe { with_ids(ids, count, |ids| store.0.lease(ids, &timeline.0)) }
+            .map(HostpinLease::new)
     })
 }
 
@@ -82,7 +94,8 @@ pub unsafe extern "C" fn hostpin_store_fetch(
     create(out, || {
         let (store, timeline) = (required(store, "store")?, required(timeline, "timeline")?);
         // SAFETY: the header's rules.
-        unsafe { with_ids(ids, count, |ids| store.0.fetch(ids, &timeline.0)) }.map(HostpinLease)
+        unsafe { with_ids(ids, count, |ids| store.0.fetch(ids, &timeline.0)) }
+            .map(HostpinLease::new)
     })
 }
 
@@ -109,7 +122,8 @@ pub unsafe extern "C" fn hostpin_lease_view(
     out: *mut HostpinView,
 ) -> HostpinStatus {
     guard(|| {
-        let lease = &required(lease, "lease")?.0;
+        let HostpinLease { lease, process } = required(lease, "lease")?;
+        process.check("the lease")?;
         let missing = || out_of_range("position", position, lease.experts().len());
         let view = HostpinView::of(lease.get(position).ok_or_else(missing)?, part)?;
         // SAFETY: the header's rules.
@@ -139,7 +153,7 @@ pub extern "C" fn hostpin_store_lend(
         let ranges = loan.ranges().iter();
         let ranges =
             ranges.map(|it| HostpinRange { device_address: it.start, bytes: it.end - it.start });
-        Ok(HostpinLoan { ranges: ranges.collect(), _loan: loan })
+        Ok(HostpinLoan { ranges: ranges.collect(), _loan: loan, process: Process::current() })
     })
 }
 
@@ -153,7 +167,8 @@ pub extern "C" fn hostpin_loan_ranges(
 ) -> HostpinStatus {
     guard(|| {
         let (out, count) = (required(out, "out")?, required(out_count, "out_count")?);
-        let ranges = &required(loan, "loan")?.ranges;
+        let HostpinLoan { ranges, process, .. } = required(loan, "loan")?;
+        process.check("the loan")?;
         (*out, *count) = (ranges.as_ptr(), ranges.len());
         Ok(())
     })

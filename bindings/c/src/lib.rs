@@ -6,7 +6,8 @@
 //! function here, and "the header's rules" in each `SAFETY` comment.
 //!
 //! The interface only grows: a new function, a new enumerator, or a field at the end of a sized
-//! struct whose zero means what the library did before. `tests/frozen.c` holds what is promised.
+//! struct whose zero means what the library did before. `tests/frozen.c` and
+//! `tests/released.h` hold what is promised.
 
 #![allow(clippy::missing_safety_doc, reason = "the header states one contract for all functions")]
 
@@ -32,9 +33,13 @@ mod store;
 mod lease;
 mod report;
 
+mod pins;
+
+mod blocks;
+
 pub use self::{
-    backend::*, complement::*, config::*, lease::*, log::*, profile::*, report::*, source::*,
-    status::*, store::*, view::*,
+    backend::*, blocks::*, complement::*, config::*, lease::*, log::*, pins::*, profile::*,
+    report::*, source::*, status::*, store::*, view::*,
 };
 
 /// Runs the Rust of the manual, which lies outside every published crate.

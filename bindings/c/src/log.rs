@@ -3,10 +3,14 @@
 use std::{
     ffi::{c_char, c_void},
     fmt::{self, Write},
-    sync::OnceLock,
+    ptr,
+    sync::{
+        OnceLock,
+        atomic::{AtomicPtr, Ordering::SeqCst},
+    },
 };
 
-use parking_lot::Mutex;
+use hostpin_hal::os::PerProcess;
 use tracing::{Event, Level, Metadata, Subscriber, field::Field, span};
 
 use crate::{
@@ -55,12 +59,20 @@ pub unsafe extern "C" fn hostpin_set_log_callback(
             let cause = "the messages already go to this program's own tracing subscriber";
             return Err(Failure(HostpinStatus::Unsupported, cause.into()));
         }
-        *SINK.lock() = Some((max_level, callback, UserData(user_data)));
+        let sink = Box::into_raw(Box::new((max_level, callback, UserData(user_data))));
+        let _turn = TURN.lock();
+        let before = SINK.swap(sink, SeqCst);
+        if !before.is_null() {
+            // SAFETY: an earlier call made the box, and it is only read during a turn.
+            drop(unsafe { Box::from_raw(before) });
+        }
         Ok(())
     })
 }
 
-static SINK: Mutex<Option<(u32, HostpinLogFn, UserData)>> = Mutex::new(None);
+/// The sink is outside its lock, so that a forked child keeps the one and not the other.
+static SINK: AtomicPtr<(u32, HostpinLogFn, UserData)> = AtomicPtr::new(ptr::null_mut());
+static TURN: PerProcess<()> = PerProcess::new();
 
 /// Takes every event, since they are rare and the level can change, and no span.
 struct Forward;
@@ -77,8 +89,10 @@ impl Subscriber for Forward {
             Level::INFO => HostpinLogLevel::Info,
             _ => HostpinLogLevel::Debug,
         };
-        let sink = SINK.lock();
-        if let Some((max_level, Some(callback), user_data)) = *sink
+        let _turn = TURN.lock();
+        // SAFETY: it is null or a box that is only freed during a turn.
+        let sink = unsafe { SINK.load(SeqCst).as_ref() };
+        if let Some(&(max_level, Some(callback), user_data)) = sink
             && level as u32 <= max_level
         {
             let mut line = String::new();

@@ -16,7 +16,7 @@ use hostpin_hal as hal;
 use crate::arguments::{c_string, required};
 
 /// The revision of this header. It rises when something is added; nothing is changed or removed.
-pub const HOSTPIN_API_VERSION: u32 = 1;
+pub const HOSTPIN_API_VERSION: u32 = 2;
 
 /// How a call ended. Anything but `HOSTPIN_STATUS_OK` is a failure, whose cause is in
 /// `hostpin_last_error()`.
@@ -29,7 +29,7 @@ pub enum HostpinStatus {
     Invalid = 1,
     /// The driver, or this version of the library, cannot do what was asked.
     Unsupported = 2,
-    /// A vendor's library or the device is missing.
+    /// A vendor's library or the device is missing, or the handle was made before a fork.
     Unavailable = 3,
     /// The driver will not grant memory that the call cannot do without.
     Refused = 4,
@@ -39,7 +39,7 @@ pub enum HostpinStatus {
     System = 6,
     /// A model or a profile does not exist.
     NotFound = 7,
-    /// A file could not be read or written, or the read callback failed.
+    /// A file could not be read or written, or a read or fill callback failed.
     Io = 8,
     /// A file is truncated, foreign or of another model.
     Format = 9,
@@ -163,7 +163,7 @@ impl From<Error> for Failure {
             Error::Io { ref cause, .. } if cause.kind() == io::ErrorKind::NotFound => {
                 HostpinStatus::NotFound
             }
-            Error::Io { .. } | Error::Read { .. } => HostpinStatus::Io,
+            Error::Io { .. } | Error::Read { .. } | Error::Fill { .. } => HostpinStatus::Io,
             Error::Format { .. } => HostpinStatus::Format,
             Error::UnknownExpert(_) => HostpinStatus::UnknownExpert,
             Error::Invalid(_) => HostpinStatus::Invalid,

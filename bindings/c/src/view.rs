@@ -27,6 +27,19 @@ pub enum HostpinTier {
     File = 5,
 }
 
+impl From<Tier> for HostpinTier {
+    fn from(tier: Tier) -> Self {
+        match tier {
+            Tier::Vram => Self::Vram,
+            Tier::Pinned => Self::Pinned,
+            Tier::Locked => Self::Locked,
+            Tier::Pageable => Self::Pageable,
+            Tier::File => Self::File,
+            _ => Self::Other,
+        }
+    }
+}
+
 /// Where an expert, or one part of it, is. A sized struct.
 ///
 /// An expert has one layout in every tier: each part starts on a multiple of 256 bytes, and the
@@ -69,14 +82,7 @@ impl HostpinView {
         let offset = range.start as u64;
         Ok(Self {
             struct_size: 0,
-            tier: match expert.tier() {
-                Tier::Vram => HostpinTier::Vram,
-                Tier::Pinned => HostpinTier::Pinned,
-                Tier::Locked => HostpinTier::Locked,
-                Tier::Pageable => HostpinTier::Pageable,
-                Tier::File => HostpinTier::File,
-                _ => HostpinTier::Other,
-            },
+            tier: expert.tier().into(),
             part_count: count as u32,
             offset,
             bytes: range.len() as u64,

@@ -1,4 +1,4 @@
-// What version 1 of the interface promises, on 64-bit machines. A program built against it must
+// What each version of the interface promises, on 64-bit machines. A program built against one must
 // work with every later library, so lines are added here and never changed.
 #include <hostpin.h>
 #include <string.h>
@@ -131,6 +131,25 @@ HostpinStatus hostpin_report_figures(const HostpinReport *, HostpinFigures *);
 HostpinStatus hostpin_report_warning(const HostpinReport *, size_t, HostpinWarning *);
 HostpinStatus hostpin_report_json(const HostpinReport *, const char **);
 void hostpin_report_release(HostpinReport *);
+
+// Version 2.
+IS(PIN_READ_ONLY, 1)
+SIZE(Region, 16) AT(Region, start, 0, 8) AT(Region, bytes, 8, 8)
+AT(BlockView, struct_size, 0, 8) AT(BlockView, tier, 8, 4) AT(BlockView, reserved, 12, 4)
+AT(BlockView, host, 16, 8) AT(BlockView, bytes, 24, 8) AT(BlockView, device_alias, 32, 8)
+AT(BlockView, chunk, 40, 8) AT(BlockView, chunk_bytes, 48, 8)
+typedef int (*HostpinFillFn)(void *, size_t, void *, size_t);
+HostpinStatus hostpin_pins_begin(const HostpinBackend *, const HostpinConfig *, HostpinPins **);
+HostpinStatus hostpin_pins_budget_left(const HostpinPins *, uint64_t *);
+HostpinStatus hostpin_pins_check_in_place(const HostpinPins *, uint32_t);
+HostpinStatus hostpin_pins_allocate(const HostpinPins *, const uint64_t *, size_t, HostpinFillFn,
+    void *, HostpinBlocks **);
+HostpinStatus hostpin_pins_pin_in_place(const HostpinPins *, const HostpinRegion *, size_t,
+    uint32_t, const HostpinKeepAlive *, HostpinBlocks **);
+HostpinStatus hostpin_pins_finish(const HostpinPins *, HostpinReport **);
+void hostpin_pins_release(HostpinPins *);
+HostpinStatus hostpin_blocks_view(const HostpinBlocks *, size_t, HostpinBlockView *);
+void hostpin_blocks_release(HostpinBlocks *);
 
 int main(void) {
     HostpinBackend *backend = NULL;

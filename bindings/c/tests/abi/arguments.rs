@@ -45,6 +45,13 @@ fn each_null_argument_is_named() {
         "backend": hostpin_backend_info(None, &mut init());
         "out": hostpin_timeline_host(None);
         "backend": hostpin_timeline_adopt(None, null_mut(), None, out!());
+        "backend": hostpin_pins_begin(None, null(), out!());
+        "pins": hostpin_pins_budget_left(None, out!());
+        "pins": hostpin_pins_check_in_place(None, 0);
+        "sizes": hostpin_pins_allocate(None, null(), 1, None, null_mut(), out!());
+        "regions": hostpin_pins_pin_in_place(None, null(), 1, 0, None, out!());
+        "pins": hostpin_pins_finish(None, out!());
+        "blocks": hostpin_blocks_view(None, 0, &mut init());
         "path": hostpin_source_open(null(), 0, out!());
         "info": hostpin_source_create(null(), None, out!());
         "read": hostpin_source_create(&init(), None, out!());

@@ -6,6 +6,7 @@
 mod arguments;
 mod loading;
 mod manual;
+mod pins;
 mod rig;
 mod serving;
 mod versions;
