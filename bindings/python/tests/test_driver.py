@@ -1,4 +1,4 @@
-"""Streams and pins over the emulated CUDA driver, which defers each copy and reports each misuse."""
+"""Streams and pins over the emulated CUDA driver, which defers copies and reports misuse."""
 
 import os
 
