@@ -1,6 +1,8 @@
 """Pins over PyTorch's tensors, and on a GPU their copies."""
 
+import copy
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -55,6 +57,18 @@ def test_a_pinned_tensor_cannot_be_resized_and_its_memory_outlives_set(pins):
     assert storage.expired()
 
 
+def test_a_tensor_moves_to_shared_memory_only_while_it_is_not_pinned(pins):
+    private, shared = torch.ones(2, ELEMENTS), torch.ones(ELEMENTS).share_memory_()
+    pins.pin([*private, shared])
+    for share in (torch.Tensor.share_memory_, ForkingPickler.dumps):
+        with pytest.raises(hostpin.ArgumentError, match="share it before pinning it"):
+            share(private)
+    assert shared.share_memory_().is_shared()
+    assert copy.deepcopy(private).share_memory_().is_shared()
+    pins.close()
+    assert private.share_memory_().is_shared()
+
+
 def without_storage():
     tensor = torch.ones(8)
     tensor.untyped_storage().resize_(0)
@@ -100,11 +114,11 @@ def gpu():
 
 def copy_behind_a_stall(tensor):
     """A copy that has not begun when this returns, which only pinned memory allows."""
-    copy = torch.empty_like(tensor, device="cuda")
+    result = torch.empty_like(tensor, device="cuda")
     torch.cuda._sleep(500_000_000)
-    copy.copy_(tensor, non_blocking=True)
+    result.copy_(tensor, non_blocking=True)
     assert not torch.cuda.current_stream().query()
-    return copy
+    return result
 
 
 @needs_gpu
@@ -128,9 +142,9 @@ def test_a_new_tensor_is_pinned_and_may_be_dropped_while_it_is_copied(route):
     with hostpin.Pins(route=route) as pins:
         tensor = pins.allocate([(ELEMENTS, torch.bfloat16)])[0].array
     assert tensor.is_pinned()
-    copy = copy_behind_a_stall(tensor.copy_(expected))
+    result = copy_behind_a_stall(tensor.copy_(expected))
     del tensor
-    assert torch.equal(copy.cpu(), expected)
+    assert torch.equal(result.cpu(), expected)
 
 
 @needs_gpu

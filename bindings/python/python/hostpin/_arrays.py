@@ -7,8 +7,9 @@ import ctypes
 import math
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from ._errors import ArgumentError
 
@@ -55,7 +56,7 @@ def _locate_tensor(torch: Any, tensor: Any) -> Span:
     if tensor.device.type != "cpu":
         raise ArgumentError(f"it is on {tensor.device}, and only a CPU tensor can be pinned")
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise ArgumentError("it is sparse or nested; pin the dense tensors that it is made of")
+        raise ArgumentError("it is sparse, nested or opaque; only a dense tensor can be pinned")
     if tensor.numel() == 0:
         return Span(0, 0, True, None)
     size = tensor.element_size()
@@ -68,14 +69,39 @@ def _locate_tensor(torch: Any, tensor: Any) -> Span:
     if storage.resizable():
         # `resize_` would free the pinned bytes. PyTorch forbids it once NumPy has seen a storage.
         try:
-            _flat(torch, storage).numpy()
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
         except RuntimeError as error:
             raise ArgumentError(f"pinning a tensor in place needs NumPy: {error}") from None
-    return Span(start, nbytes, True, storage)
+    return Span(start, nbytes, True, storage if storage.is_shared() else _Unshared.of(storage))
 
 
-def _flat(torch: Any, storage: Any) -> Any:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+class _Unshared:
+    """Holds a storage, and keeps it from moving to shared memory, which would free its bytes.
+
+    PyTorch has no flag for that, so this hides the two methods that do it.
+    """
+
+    _MOVES = ("_share_fd_cpu_", "_share_filename_cpu_")
+    _live: ClassVar[weakref.WeakValueDictionary[int, "_Unshared"]] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def of(cls, storage: Any) -> "_Unshared":
+        """All views of one storage get the same one."""
+        owner = cls._live.get(id(storage)) or cls(storage)
+        cls._live[id(storage)] = owner
+        return owner
+
+    def __init__(self, storage: Any) -> None:
+        self._storage = storage
+        vars(storage).update(dict.fromkeys(self._MOVES, _refuse_to_share))
+
+    def __del__(self) -> None:
+        for name in self._MOVES:
+            vars(self._storage).pop(name, None)
+
+
+def _refuse_to_share(*_arguments: object) -> NoReturn:
+    raise ArgumentError("a pinned tensor cannot move to shared memory; share it before pinning it")
 
 
 def _extent(
