@@ -36,8 +36,15 @@ pub struct Buffers {
     mapped: Vec<(Key, Tensor)>,
     /// Mapped tensors that wait for their first context, in the order of their load.
     waiting: Vec<(Key, Tensor)>,
-    /// The ladder of a load that allocates. It holds the pin reserve.
-    allocating: Option<Pins<'static>>,
+    reading: Option<Reading>,
+}
+
+/// A load that reads into our memory, from its first buffer until its first context.
+struct Reading {
+    /// It holds the pin reserve. Missing once the driver has failed, as it would for every tensor.
+    pins: Option<Pins<'static>>,
+    /// llama.cpp frees it this early only if the load has failed.
+    first_buffer: Option<Key>,
 }
 
 impl Buffers {
@@ -82,12 +89,15 @@ impl Buffers {
 
     pub fn add_allocated(&mut self, key: Key, allocation: Allocation) {
         self.allocated.insert(key, allocation);
+        if let Some(reading) = &mut self.reading {
+            reading.first_buffer.get_or_insert(key);
+        }
     }
 
     /// Pins what has been loaded, and leaves the reserve to the context that is being made.
     pub fn settle(&mut self) {
         let Some(backend) = self.backend.clone() else { return };
-        if let Some(pins) = self.allocating.take() {
+        if let Some(pins) = self.reading.take().and_then(|reading| reading.pins) {
             say::report(&pins.finish(), Way::Allocated, &backend.info().name);
         }
         if self.waiting.is_empty() {
@@ -106,20 +116,24 @@ impl Buffers {
         self.allocated.remove(&key);
         self.mapped.retain(|(owner, _)| *owner != key);
         self.waiting.retain(|(owner, _)| *owner != key);
+        self.reading.take_if(|reading| reading.first_buffer == Some(key));
         if self.allocated.is_empty() && self.mapped.is_empty() && self.waiting.is_empty() {
-            (self.allocating, self.backend) = (None, None);
+            self.backend = None;
         }
     }
 
     fn allocate_pinned(&mut self, len: usize) -> Option<Block> {
         let backend = self.backend()?;
-        let pins = self.allocating.take().map_or_else(|| Pins::new(backend, &self.config()), Ok);
-        match pins.and_then(|pins| self.allocating.insert(pins).allocate(&[len])) {
+        if self.reading.is_none() {
+            let pins = Pins::new(backend, &self.config()).inspect_err(|it| say::failure(it)).ok();
+            self.reading = Some(Reading { pins, first_buffer: None });
+        }
+        let reading = self.reading.as_mut()?;
+        match reading.pins.as_mut()?.allocate(&[len]) {
             Ok(mut blocks) => blocks.pop(),
             Err(error) => {
-                // A driver that fails once would fail for every tensor.
                 say::failure(&error);
-                (self.allocating, self.backend, self.target) = (None, None, None);
+                reading.pins = None;
                 None
             }
         }

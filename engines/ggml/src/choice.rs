@@ -6,18 +6,15 @@ use hostpin_backends::{
     BackendKind, DeviceSelector,
     machine::{Machine, parse_size},
 };
-use hostpin_hal::{Backend, PciAddress};
+use hostpin_hal::Backend;
 
 /// One of ggml's GPUs.
 pub struct Gpu {
-    /// Such as `CUDA0`.
+    /// Such as `CUDA0`, which ends in the runtime's number for it.
     pub name: String,
     /// Such as `CUDA`, `ROCm` or `Vulkan`.
     pub backend: String,
-    pub pci: Option<PciAddress>,
     pub integrated: bool,
-    /// False where the user has turned its pinned memory off.
-    pub uses_pins: bool,
 }
 
 /// How the program was started. ggml tells a plug-in nothing of a model's settings.
@@ -44,9 +41,31 @@ impl Launch {
         }
     }
 
-    /// Whether llama.cpp before 1.0 was asked to lock the model.
+    /// Whether llama.cpp was asked to lock the model in RAM.
     pub fn locks(&self) -> bool {
-        self.is_on("--mlock", "LLAMA_ARG_MLOCK")
+        let mode = self.option(&["-lm", "--load-mode"], "LLAMA_ARG_LOAD_MODE");
+        self.is_on(&["--mlock"], "LLAMA_ARG_MLOCK") || mode.is_some_and(|it| it.contains("mlock"))
+    }
+
+    /// Whether llama.cpp was asked to split each tensor over every device that there is.
+    pub fn splits_tensors(&self) -> bool {
+        let modes = self.option(&["-sm", "--split-mode"], "LLAMA_ARG_SPLIT_MODE");
+        modes.is_some_and(|modes| modes.split(',').any(|mode| mode == "tensor"))
+    }
+
+    /// Why one of llama.cpp's settings is better off without pins.
+    fn objection(&self) -> Option<&'static str> {
+        if self.is_on(&["--no-host"], "LLAMA_ARG_NO_HOST") {
+            return Some("--no-host asks for the CPU's own layout of the experts");
+        }
+        if self.is_on(&["--numa"], "LLAMA_ARG_NUMA") {
+            return Some(
+                "--numa places each page where the CPU uses it, which pinning would prevent. \
+                 Set HOSTPIN_BACKEND to pin all the same",
+            );
+        }
+        self.is_on(&[], "GGML_CUDA_NO_PINNED")
+            .then_some("GGML_CUDA_NO_PINNED turns pinned memory off")
     }
 
     fn variable(&self, name: &str) -> Option<&str> {
@@ -65,9 +84,9 @@ impl Launch {
     }
 
     /// `llama-bench` gives its switches a value.
-    fn is_on(&self, flag: &str, variable: &str) -> bool {
+    fn is_on(&self, flags: &[&str], variable: &str) -> bool {
         let is_off = |value| matches!(value, "0" | "false" | "off" | "disabled");
-        self.option(&[flag], variable).is_some_and(|value| !is_off(value))
+        self.option(flags, variable).is_some_and(|value| !is_off(value))
     }
 
     /// One of our settings, unless it is missing or `auto`.
@@ -103,16 +122,18 @@ pub fn choose(launch: &Launch, gpus: &[Gpu]) -> Result<Target, String> {
     let gpus = launch.selected(gpus);
     let (kind, gpu) = match named {
         Some(kind) => (kind, gpus.into_iter().find(|gpu| gain(gpu) == Ok(kind))),
-        None if launch.is_on("--no-host", "LLAMA_ARG_NO_HOST") => {
-            return Err("--no-host asks for the CPU's own layout of the experts".into());
-        }
         None => {
             let gpu = gpus.iter().find(|gpu| gain(gpu).is_ok()).or(gpus.first());
             let gpu = gpu.ok_or("llama.cpp is using no GPU, so no expert crosses to one")?;
-            (gain(gpu)?, Some(*gpu))
+            let kind = gain(gpu)?;
+            if let Some(objection) = launch.objection() {
+                return Err(objection.into());
+            }
+            (kind, Some(*gpu))
         }
     };
-    let device = gpu.and_then(|gpu| gpu.pci).map(DeviceSelector::Pci).unwrap_or_default();
+    let number = gpu.and_then(|gpu| gpu.name.strip_prefix(&gpu.backend)?.parse().ok());
+    let device = DeviceSelector::Index(number.unwrap_or(0));
     Ok(Target { kind, device, machine, ram_budget })
 }
 
@@ -132,9 +153,6 @@ fn gain(gpu: &Gpu) -> Result<BackendKind, String> {
     if gpu.integrated {
         return Err(format!("{name} shares the host's RAM, so no expert has to cross to it"));
     }
-    if !gpu.uses_pins {
-        return Err("GGML_CUDA_NO_PINNED turns pinned memory off".into());
-    }
     Ok(kind)
 }
 
@@ -149,7 +167,7 @@ impl Target {
 mod tests {
     use super::*;
 
-    /// Chooses for a shell line of variables and arguments, among GPUs on buses 0, 1 and so on.
+    /// Chooses for a shell line of variables and arguments. A star marks an integrated GPU.
     fn choose_for(line: &str, names: &[&str]) -> Result<Target, String> {
         let (variables, arguments): (Vec<_>, Vec<_>) =
             line.split(' ').partition(|it| it.contains('='));
@@ -158,26 +176,24 @@ mod tests {
             arguments: arguments.into_iter().map(Into::into).collect(),
             variables: variables.into_iter().filter_map(pair).collect(),
         };
-        let gpu = |(bus, name): (u8, &&str)| Gpu {
+        let gpu = |name: &&str| Gpu {
             name: name.to_string(),
             backend: name.trim_end_matches(|c: char| !c.is_alphabetic()).into(),
-            pci: Some(PciAddress::new(0, bus, 0, 0)),
             integrated: name.ends_with('*'),
-            uses_pins: !name.ends_with('!'),
         };
-        choose(&launch, &(0..).zip(names).map(gpu).collect::<Vec<_>>())
+        choose(&launch, &names.iter().map(gpu).collect::<Vec<_>>())
     }
 
     #[test]
     fn the_first_selected_gpu_that_gains_is_chosen() {
         for (line, gpus, expected) in [
-            ("-cmoe", &["CUDA0", "CUDA1"][..], "cuda 0000:00:00.0"),
-            ("-dev cuda1,CUDA0", &["CUDA0", "CUDA1"], "cuda 0000:01:00.0"),
-            ("LLAMA_ARG_DEVICE=CUDA1", &["CUDA0", "CUDA1"], "cuda 0000:01:00.0"),
-            ("-cmoe", &["ROCm0*", "Vulkan0", "ROCm1"], "hip 0000:02:00.0"),
-            ("--device cuda:0 --no-host 0", &["CUDA0"], "cuda 0000:00:00.0"),
-            ("HOSTPIN_BACKEND=Auto HOSTPIN_MACHINE=", &["CUDA0"], "cuda 0000:00:00.0"),
-            ("HOSTPIN_BACKEND=HIP", &["CUDA0", "ROCm0"], "hip 0000:01:00.0"),
+            ("-cmoe", &["CUDA0", "CUDA1"][..], "cuda 0"),
+            ("-dev cuda1,CUDA0", &["CUDA0", "CUDA1"], "cuda 1"),
+            ("LLAMA_ARG_DEVICE=CUDA1", &["CUDA0", "CUDA1"], "cuda 1"),
+            ("-cmoe", &["ROCm0*", "Vulkan0", "ROCm1"], "hip 1"),
+            ("--device cuda:0 --no-host 0", &["CUDA0"], "cuda 0"),
+            ("HOSTPIN_BACKEND=Auto HOSTPIN_MACHINE=", &["CUDA0"], "cuda 0"),
+            ("HOSTPIN_BACKEND=HIP", &["CUDA0", "ROCm0"], "hip 0"),
             ("HOSTPIN_BACKEND=sim --no-host", &[], "sim 0"),
         ] {
             let target = choose_for(line, gpus).unwrap();
@@ -194,7 +210,8 @@ mod tests {
             ("-cmoe", &["SYCL0"], "SYCL backend uses only"),
             ("--device Vulkan0", &["CUDA0", "Vulkan0"], "Vulkan backend uses only"),
             ("-cmoe", &["CUDA0*"], "shares the host's RAM"),
-            ("-cmoe", &["CUDA0!"], "GGML_CUDA_NO_PINNED"),
+            ("GGML_CUDA_NO_PINNED=1", &["CUDA0"], "GGML_CUDA_NO_PINNED"),
+            ("--numa distribute", &["CUDA0"], "--numa"),
             ("--no_host -cmoe", &["CUDA0"], "--no-host"),
             ("HOSTPIN_BACKEND=metal", &["CUDA0"], "\"metal\" is not one of the backends"),
             ("HOSTPIN_MACHINE=wsl3", &["CUDA0"], "HOSTPIN_MACHINE is wrong: wsl3: no such file"),

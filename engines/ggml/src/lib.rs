@@ -11,6 +11,7 @@
 //! | `choice` | whether pins help this llama.cpp, and on which GPU |
 //! | `buffers` | the weights that we hold, from their load to their release |
 //! | `mapped` | pinning the tensors of a mapped file |
+//! | `remap` | a mapping of its own for each of those tensors |
 //! | `say` | what the user is told |
 //!
 //! A failure here only leaves memory pageable. No error and no panic reaches llama.cpp.
@@ -34,6 +35,11 @@ use std::{
 #[unsafe(no_mangle)]
 extern "C" fn ggml_backend_init() -> *mut c_void {
     static REGISTRY: LazyLock<Option<usize>> = LazyLock::new(|| {
+        // llama.cpp would give our device a share of each tensor, and abort.
+        if choice::Launch::of_process().splits_tensors() {
+            say::aside(&"--split-mode tensor needs every device to compute");
+            return None;
+        }
         let host = ggml::Host::find().inspect_err(|reason| say::aside(reason)).ok()?;
         Some(device::register(host).expose_provenance())
     });

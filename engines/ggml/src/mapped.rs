@@ -5,10 +5,11 @@
 
 use std::{num::NonZeroUsize, ptr::NonNull, slice, sync::Arc, thread};
 
-use expert_memory::{Block, Config, Pins, Report, Result, Tier};
+use expert_memory::{Block, Config, Pins, Report, Result, Stop, Tier, WarningKind};
 use hostpin_hal::{Access, Backend, Region, Route};
 
 use crate::{
+    choice::Launch,
     ggml::sys::ggml_tensor,
     remap::Remapped,
     say::{self, Way},
@@ -76,6 +77,12 @@ pub fn pin(
             say::size(room)
         ));
     }
+    if Launch::of_process().locks() {
+        say::warning(
+            "Locked pages count against the RAM budget again when they are pinned. \
+             Pinned experts cannot be swapped out, so leave mlock off.",
+        );
+    }
     let (report, way) = match in_place(backend, &config, tensors)? {
         Some(report) => (report, Way::InPlace),
         None => (by_copying(backend, &config, tensors)?, Way::Copied),
@@ -127,13 +134,19 @@ fn by_copying(
             keep(tensor, block);
         }
     }
-    Ok(pins.finish())
+    let mut report = pins.finish();
+    // The refused blocks spent the budget before they were dropped. More of it would not help.
+    if report.stop == Stop::Refused {
+        report.warnings.retain(|warning| warning.kind != WarningKind::OnFile);
+    }
+    Ok(report)
 }
 
 fn keep(tensor: &mut Tensor, block: Block) {
     match (block.tier(), tensor.region()) {
         (Tier::Pinned, _) => tensor.pinned = Some(block),
-        // llama.cpp had faulted in its own mapping, which spares the first prompt that work.
+        // llama.cpp had faulted in its own mapping, which spares the first prompt that work. Past
+        // the budget that is left undone, since RAM may not hold it.
         (Tier::Pageable, Some(region)) => region.fault_in(0..tensor.len),
         _ => {}
     }

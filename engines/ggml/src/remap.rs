@@ -7,7 +7,6 @@
 use std::{ops::Deref, ptr::NonNull, slice};
 
 /// A tensor's bytes in a second mapping of their file.
-#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 pub struct Remapped {
     pages: NonNull<[u8]>,
     offset: usize,
@@ -33,10 +32,13 @@ impl Remapped {
             (start.as_ptr().wrapping_sub(offset), (offset + len).next_multiple_of(page));
         // SAFETY: with an old size of 0 this only adds a mapping, and only of shared pages.
         let new = unsafe { libc::mremap(old.cast(), 0, span, libc::MREMAP_MAYMOVE) };
-        let new = NonNull::new(new.cast()).filter(|_| new != libc::MAP_FAILED)?;
-        // Pages that are mapped twice count twice in the process's resident size.
-        // SAFETY: a shared mapping loses no byte by this.
-        unsafe { libc::madvise(old.cast(), span, libc::MADV_DONTNEED) };
+        let new = NonNull::new(new.cast::<u8>()).filter(|_| new != libc::MAP_FAILED)?;
+        // Pages that are mapped twice would count twice, as locked and as resident.
+        // SAFETY: a shared mapping loses no byte by either call.
+        unsafe {
+            libc::munlock(new.as_ptr().cast(), span);
+            libc::madvise(old.cast(), span, libc::MADV_DONTNEED);
+        }
         Some(Self { pages: NonNull::slice_from_raw_parts(new, span), offset, len })
     }
 

@@ -73,6 +73,7 @@ int main(int count, char **arguments) {
 
     struct llama_model *first = load(LLAMA_LOAD_MODE_MMAP, NULL);
     speak(first);
+    if (load(LLAMA_LOAD_MODE_NONE, cancel_halfway)) return 1;
     struct llama_model *second = load(LLAMA_LOAD_MODE_NONE, NULL);
     speak(second);
     speak(first);

@@ -215,6 +215,33 @@ def test_a_model_that_names_the_plugin_runs_though_it_stands_aside(flags, variab
 
 
 @needs_model
+@each_version
+def test_a_tensor_split_is_offered_no_device(version):
+    program = TOOLS / str(version) / "bin/llama-completion"
+    output, lines = run([program, "-sm", "tensor", "--list-devices"], GGML_BACKEND_PATH=PLUGIN)
+    assert "HOSTPIN" not in output
+    assert "--split-mode tensor" in lines[0]
+    assert "HOSTPIN" in run([program, "--list-devices"], GGML_BACKEND_PATH=PLUGIN)[0]
+
+
+@needs_model
+@each_version
+def test_a_locked_mapping_is_pinned_with_a_word_on_its_cost(version):
+    warning, summary = lines_with_plugin(version, {2: "--mlock", 3: "-lm mmap+mlock"}[version])
+    assert "leave mlock off" in warning
+    assert (pinned_mib(summary), "in place" in summary) == (EXPERTS_MIB, True)
+
+
+@needs_model
+def test_a_budget_is_not_blamed_for_what_the_driver_refused(tmp_path):
+    limits = machine(tmp_path, '[pins]\nregions = ["600 MiB"]')
+    _, warning = lines_with_plugin(
+        3, HOSTPIN_BACKEND="hip", HOSTPIN_EMULATED_MACHINE=limits, HOSTPIN_RAM_BUDGET="500M"
+    )
+    assert warning.startswith("warning: The driver pinned")
+
+
+@needs_model
 def test_an_adapter_for_the_experts_is_computed_as_without_the_plugin(tmp_path):
     gguf, numpy = pytest.importorskip("gguf"), pytest.importorskip("numpy")
     writer = gguf.GGUFWriter(tmp_path / "adapter.gguf", "granitemoe")
@@ -251,6 +278,7 @@ def test_models_share_the_budget_and_unloading_releases_everything(tmp_path):
     assert output.splitlines() == ["left []", *[says] * 5, "left []"]
     first, second, third = (pinned_mib(line) for line in lines if line.startswith("pinned"))
     assert first == third == EXPERTS_MIB
+    assert sum(f"of {EXPERTS_MIB:.2f} MiB" in line for line in lines) == 3
     assert 1000 - 32 < first + second <= 1000
 
 

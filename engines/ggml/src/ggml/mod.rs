@@ -7,7 +7,7 @@ pub mod sys;
 
 use std::{
     array,
-    ffi::{CStr, c_char, c_int, c_void},
+    ffi::{CStr, c_int, c_void},
     mem::offset_of,
 };
 
@@ -82,29 +82,24 @@ impl Host {
         Ok(Self { api, version, buffer_type_word, backend_device_word })
     }
 
-    /// The GPUs that ggml has registered, in its order.
+    /// The GPUs that ggml has registered, in its order. Asking for more of their properties would
+    /// create a context on each, even on those that llama.cpp was told to leave alone.
     pub fn gpus(&self) -> Vec<Gpu> {
         let api = &self.api;
-        // SAFETY: each index is below the count, and each answer goes to a struct of its type.
+        // SAFETY: each index is below the count, and each name is a C string.
         let describe = |index| unsafe {
+            let text = |name| CStr::from_ptr(name).to_string_lossy().into_owned();
             let device = (api.ggml_backend_dev_get)(index);
             let integrated = match (api.ggml_backend_dev_type)(device) {
                 GGML_BACKEND_DEVICE_TYPE_GPU => false,
                 GGML_BACKEND_DEVICE_TYPE_IGPU => true,
                 _ => return None,
             };
-            // With room for what a later build may add.
-            let mut room = [0_usize; MAX_WORDS];
-            (api.ggml_backend_dev_get_props)(device, room.as_mut_ptr().cast());
-            let props = &*room.as_ptr().cast::<ggml_backend_dev_props>();
+            let registry = (api.ggml_backend_dev_backend_reg)(device);
             Some(Gpu {
-                name: text(props.name),
-                backend: text((api.ggml_backend_reg_name)((api.ggml_backend_dev_backend_reg)(
-                    device,
-                ))),
-                pci: text(props.device_id).parse().ok(),
+                name: text((api.ggml_backend_dev_name)(device)),
+                backend: text((api.ggml_backend_reg_name)(registry)),
                 integrated,
-                uses_pins: props.caps.host_buffer,
             })
         };
         // SAFETY: it takes nothing.
@@ -116,15 +111,4 @@ impl Host {
 fn word_read_by(getter: impl FnOnce(*mut c_void) -> *mut c_void) -> usize {
     let mut words: [usize; MAX_WORDS] = array::from_fn(|number| number);
     getter(words.as_mut_ptr().cast()).addr()
-}
-
-/// # Safety
-///
-/// `text` is null or a C string.
-unsafe fn text(text: *const c_char) -> String {
-    if text.is_null() {
-        return String::new();
-    }
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }

@@ -173,7 +173,7 @@ declare! {
         fn ggml_backend_dev_count() -> usize;
         fn ggml_backend_dev_get(usize) -> ggml_backend_dev_t;
         fn ggml_backend_dev_type(ggml_backend_dev_t) -> c_uint;
-        fn ggml_backend_dev_get_props(ggml_backend_dev_t, *mut ggml_backend_dev_props) -> ();
+        fn ggml_backend_dev_name(ggml_backend_dev_t) -> *const c_char;
         fn ggml_backend_dev_backend_reg(ggml_backend_dev_t) -> ggml_backend_reg_t;
         fn ggml_backend_get_device(ggml_backend_t) -> ggml_backend_dev_t;
         fn ggml_backend_buft_get_device(ggml_backend_buffer_type_t) -> ggml_backend_dev_t;
