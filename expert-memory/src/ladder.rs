@@ -13,6 +13,7 @@ pub(crate) struct Run {
     pub bytes: usize,
 }
 
+#[derive(Clone)]
 pub(crate) struct Ladder {
     cap: usize,
     min: usize,

@@ -181,8 +181,8 @@ pub unsafe extern "C" fn hostpin_pins_allocate(
 /// mapped until `keep_alive` is released or, with NULL, until the blocks are.
 ///
 /// hostpin never writes or frees it, and what is not pinned stays as it was. Give regions that
-/// overlap or share a page in one call. A mapping's pinned pages count against the RAM budget, and
-/// writable memory only against one that was set.
+/// overlap or share a page in one call. Pinned pages count against the RAM budget, but memory that
+/// you have written only against one that was set.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_pins_pin_in_place(
     pins: Option<&HostpinPins>,

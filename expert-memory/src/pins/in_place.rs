@@ -30,19 +30,22 @@ pub(super) enum Fate {
 }
 
 impl Placer {
-    /// Pins `regions`, hottest first. Writable memory has taken its RAM already, so the budget
-    /// covers it only with `budgets_writable`.
+    /// Pins `regions`, hottest first. Memory that holds its RAM already counts against the budget
+    /// only with `budgets_all`.
     pub(super) fn pin_in_place(
         &mut self,
         regions: &[Region],
-        budgets_writable: bool,
+        budgets_all: bool,
         tracker: &mut Tracker,
     ) -> Result<Vec<Fate>> {
+        self.pinner.begin_list();
         let granule = self.pinner.policy.granule;
         let mut groups = group(regions.iter().map(|it| (it.footprint(granule), it.access())));
-        let cost = |group: &Group| match group.access {
-            Access::ReadWrite if !budgets_writable => 0,
-            _ => group.addresses.len() as u64,
+        let takes_ram: Vec<_> = regions.iter().map(Region::takes_ram).collect();
+        let takes_ram = |group: &Group| group.blocks.iter().any(|&block| takes_ram[block]);
+        let cost = |group: &Group| match budgets_all || takes_ram(group) {
+            true => group.addresses.len() as u64,
+            false => 0,
         };
         let mut left = self.left();
         groups.retain(|group| left.checked_sub(cost(group)).map(|rest| left = rest).is_some());
@@ -53,7 +56,8 @@ impl Placer {
             let _stop = faults.start(scope, self.pinner.threads);
             self.pinner.hold_reserve(self.ram.reserve, || Ok(()))?;
             for neighbours in groups.chunk_by(Group::is_followed_by) {
-                self.climb(regions, neighbours, &mut fates, tracker)?;
+                let watches_ram = neighbours.iter().any(takes_ram);
+                self.climb(regions, neighbours, watches_ram, &mut fates, tracker)?;
             }
             Ok::<_, crate::Error>(())
         })?;
@@ -67,15 +71,16 @@ impl Placer {
         &mut self,
         regions: &[Region],
         groups: &[Group],
+        watches_ram: bool,
         fates: &mut [Fate],
         tracker: &mut Tracker,
     ) -> Result<()> {
         let lens: Vec<_> = groups.iter().map(|group| group.addresses.len()).collect();
-        let is_file = groups[0].access == Access::ReadOnly;
         self.pinner.ladder.restart();
         while let Some(run) = self.pinner.ladder.next(&lens) {
             tracker.add(0)?;
-            if self.pinner.ladder.is_worth_asking(&run) && is_file && self.ram.is_low(run.bytes)? {
+            let is_asked_for = self.pinner.ladder.is_worth_asking(&run);
+            if is_asked_for && watches_ram && self.ram.is_low(run.bytes)? {
                 self.ram_ran_low = true;
                 break;
             }

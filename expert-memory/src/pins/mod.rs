@@ -161,8 +161,8 @@ impl<'a> Pins<'a> {
     /// copy. Blocks that overlap, or share a page where the driver pins whole pages, go into one
     /// chunk, so give those in one call. What is not pinned stays as it was.
     ///
-    /// A mapping's pinned pages count against the RAM budget. Writable memory has its RAM already,
-    /// and counts only against a budget that was set.
+    /// Pinned pages count against the RAM budget, but memory that the engine has written holds its
+    /// RAM already, and counts only against a budget that was set.
     pub fn pin_in_place(&mut self, regions: Vec<Region>) -> Result<Vec<Block>> {
         let total = self.check(regions.iter().map(|region| region.addresses().len()))?;
         for access in [Access::ReadWrite, Access::ReadOnly] {
@@ -232,18 +232,21 @@ impl<'a> Pins<'a> {
         Ok(total)
     }
 
-    /// Runs one call's `work`. If it fails its memory is gone, so the report must forget it.
+    /// Runs one call's `work`. If it fails its memory is gone, so neither the report nor the
+    /// next call may count it.
     fn attempt<T>(
         &mut self,
         total: u64,
         work: impl FnOnce(&mut Placer, &mut Tracker) -> Result<T>,
     ) -> Result<T> {
-        let (chunks, spent) = (self.placer.pinner.chunks.len(), self.placer.spent);
+        let Placer { spent, ram_ran_low, ref pinner, .. } = self.placer;
+        let (chunks, ladder) = (pinner.chunks.len(), pinner.ladder.clone());
         let mut tracker = Tracker::new(total, &mut self.watcher);
         let done = work(&mut self.placer, &mut tracker);
         done.and_then(|done| tracker.finish().map(|()| done)).inspect_err(|_| {
             self.placer.pinner.chunks.truncate(chunks);
-            self.placer.spent = spent;
+            self.placer.pinner.ladder = ladder;
+            (self.placer.spent, self.placer.ram_ran_low) = (spent, ram_ran_low);
         })
     }
 

@@ -27,6 +27,8 @@ pub(crate) struct Pinner {
     pub(super) ladder: Ladder,
     pub(super) chunks: Vec<Tally>,
     pub(super) refusals: Vec<Refusal>,
+    /// The first chunk of the list that is being pinned.
+    first_of_list: usize,
 }
 
 /// What became of the ladder's next run.
@@ -65,6 +67,7 @@ impl Pinner {
             policy,
             chunks: Vec::new(),
             refusals: Vec::new(),
+            first_of_list: 0,
         })
     }
 
@@ -140,14 +143,18 @@ impl Pinner {
         (self.chunks, self.refusals)
     }
 
-    pub(super) fn pinned_bytes(&self) -> u64 {
-        self.chunks.iter().map(|chunk| chunk.bytes).sum()
+    pub(super) fn begin_list(&mut self) {
+        self.first_of_list = self.chunks.len();
+    }
+
+    pub(super) fn pinned_of_list(&self) -> u64 {
+        self.chunks[self.first_of_list..].iter().map(|chunk| chunk.bytes).sum()
     }
 
     /// Where the reserve holds more than the experts got, shares the two evenly. False if nothing
     /// was given back.
     fn share_reserve(&mut self, refused: &Run) -> bool {
-        let pinned = self.pinned_bytes() as usize;
+        let pinned = self.chunks.iter().map(|chunk| chunk.bytes as usize).sum::<usize>();
         let Some(reserve) = &mut self.reserve else { return false };
         let held = |pieces: &[HostBuffer]| pieces.iter().map(|piece| piece.len()).sum::<usize>();
         let before = held(reserve);

@@ -81,6 +81,7 @@ impl Placer {
         fill: Fill,
         tracker: &mut Tracker,
     ) -> Result<Vec<HostBuffer>> {
+        self.pinner.begin_list();
         let layout = Layout::new(sizes, os::page_size(), self.pinner.policy.min_chunk, self.left());
         let all = layout.lens().len();
         let required_bytes = || sizes[..required].iter().sum();
@@ -243,7 +244,7 @@ impl Placer {
     }
 
     pub(super) fn not_pinned(&self, needed: usize) -> Error {
-        let (got, needed) = (human(self.pinner.pinned_bytes()), human(needed));
+        let (got, needed) = (human(self.pinner.pinned_of_list()), human(needed));
         self.level.not_pinned(&match self.pinner.refusals.is_empty() {
             false => format!("the driver granted {got} of {needed}. {}", self.pinner.policy.remedy),
             true => format!("available RAM ran low after {got} of {needed}"),

@@ -1,6 +1,7 @@
 //! What a forked child inherits, and what it is told.
 
 use std::{
+    os::fd::AsRawFd,
     panic::{self, AssertUnwindSafe},
     ptr::{self, NonNull},
     sync::{
@@ -79,6 +80,27 @@ fn an_engines_memory_is_withheld_while_it_is_pinned_but_its_neighbours_are_not()
     in_child(|| assert_eq!(inherited(), [true, false, true]));
     drop(blocks);
     in_child(|| assert_eq!(inherited(), [true; 3]));
+}
+
+#[test]
+fn a_private_mapping_of_a_file_is_withheld_once_its_pages_are_copies() {
+    let file = tempfile::tempfile().unwrap();
+    file.set_len(MIB as u64).unwrap();
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: a new mapping overlaps nothing, and this one is never unmapped.
+    let region = unsafe {
+        let start =
+            libc::mmap(ptr::null_mut(), MIB, access, libc::MAP_PRIVATE, file.as_raw_fd(), 0);
+        let start = NonNull::new(start.cast::<u8>()).unwrap();
+        let region = Region::new(start, MIB, Access::ReadWrite, None);
+        assert!(region.takes_ram());
+        // A real driver's pin does this.
+        start.write_bytes(1, MIB);
+        region
+    };
+    let middle = region.addresses().start + MIB / 2;
+    let _blocks = Pins::new(sim(MIB), &config()).unwrap().pin_in_place(vec![region]).unwrap();
+    in_child(|| assert!(!is_mapped(middle)));
 }
 
 #[test]

@@ -22,7 +22,11 @@ fn tiers(blocks: &[Block]) -> Vec<Tier> {
 /// Regions of one mapping, each given by its offset and its length.
 fn regions(places: &[(usize, usize)], access: Access) -> Vec<Region> {
     let len = places.iter().map(|(offset, len)| offset + len).max().unwrap();
-    let memory = Arc::new(HostBuffer::map(len, false).unwrap());
+    let mut memory = HostBuffer::map(len, false).unwrap();
+    if access == Access::ReadWrite {
+        memory.fill(1);
+    }
+    let memory = Arc::new(memory);
     // SAFETY: each range is inside `memory`, which the region keeps alive.
     let region = |&(offset, len): &(usize, usize)| unsafe {
         Region::new(memory.start().add(offset), len, access, Some(memory.clone()))
@@ -120,6 +124,17 @@ fn the_automatic_budget_counts_a_mapping_but_not_memory_that_has_its_ram() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn the_automatic_budget_counts_writable_memory_that_was_never_written() {
+    let sim = sim(MIN_CHUNK);
+    sim.set_available_ram(256 * KIB as u64);
+    let untouched =
+        |_| Region::of(Arc::new(HostBuffer::map(128 * KIB, false).unwrap()), Access::ReadWrite);
+    let blocks = Pins::new(sim, &config()).unwrap().pin_in_place((0..3).map(untouched).collect());
+    assert_eq!(tiers(&blocks.unwrap()), [Pinned, Pageable, Pageable]);
+}
+
+#[test]
 fn pinning_a_mapping_stops_when_ram_runs_low() {
     let sim = sim(MIN_CHUNK);
     let mut pins = Pins::new(sim.clone(), &config()).unwrap();
@@ -132,14 +147,18 @@ fn pinning_a_mapping_stops_when_ram_runs_low() {
 }
 
 #[test]
-fn strict_mode_fails_and_releases_the_call() {
+fn a_call_that_strict_mode_fails_leaves_room_for_a_smaller_one() {
     every_way(|sim, mut config, place| {
         limit_pins(sim, 128 * KIB);
         config.require_pinned = true;
         let mut pins = Pins::new(sim.clone(), &config).unwrap();
+        let _kept = place(&mut pins, &[64 * KIB]).unwrap();
         let error = place(&mut pins, &[64 * KIB; 3]).unwrap_err().to_string();
-        assert!(error.starts_with("not all of the blocks could be pinned: the driver"), "{error}");
-        assert_eq!((sim.live().pins.len(), pins.finish().chunks.len()), (0, 0));
+        let expected =
+            "not all of the blocks could be pinned: the driver granted 64.0 KiB of 192.0 KiB.";
+        assert!(error.starts_with(expected), "{error}");
+        assert_eq!(tiers(&place(&mut pins, &[64 * KIB]).unwrap()), [Pinned]);
+        assert_eq!(pins.finish().chunks.len(), 2);
     });
 }
 

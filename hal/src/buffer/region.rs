@@ -83,6 +83,15 @@ impl Region {
         self.access
     }
 
+    /// Whether pinning it takes RAM that the process does not hold yet: it is a file's, or it was
+    /// never written. One page stands for all, and where the system does not tell, writable memory
+    /// counts as held.
+    pub fn takes_ram(&self) -> bool {
+        let middle = self.start.addr().get() + self.len / 2;
+        self.access == Access::ReadOnly
+            || os::Page::at(middle).is_some_and(|it| it != os::Page::Private)
+    }
+
     /// Has the system read in and map the bytes at `offsets`. It is advice, and changes no byte.
     pub fn fault_in(&self, offsets: Range<usize>) {
         let Range { start, end } = self.addresses();

@@ -2,6 +2,7 @@
 
 mod claim;
 mod file;
+mod page;
 mod per_process;
 mod process;
 #[cfg(unix)]
@@ -18,6 +19,7 @@ use std::{
 
 pub use claim::{create_claimed, remove_unclaimed};
 pub use file::DataFile;
+pub(crate) use page::Page;
 pub use per_process::PerProcess;
 pub use process::Process;
 pub use sys::{available_ram, lock_remedy, page_size};

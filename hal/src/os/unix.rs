@@ -24,7 +24,7 @@ pub(super) fn map(len: usize, huge_pages: bool) -> Result<NonNull<u8>> {
     let start = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
     let start = start.ok_or_else(|| Error::last_os("mmap"))?;
     let advice = if huge_pages { Advice::HugePages } else { Advice::SmallPages };
-    // SAFETY: the mapping is ours. A kernel may decline.
+    // SAFETY: the mapping is ours.
     unsafe { advise(&(base.addr()..base.addr() + len), advice) };
     Ok(start)
 }
@@ -35,35 +35,29 @@ enum Advice {
     FaultIn,
     Inherit,
     Withhold,
-    WipeInChild,
-    KeepInChild,
 }
 
-/// Whether the kernel took the advice, none of which changes a byte of this process.
+/// No advice changes a byte of this process, and a kernel may decline any.
 ///
 /// # Safety
 ///
 /// The range is mapped, and starts on a page.
 #[cfg(all(target_os = "linux", not(miri)))]
-unsafe fn advise(addresses: &Range<usize>, advice: Advice) -> bool {
+unsafe fn advise(addresses: &Range<usize>, advice: Advice) {
     let advice = match advice {
         Advice::HugePages => libc::MADV_HUGEPAGE,
         Advice::SmallPages => libc::MADV_NOHUGEPAGE,
         Advice::FaultIn => libc::MADV_POPULATE_READ,
         Advice::Inherit => libc::MADV_DOFORK,
         Advice::Withhold => libc::MADV_DONTFORK,
-        Advice::WipeInChild => libc::MADV_WIPEONFORK,
-        Advice::KeepInChild => libc::MADV_KEEPONFORK,
     };
     let start = ptr::without_provenance_mut(addresses.start);
     // SAFETY: the caller's promise.
-    unsafe { libc::madvise(start, addresses.len(), advice) == 0 }
+    unsafe { libc::madvise(start, addresses.len(), advice) };
 }
 
 #[cfg(not(all(target_os = "linux", not(miri))))]
-unsafe fn advise(_addresses: &Range<usize>, _advice: Advice) -> bool {
-    false
-}
+unsafe fn advise(_addresses: &Range<usize>, _advice: Advice) {}
 
 /// Unlike touching the pages, this raises no bus error if their file has shrunk.
 ///
@@ -82,20 +76,6 @@ pub(crate) unsafe fn fault_in(addresses: &Range<usize>) {
 pub(super) unsafe fn set_inherited(pages: &Range<usize>, inherited: bool) {
     // SAFETY: the caller's promise.
     unsafe { advise(pages, if inherited { Advice::Inherit } else { Advice::Withhold }) };
-}
-
-/// Whether the pages are private and anonymous, the one kind that Linux agrees to wipe in a child.
-///
-/// # Safety
-///
-/// The range is whole mapped pages.
-pub(super) unsafe fn is_private(pages: &Range<usize>) -> bool {
-    // SAFETY: the caller's promise, and the second call undoes the first.
-    unsafe {
-        let agreed = advise(pages, Advice::WipeInChild);
-        advise(pages, Advice::KeepInChild);
-        agreed
-    }
 }
 
 /// # Safety

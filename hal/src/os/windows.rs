@@ -70,11 +70,6 @@ pub(crate) unsafe fn fault_in(addresses: &Range<usize>) {
 /// Windows has no fork.
 pub(super) unsafe fn set_inherited(_pages: &Range<usize>, _inherited: bool) {}
 
-/// With no fork, no memory needs withholding.
-pub(super) unsafe fn is_private(_pages: &Range<usize>) -> bool {
-    false
-}
-
 /// Moves both bounds of the working set. A process can lock only about as much as the lower one.
 fn resize_working_set(resize: impl Fn(usize) -> usize) -> Result<()> {
     static RESIZING: Mutex<()> = Mutex::new(());

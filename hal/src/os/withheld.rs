@@ -8,7 +8,7 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use super::{page_size, sys};
+use super::{Page, page_size, sys};
 
 /// Each range can split a mapping in three, and by default a process has at most 65,530 of them.
 const MAX_RANGES: usize = 16_384;
@@ -19,7 +19,7 @@ static RANGES: AtomicUsize = AtomicUsize::new(0);
 pub(crate) struct Withheld(Range<usize>);
 
 impl Withheld {
-    /// Withholds the whole pages of `addresses`, which are private anonymous memory.
+    /// Withholds the whole pages of `addresses`, which are private memory.
     ///
     /// # Safety
     ///
@@ -32,16 +32,20 @@ impl Withheld {
         Some(Self(pages))
     }
 
-    /// Like [`private`](Self::private), but leaves shared memory and files alone: a child gets
+    /// Like [`private`](Self::private), but leaves shared memory and the page cache alone: a child gets
     /// those for nothing, and may be meant to.
     ///
     /// # Safety
     ///
     /// As for [`private`](Self::private).
     pub unsafe fn if_private(addresses: Range<usize>) -> Option<Self> {
+        let first = whole_pages(addresses.clone())?.start;
         // SAFETY: the caller's promise.
         unsafe {
-            whole_pages(addresses).filter(|it| sys::is_private(it)).and_then(|it| Self::private(it))
+            // Not every backend's pin has brought the pages in.
+            sys::fault_in(&(first..first + 1));
+            Page::at(first).filter(|&page| page != Page::Shared)?;
+            Self::private(addresses)
         }
     }
 }
