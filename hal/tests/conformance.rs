@@ -5,8 +5,8 @@ use std::{ptr::NonNull, sync::Arc};
 use hostpin_backends::{host::Host, machine::Machine, sim::Sim};
 use hostpin_hal::{
     Backend, ChunkPolicy, CopyQueue, DeviceInfo, Error, Fence, FreeVram, HostPinAllocator, RawCopy,
-    Result, Timeline,
-    conformance::{Outcome, run},
+    Result, Route, Timeline,
+    conformance::{Check, Outcome, run},
 };
 
 #[test]
@@ -25,6 +25,20 @@ fn a_missing_feature_is_skipped_with_its_reason() {
     let skipped = Outcome::Skipped("registering host memory is not supported".into());
     assert_eq!(report.checks.iter().filter(|check| check.outcome == skipped).count(), 4);
     assert!(report.is_ok(), "{report}");
+}
+
+#[test]
+fn registering_is_skipped_where_even_one_page_is_refused_but_memory_is_allocated() {
+    let sim = Sim::new();
+    sim.refuse_pins(|pin| pin.route == Route::Register);
+    let report = run(&(sim.clone() as _));
+    let is_skipped = |check: &&Check| matches!(check.outcome, Outcome::Skipped(_));
+    assert_eq!(report.checks.iter().filter(is_skipped).count(), 4, "{report}");
+    assert!(report.is_ok(), "{report}");
+
+    sim.refuse_pins(|_| true);
+    let report = run(&(sim as _));
+    assert!(report.failures().any(|check| check.name.starts_with("registering")), "{report}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::rig::{Rig, Verdict, optional, pattern, same};
+use super::rig::{Rig, Verdict, pattern, same};
 use crate::{Access, CopyOp, DeviceBuffer, HostBuffer, Region, Registration, Transfer, os};
 
 /// Drivers take other paths for tiny copies and for large ones.
@@ -26,11 +26,12 @@ pub(super) fn pageable(rig: &Rig) -> Verdict {
 
 /// Adjacent on both sides, to catch a backend that merges copies across chunks.
 pub(super) fn registered(rig: &Rig) -> Verdict {
+    rig.needs_registering(Access::ReadWrite)?;
     let len = 4 * os::page_size();
     let bytes = pattern(1, 2 * len);
     let mut pages = HostBuffer::map(4 * len, false)?;
     pages[..2 * len].copy_from_slice(&bytes);
-    let mut register = |len| optional(pages.register_front(&rig.allocator, len));
+    let mut register = |len| pages.register_front(&rig.allocator, len);
     let sources = [Arc::new(register(len)?), Arc::new(register(len)?)];
     let mut device = DeviceBuffer::allocate(&rig.backend, 2 * len)?;
     let mut slots = [device.split_front(len)?, device].map(Transfer::new);
@@ -49,6 +50,7 @@ pub(super) fn read_only_in_place(rig: &Rig) -> Verdict {
 
 /// Two chunks that are as close, and as badly aligned, as the policy allows.
 fn in_place(rig: &Rig, access: Access) -> Verdict {
+    rig.needs_registering(access)?;
     let granule = rig.allocator.policy().granule;
     let (skipped, len) =
         (32_usize.next_multiple_of(granule), 70_000_usize.next_multiple_of(granule));
@@ -57,7 +59,7 @@ fn in_place(rig: &Rig, access: Access) -> Verdict {
     pages.split_front(skipped)?;
     let blocks = [pages.split_front(len)?, pages].map(Arc::new);
     let pin = |block: &Arc<HostBuffer>| {
-        optional(Registration::new(&rig.allocator, vec![Region::of(block.clone(), access)]))
+        Registration::new(&rig.allocator, vec![Region::of(block.clone(), access)])
     };
     let _pins = [pin(&blocks[0])?, pin(&blocks[1])?];
     blocks.iter().try_for_each(|block| rig.expect(rig.upload(block)?.finish()?, block))

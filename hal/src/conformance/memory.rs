@@ -6,7 +6,7 @@ use super::{
     copies,
     rig::{Rig, Verdict, ensure, optional, pattern, same},
 };
-use crate::{DeviceBuffer, DeviceKind, Error, HostBuffer, os};
+use crate::{Access, DeviceBuffer, DeviceKind, Error, HostBuffer, os};
 
 const LENGTHS: [usize; 4] = [1, 255, 4097, 300_001];
 
@@ -46,12 +46,13 @@ pub(super) fn pinned_chunks(rig: &Rig) -> Verdict {
 }
 
 pub(super) fn registering(rig: &Rig) -> Verdict {
+    rig.needs_registering(Access::ReadWrite)?;
     // A later mapping usually gets the address of the one before, which must be free to pin again.
     (0..3).try_for_each(|seed| {
         let bytes = pattern(seed, 2 * os::page_size());
         let mut pages = HostBuffer::map(bytes.len(), false)?;
         pages.copy_from_slice(&bytes);
-        same(&optional(pages.register_front(&rig.allocator, bytes.len()))?, &bytes)
+        same(&pages.register_front(&rig.allocator, bytes.len())?, &bytes)
     })
 }
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::Outcome;
 use crate::{
-    Backend, CopyOp, DeviceBuffer, Error, HostBuffer, HostPinAllocator, Queue, Result, Transfer,
+    Access, Backend, CopyOp, DeviceBuffer, Error, HostBuffer, HostPinAllocator, Queue, Region,
+    Registration, Result, Transfer, os,
 };
 
 /// Why a check did not pass.
@@ -22,7 +23,7 @@ pub(super) fn ensure(holds: bool, otherwise: &str) -> Verdict {
     if holds { Ok(()) } else { Err(Stop(Outcome::Failed(otherwise.into()))) }
 }
 
-/// Only here does `Unsupported` skip a check: anywhere else it is a failure.
+/// Only through this does `Unsupported` skip a check: anywhere else it is a failure.
 pub(super) fn optional<T>(result: Result<T>) -> Verdict<T> {
     result.map_err(|error| match error {
         Error::Unsupported(_) => Stop(Outcome::Skipped(error.to_string())),
@@ -56,6 +57,19 @@ impl Rig {
     pub fn new(backend: &Arc<dyn Backend>) -> Verdict<Self> {
         let queue = Queue::new(backend)?;
         Ok(Self { backend: backend.clone(), allocator: backend.clone(), queue })
+    }
+
+    /// Skips the check where the driver registers no memory of this kind. Some drivers say so with
+    /// a refusal of even one page, while they still allocate.
+    pub fn needs_registering(&self, access: Access) -> Verdict {
+        let page = Region::of(Arc::new(HostBuffer::map(os::page_size(), false)?), access);
+        match Registration::new(&self.allocator, vec![page]) {
+            Err(error) if error.is_refusal() => {
+                HostBuffer::allocate(&self.allocator, os::page_size())?;
+                Err(Stop(Outcome::Skipped(format!("not even one page is registered: {error}"))))
+            }
+            answer => optional(answer).map(drop),
+        }
     }
 
     pub fn pinned(&self, bytes: &[u8]) -> Verdict<HostBuffer> {
