@@ -69,7 +69,8 @@ pub(super) fn load(
     };
 
     let sizes = inventory.sizes(ranking);
-    let mut sizer = Sizer::new(backend, &swap_link.queue, &sizes, config.lendable_bytes);
+    let watched = (kind != DeviceKind::Discrete).then(|| ram.clone());
+    let mut sizer = Sizer::new(backend, &swap_link.queue, &sizes, config.lendable_bytes, watched);
     sizer.resize(budget.cache(&sizes))?;
     sizer.keep_free(budget.measured_reserve())?;
     let classes = Classes::new(&inventory);
@@ -112,7 +113,7 @@ pub(super) fn load(
         ring_bytes,
         ring_slots: ring.len(),
     };
-    review::cache(&vram, &free, &budget, inventory.total(), &mut warnings);
+    review::cache(&vram, &free, &budget, &sizes, &mut warnings);
     let occupants = ranking[..sizer.slots()].to_vec();
     let lendable: usize = sizes[sizer.lendable()..sizer.slots()].iter().sum();
     fill_cache(&stager, &swap_link, &inventory, sizer.segments, &mut entries, &mut tracker)?;
@@ -164,7 +165,7 @@ fn make_ring(
 ) -> Result<Ring> {
     let wanted = config.ring_slots.map_or_else(|| ring::default_slots(inventory), Into::into);
     let sizes = vec![inventory.largest(); wanted.min(inventory.ranking().len())];
-    let segments = segments::allocate(backend, &link.queue, &sizes, u64::MAX)?;
+    let segments = segments::allocate(backend, &link.queue, &sizes, u64::MAX, None)?;
     let ring = Ring::new(segments.into_iter().flat_map(|segment| segment.slots))?;
     if ring.len() == 0 {
         let expert = human(inventory.largest());

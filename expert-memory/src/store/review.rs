@@ -6,13 +6,14 @@ use super::budget::Budget;
 use crate::{VramReport, Warning, WarningKind, warning::human};
 
 const FREE_VRAM: &str = "Close other programs on this card, or lower the VRAM reserve.";
+const FREE_RAM: &str = "This device's memory is the host's RAM; free some of that.";
 
 /// Logs how the cache was sized, and warns where it fell short.
 pub(super) fn cache(
     vram: &VramReport,
     free: &FreeVram,
     budget: &Budget,
-    model: u64,
+    sizes: &[usize],
     warnings: &mut Vec<Warning>,
 ) {
     let VramReport { cache_bytes, free_after_bytes, reserve_bytes, .. } = *vram;
@@ -30,6 +31,9 @@ pub(super) fn cache(
     let mut warn =
         |kind, message, remedy: &str| warnings.push(Warning::raise(kind, message, remedy));
     let largest = vram.ring_bytes / vram.ring_slots as u64;
+    let model: u64 = sizes.iter().map(|&size| size as u64).sum();
+    let planned = budget.cache(sizes).min(model);
+    let in_ram = budget.kind != DeviceKind::Discrete;
     let (cache, left) = (human(cache_bytes), human(free_after_bytes));
     if free_after_bytes < budget.measured_reserve() {
         let reserve = human(reserve_bytes);
@@ -44,10 +48,12 @@ pub(super) fn cache(
         && cache_bytes + largest <= asked.min(model)
     {
         let message = format!("The cache has {cache} of the {} asked for.", human(asked));
-        warn(WarningKind::VramShort, message, FREE_VRAM);
+        warn(WarningKind::VramShort, message, if in_ram { FREE_RAM } else { FREE_VRAM });
+    } else if in_ram && cache_bytes + largest <= planned {
+        let message = format!("The cache has {cache} of the {} planned.", human(planned));
+        warn(WarningKind::VramShort, message, FREE_RAM);
     }
-    if let Some(reason) = free.card_missing.as_ref().filter(|_| budget.kind == DeviceKind::Discrete)
-    {
+    if let Some(reason) = free.card_missing.as_ref().filter(|_| !in_ram) {
         let message = format!(
             "The cache is sized by the runtime's figure, which may ignore other programs: {reason}."
         );

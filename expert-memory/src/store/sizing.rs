@@ -9,7 +9,7 @@ use std::sync::Arc;
 use hostpin_hal::{Backend, Queue};
 
 use super::segments::{self, Segment};
-use crate::{Result, ladder::fitting};
+use crate::{Result, ladder::fitting, pins::Ram};
 
 /// Aimed for beyond the reserve, so that a driver's small overheads need no second pass.
 const SLACK: u64 = 32 << 20;
@@ -36,6 +36,8 @@ pub(super) struct Sizer<'a> {
     queue: &'a Queue,
     sizes: &'a [usize],
     lendable_bytes: u64,
+    /// The host's RAM, where that is what the cache takes.
+    ram: Option<Ram>,
     pub segments: Vec<Segment>,
     pub shrunk_bytes: u64,
 }
@@ -46,8 +48,9 @@ impl<'a> Sizer<'a> {
         queue: &'a Queue,
         sizes: &'a [usize],
         lendable_bytes: u64,
+        ram: Option<Ram>,
     ) -> Self {
-        Self { backend, queue, sizes, lendable_bytes, segments: Vec::new(), shrunk_bytes: 0 }
+        Self { backend, queue, sizes, lendable_bytes, ram, segments: Vec::new(), shrunk_bytes: 0 }
     }
 
     pub fn slots(&self) -> usize {
@@ -71,9 +74,13 @@ impl<'a> Sizer<'a> {
         while self.slots() > lendable {
             self.segments.pop();
         }
-        for (end, max_segment) in [(lendable, MAX_SEGMENT), (count, u64::MAX)] {
+        // RAM is watched between segments, so that loads which race each overshoot by one at most.
+        let ram = self.ram.as_ref();
+        let step = ram.map_or(MAX_SEGMENT, |ram| (ram.floor / 4).min(MAX_SEGMENT));
+        for (end, max_segment) in [(lendable, step), (count, u64::MAX)] {
             let sizes = &self.sizes[self.slots()..end];
-            self.segments.extend(segments::allocate(self.backend, self.queue, sizes, max_segment)?);
+            let segments = segments::allocate(self.backend, self.queue, sizes, max_segment, ram)?;
+            self.segments.extend(segments);
             if self.slots() < end {
                 break;
             }

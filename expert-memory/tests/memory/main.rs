@@ -11,6 +11,7 @@ mod loans;
 mod machines;
 mod mixed;
 mod pins;
+mod racing;
 mod serving;
 mod sizing;
 mod support;
