@@ -64,7 +64,8 @@ pub enum NativeDevice {
         /// The ordinal that `hipSetDevice` takes.
         device: i32,
     },
-    /// Level Zero's handles, as SYCL's `get_native` gives them.
+    /// Level Zero's handles, as SYCL's `get_native` gives them. The queue that becomes the timeline
+    /// must be in order and immediate: see [`Backend::adopt_stream`].
     LevelZero {
         /// A `ze_driver_handle_t`.
         driver: *mut c_void,
@@ -86,7 +87,8 @@ impl NativeDevice {
 }
 
 /// Where a vendor's software is. By default a library that the process has already loaded is used,
-/// and otherwise the one that the system has installed.
+/// and otherwise the one that the system has installed, in the loader's path or in a usual folder
+/// such as `/opt/rocm/lib`.
 #[derive(Clone, Debug, Default)]
 #[cfg_attr(not(all(feature = "cuda", feature = "hip")), allow(dead_code))]
 pub struct Libraries {

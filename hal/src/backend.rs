@@ -122,6 +122,22 @@ pub unsafe trait Backend: HostPinAllocator {
     /// `stream` is a native stream of this backend's vendor, device and context, and stays valid
     /// for as long as the timeline lives. Where the vendor forbids using a stream from two threads
     /// at once, a call on the timeline counts as a use.
+    ///
+    /// All of the engine's work on our memory goes to this very stream, at once and in order. For
+    /// SYCL that takes a queue with the properties `in_order` and `immediate_command_list`, and a
+    /// check that `get_native` gave a `ze_command_list_handle_t`. Any other queue gives one of
+    /// several lists, a list that its kernels have not reached yet, or a command queue. The handle
+    /// does not show which, and kernels would read wrong weights.
+    ///
+    /// ```cpp
+    /// sycl::queue queue{context, device,
+    ///     {sycl::property::queue::in_order{},
+    ///      sycl::ext::intel::property::queue::immediate_command_list{}}};
+    /// auto native = sycl::get_native<sycl::backend::ext_oneapi_level_zero>(queue);
+    /// auto *list = std::get_if<ze_command_list_handle_t>(&native);
+    /// if (!queue.is_in_order() || !list) throw std::runtime_error("not an immediate list");
+    /// // `*list` is the stream.
+    /// ```
     unsafe fn adopt_stream(
         &self,
         stream: *mut c_void,

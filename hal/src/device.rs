@@ -11,7 +11,7 @@ use crate::Error;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DeviceKind {
-    /// A card with VRAM of its own.
+    /// A card with VRAM of its own, or an APU that works from RAM carved out for it by firmware.
     Discrete,
     /// A GPU that shares the host's RAM, so the two are one budget.
     Integrated,

@@ -60,7 +60,14 @@ pub enum Error {
     Invalid(String),
 }
 
+pub(crate) const CAPTURING: &str = "this call on a stream that is being captured into a graph";
+
 impl Error {
+    /// The answer of a [`Timeline`](crate::Timeline) whose stream is being captured into a graph.
+    pub const fn capturing() -> Self {
+        Self::Unsupported(CAPTURING)
+    }
+
     /// Whether a smaller request may be granted.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::Refused { .. })

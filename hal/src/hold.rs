@@ -4,7 +4,7 @@ use std::{any::Any, mem::ManuallyDrop, sync::Arc};
 
 use parking_lot::Mutex;
 
-use crate::{Fence, Result, Timeline, os::Process};
+use crate::{Error, Fence, Result, Timeline, error::CAPTURING, os::Process};
 
 /// Anything that a [`Hold`] can keep alive.
 pub type Held = Arc<dyn Any + Send + Sync>;
@@ -41,9 +41,14 @@ impl Hold {
         Self(Arc::new(Shared { timeline, pending, process: Process::current() }))
     }
 
-    /// Whether the fence has passed. Never waits for the device.
+    /// Whether the fence has passed. Never waits for the device. A hold that was made during a
+    /// graph capture is pending at least until the capture ends.
     pub fn poll(&self) -> Result<bool> {
-        if self.0.fence()?.map_or(Ok(true), |fence| fence.is_done())? {
+        let fence = match self.0.fence() {
+            Err(Error::Unsupported(CAPTURING)) => return Ok(false),
+            fence => fence?,
+        };
+        if fence.map_or(Ok(true), |fence| fence.is_done())? {
             self.0.release();
             return Ok(true);
         }

@@ -31,6 +31,12 @@ pub unsafe trait Timeline: Send + Sync {
     /// Makes later work wait for `fence`. The host does not block, unless the fence is of a kind
     /// that this timeline's driver cannot wait for.
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()>;
+
+    /// Answers [`Error::capturing`](crate::Error::capturing) while the stream is being captured
+    /// into a graph, as the other methods then do. No fence can cover work that is captured.
+    fn check_not_capturing(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The timeline of code that runs on the CPU: its work is over when it returns, and it waits by

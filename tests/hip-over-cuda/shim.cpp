@@ -47,3 +47,14 @@ EXPORT(hipEventCreateWithFlags, (hipEvent_t *event, unsigned flags), (event, fla
 EXPORT(hipEventDestroy, (hipEvent_t event), (event))
 EXPORT(hipEventRecord, (hipEvent_t event, hipStream_t stream), (event, stream))
 EXPORT(hipEventQuery, (hipEvent_t event), (event))
+
+// HIP 5's header leaves graph capture out of this build, so these go straight to CUDA. The matrix
+// calls the last two, as an engine would.
+#define FORWARD(name, parameters, arguments)                             \
+    extern "C" hipError_t shim_hip##name parameters asm("hip" #name);    \
+    hipError_t shim_hip##name parameters { return hipCUDAErrorTohipError(cuda##name arguments); }
+
+FORWARD(ThreadExchangeStreamCaptureMode, (hipStreamCaptureMode *mode), (mode))
+FORWARD(StreamIsCapturing, (hipStream_t stream, hipStreamCaptureStatus *status), (stream, status))
+FORWARD(StreamBeginCapture, (hipStream_t stream, hipStreamCaptureMode mode), (stream, mode))
+FORWARD(StreamEndCapture, (hipStream_t stream, hipGraph_t *graph), (stream, graph))

@@ -57,8 +57,12 @@ pub(crate) mod nvml {
         library::{Library, Names},
     };
 
-    const NAMES: Names =
-        Names { linux: &["libnvidia-ml.so.1"], windows: &["nvml.dll"], redistributed: false };
+    const NAMES: Names = Names {
+        linux: &["libnvidia-ml.so.1"],
+        folders: crate::cuda::sys::FOLDERS,
+        windows: &["nvml.dll"],
+        redistributed: false,
+    };
 
     declare! {
         result nvmlReturn_t;

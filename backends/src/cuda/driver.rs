@@ -14,7 +14,7 @@ use hostpin_hal::{ChunkPolicy, DeviceInfo, Error, HostPinAllocator, PciAddress, 
 use super::{card::Card, policy::policy, sys::*};
 use crate::{
     Libraries,
-    native::{Direction, Driver, Handle, host_memory, out, ready},
+    native::{Direction, Driver, Handle, capture, host_memory, out, ready},
 };
 
 pub(super) struct Context {
@@ -50,12 +50,23 @@ pub(super) struct Cuda {
 }
 
 impl Cuda {
-    pub fn new(api: Api, context: Context, libraries: &Libraries, info: &DeviceInfo) -> Self {
+    pub fn new(
+        api: Api,
+        context: Context,
+        device: CUdevice,
+        libraries: &Libraries,
+        info: &DeviceInfo,
+    ) -> Self {
+        // A batch hands its host addresses to the device as they are. Where registered memory lies
+        // elsewhere for the device, as under WSL 2, that loses it. A plain copy translates them.
+        let which = CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
+        // SAFETY: the device is the driver's own, and the answer goes to an integer.
+        let same_address = out(0, |to| unsafe { api.cuDeviceGetAttribute(to, which, device) });
         Self {
             api,
             context,
             policy: policy(),
-            batches: AtomicBool::new(true),
+            batches: AtomicBool::new(matches!(same_address, Ok(1..))),
             card: OnceLock::new(),
             nvml: libraries.nvml.clone(),
             pci: info.pci,
@@ -150,6 +161,12 @@ unsafe impl Driver for Cuda {
         self.context.enter(&self.api, calls)
     }
 
+    fn relaxed<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the mode is a valid one, and holds for this thread alone.
+        let exchange = |mode: &mut _| unsafe { self.api.cuThreadExchangeStreamCaptureMode(mode) };
+        capture::in_mode(CU_STREAM_CAPTURE_MODE_RELAXED, exchange, calls)
+    }
+
     fn allocate_device(&self, len: usize) -> Result<u64> {
         // SAFETY: the answer goes to an address.
         out(0, |address| unsafe { self.api.cuMemAlloc_v2(address, len) })
@@ -181,6 +198,13 @@ unsafe impl Driver for Cuda {
             CU_STREAM_PER_THREAD => Err(Error::Unsupported("adopting the per-thread stream")),
             _ => Ok(handle),
         }
+    }
+
+    unsafe fn is_capturing(&self, stream: &CUstream) -> Result<bool> {
+        // SAFETY: the caller's promise, and the answer goes to a status.
+        let status = out(0, |to| unsafe { self.api.cuStreamIsCapturing(*stream, to) });
+        let answer = status.map(|status| status != CU_STREAM_CAPTURE_STATUS_NONE);
+        capture::is_capturing(answer, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
     }
 
     unsafe fn destroy_stream(&self, stream: &CUstream) -> Result<()> {

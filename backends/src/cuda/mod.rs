@@ -35,7 +35,7 @@ pub(crate) fn open(libraries: &Libraries, selector: &DeviceSelector) -> Result<A
     // SAFETY: the device is the driver's own, and `Cuda` releases the context.
     let handle = out(Handle::NULL, |to| unsafe { api.cuDevicePrimaryCtxRetain(to, device) })?;
     let context = Context { handle, retained_on: Some(device) };
-    Ok(Gpu::backend(Cuda::new(api, context, libraries, &info), info, None))
+    Ok(Gpu::backend(Cuda::new(api, context, device, libraries, &info), info, None))
 }
 
 /// # Safety
@@ -60,7 +60,7 @@ pub(crate) unsafe fn adopt(
     let (devices, infos) = list(&api)?;
     let (_, info) = (devices.into_iter().zip(infos).find(|(listed, _)| *listed == device))
         .ok_or_else(|| KIND.unavailable("the context's device is not listed"))?;
-    Ok(Gpu::backend(Cuda::new(api, context, libraries, &info), info, keep_alive))
+    Ok(Gpu::backend(Cuda::new(api, context, device, libraries, &info), info, keep_alive))
 }
 
 fn load(libraries: &Libraries) -> Result<Api> {

@@ -16,8 +16,16 @@ use crate::native::{
 };
 
 /// Never `libcuda.so`, which may be the toolkit's stub.
-const NAMES: Names =
-    Names { linux: &["libcuda.so.1"], windows: &["nvcuda.dll"], redistributed: false };
+const NAMES: Names = Names {
+    linux: &["libcuda.so.1"],
+    folders: FOLDERS,
+    windows: &["nvcuda.dll"],
+    redistributed: false,
+};
+
+/// Where WSL 2, some container hosts and NixOS put the driver's libraries.
+pub const FOLDERS: &[&str] =
+    &["/usr/lib/wsl/lib", "/usr/local/nvidia/lib64", "/run/opengl-driver/lib"];
 
 declare! {
     result CUresult;
@@ -28,6 +36,8 @@ declare! {
         CUstream = Handle;
         CUevent = Handle;
         CUdevice_attribute = c_uint;
+        CUstreamCaptureMode = c_uint;
+        CUstreamCaptureStatus = c_uint;
         CUmemLocationType = c_uint;
         CUmemcpySrcAccessOrder = c_uint;
     }
@@ -58,8 +68,10 @@ declare! {
         CUDA_ERROR_NOT_SUPPORTED: CUresult = 801;
         CUDA_ERROR_SYSTEM_DRIVER_MISMATCH: CUresult = 803;
         CUDA_ERROR_MPS_CLIENT_TERMINATED: CUresult = 810;
+        CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: CUresult = 906;
         CUDA_ERROR_EXTERNAL_DEVICE: CUresult = 911;
         CU_DEVICE_ATTRIBUTE_INTEGRATED: CUdevice_attribute = 18;
+        CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: CUdevice_attribute = 91;
         CU_MEMHOSTALLOC_PORTABLE: c_uint = 1;
         CU_MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
         CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
@@ -67,6 +79,8 @@ declare! {
         CU_MEMHOSTREGISTER_READ_ONLY: c_uint = 8;
         CU_STREAM_NON_BLOCKING: c_uint = 1;
         CU_STREAM_PER_THREAD: usize = 2;
+        CU_STREAM_CAPTURE_MODE_RELAXED: CUstreamCaptureMode = 2;
+        CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus = 0;
         CU_EVENT_DISABLE_TIMING: c_uint = 2;
         CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: CUmemcpySrcAccessOrder = 1;
     }
@@ -113,6 +127,9 @@ declare! {
         fn cuCtxSynchronize();
         // Only adoption calls this.
         fn cuCtxGetDevice(device: *mut CUdevice);
+        // CUDA 10.1.
+        fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
+        fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
         // CUDA 13.
         fn cuMemcpyBatchAsync_v2(
             to: *mut CUdeviceptr, from: *mut CUdeviceptr, lens: *mut usize, count: usize,

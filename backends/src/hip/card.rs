@@ -24,7 +24,12 @@ impl Card {
         Ok(self.read("mem_info_vram_total")?.saturating_sub(self.read("mem_info_vram_used")?))
     }
 
-    /// How much more host memory the card can map.
+    /// The sizes of the card's VRAM and of the GTT, which is the RAM that the driver may allocate.
+    pub fn pools(&self) -> Option<(u64, Option<u64>)> {
+        Some((self.read("mem_info_vram_total").ok()?, self.read("mem_info_gtt_total").ok()))
+    }
+
+    /// How much more RAM the driver may allocate.
     pub fn gtt_free_bytes(&self) -> Result<u64, String> {
         Ok(self.read("mem_info_gtt_total")?.saturating_sub(self.read("mem_info_gtt_used")?))
     }

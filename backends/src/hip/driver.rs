@@ -8,13 +8,15 @@ use std::{
 use hostpin_hal::{ChunkPolicy, Error, HostPinAllocator, RawCopy, Result};
 
 use super::{card::Card, sys::*};
-use crate::native::{Direction, Driver, Handle, host_memory, out, pointer, ready};
+use crate::native::{Direction, Driver, Handle, capture, host_memory, out, pointer, ready};
 
 pub(super) struct Hip {
     pub api: Api,
     pub device: c_int,
     pub card: Card,
     pub policy: ChunkPolicy,
+    /// What the runtime counts as the device's beyond its own memory, and would take from RAM.
+    pub borrowed_bytes: u64,
 }
 
 // Nothing read-only is registered: AMD's header says that its devices ignore the flag for it.
@@ -60,6 +62,9 @@ unsafe impl HostPinAllocator for Hip {
 unsafe impl Driver for Hip {
     const TRACKS_PENDING_WORK: bool = true;
 
+    // AMD's runtime remembers an event's stream, and not whether that was capturing at the time.
+    const CAPTURE_TAKES_EVENTS: bool = true;
+
     type Stream = hipStream_t;
 
     fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -76,6 +81,12 @@ unsafe impl Driver for Hip {
         result
     }
 
+    fn relaxed<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the mode is a valid one, and holds for this thread alone.
+        let exchange = |mode: &mut _| unsafe { self.api.hipThreadExchangeStreamCaptureMode(mode) };
+        capture::in_mode(hipStreamCaptureModeRelaxed, exchange, calls)
+    }
+
     fn allocate_device(&self, len: usize) -> Result<u64> {
         // SAFETY: the answer goes to a pointer.
         Ok(out(ptr::null_mut(), |address| unsafe { self.api.hipMalloc(address, len) })? as u64)
@@ -88,7 +99,8 @@ unsafe impl Driver for Hip {
 
     fn runtime_free_bytes(&self) -> Result<u64> {
         // SAFETY: both answers go to sizes.
-        Ok(out(0, |free| unsafe { self.api.hipMemGetInfo(free, &mut 0) })? as u64)
+        let free = out(0, |free| unsafe { self.api.hipMemGetInfo(free, &mut 0) })?;
+        Ok((free as u64).saturating_sub(self.borrowed_bytes))
     }
 
     fn card_free_bytes(&self) -> Result<u64, String> {
@@ -109,6 +121,13 @@ unsafe impl Driver for Hip {
         }
         // The same stream as null, but older runtimes dereference this spelling.
         Ok(if address == hipStreamLegacy { Handle::NULL } else { handle })
+    }
+
+    unsafe fn is_capturing(&self, stream: &hipStream_t) -> Result<bool> {
+        // SAFETY: the caller's promise, and the answer goes to a status.
+        let status = out(0, |to| unsafe { self.api.hipStreamIsCapturing(*stream, to) });
+        let answer = status.map(|status| status != hipStreamCaptureStatusNone);
+        capture::is_capturing(answer, hipErrorStreamCaptureImplicit)
     }
 
     unsafe fn destroy_stream(&self, stream: &hipStream_t) -> Result<()> {

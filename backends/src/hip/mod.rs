@@ -1,5 +1,6 @@
 //! AMD GPUs, through HIP 5, 6 or 7.
 
+mod apu;
 mod card;
 mod driver;
 mod policy;
@@ -9,7 +10,7 @@ use std::{ffi::c_int, sync::Arc};
 
 use card::Card;
 use driver::Hip;
-use hostpin_hal::{Backend, DeviceInfo, DeviceKind, Held, Result};
+use hostpin_hal::{Backend, DeviceInfo, DeviceKind, Held, Result, os};
 use sys::{Api, hipDeviceAttributeIntegrated};
 
 use crate::{
@@ -20,7 +21,7 @@ use crate::{
 const KIND: BackendKind = BackendKind::Hip;
 
 pub(crate) fn devices(libraries: &Libraries) -> Result<Vec<DeviceInfo>> {
-    list(&load(libraries)?)
+    Ok(list(&load(libraries)?, libraries)?.0)
 }
 
 /// Also adopts: HIP has one context for each device, which everything in the process shares.
@@ -30,27 +31,29 @@ pub(crate) fn open(
     keep_alive: Option<Held>,
 ) -> Result<Arc<dyn Backend>> {
     let api = load(libraries)?;
-    let mut infos = list(&api)?;
+    let (mut infos, borrowed) = list(&api, libraries)?;
     let info = infos.swap_remove(selector.find(KIND, &infos)?);
     let card = Card::open(libraries.sysfs.as_deref(), info.pci);
-    let policy = policy::policy(card.gtt_free_bytes().ok());
-    Ok(Gpu::backend(Hip { api, device: info.index as c_int, card, policy }, info, keep_alive))
+    let (policy, borrowed_bytes) = (policy::policy(&card), borrowed[info.index]);
+    let driver = Hip { api, device: info.index as c_int, card, policy, borrowed_bytes };
+    Ok(Gpu::backend(driver, info, keep_alive))
 }
 
 fn load(libraries: &Libraries) -> Result<Api> {
     Api::load(libraries.runtime.as_deref()).map_err(|reason| KIND.unavailable(reason))
 }
 
-fn list(api: &Api) -> Result<Vec<DeviceInfo>> {
+/// The devices, and for each the RAM that the runtime counts beside the device's own memory.
+fn list(api: &Api, libraries: &Libraries) -> Result<(Vec<DeviceInfo>, Vec<u64>)> {
     // SAFETY: the answer goes to an integer.
     match out(0, |count| unsafe { api.hipGetDeviceCount(count) }) {
         Ok(..=0) => Err(KIND.unavailable("no device is visible")),
-        Ok(count) => (0..count).map(|device| describe(api, device)).collect(),
+        Ok(count) => (0..count).map(|device| describe(api, device, libraries)).collect(),
         Err(error) => Err(KIND.unavailable(format_args!("no device is visible: {error}"))),
     }
 }
 
-fn describe(api: &Api, device: c_int) -> Result<DeviceInfo> {
+fn describe(api: &Api, device: c_int, libraries: &Libraries) -> Result<(DeviceInfo, u64)> {
     let (mut name, mut pci, mut total, mut integrated) = ([0; 256], [0; 32], 0, 0);
     // SAFETY: each answer goes to a place of its type, and each buffer comes with its length.
     let has_address = unsafe {
@@ -59,9 +62,16 @@ fn describe(api: &Api, device: c_int) -> Result<DeviceInfo> {
         api.hipDeviceGetAttribute(&mut integrated, hipDeviceAttributeIntegrated, device)?;
         api.hipDeviceGetPCIBusId(pci.as_mut_ptr(), pci.len() as c_int, device).is_ok()
     };
-    let kind = if integrated == 0 { DeviceKind::Discrete } else { DeviceKind::Integrated };
-    let mut info = DeviceInfo::new(KIND.name(), text(&name), kind, total as u64);
-    info.index = device as usize;
-    info.pci = text(&pci).parse().ok().filter(|_| has_address);
-    Ok(info)
+    let (total, pci) = (total as u64, text(&pci).parse().ok().filter(|_| has_address));
+    let own = if integrated == 0 {
+        Some(total)
+    } else {
+        let pools = Card::open(libraries.sysfs.as_deref(), pci).pools();
+        apu::own_bytes(total, pools, os::total_ram()?)
+    };
+    let kind = if own.is_some() { DeviceKind::Discrete } else { DeviceKind::Integrated };
+    let mut info = DeviceInfo::new(KIND.name(), text(&name), kind, own.unwrap_or(total));
+    (info.index, info.pci) = (device as usize, pci);
+    let borrowed = total - info.total_bytes;
+    Ok((info, borrowed))
 }

@@ -21,6 +21,8 @@ use crate::native::{
 
 const NAMES: Names = Names {
     linux: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
+    // ROCm's installers leave it to the user to tell the loader.
+    folders: &["/opt/rocm*/lib", "/opt/rocm*/lib64", "/opt/rocm/core*/lib"],
     windows: &["amdhip64_7.dll", "amdhip64_6.dll", "amdhip64.dll"],
     redistributed: true,
 };
@@ -33,6 +35,8 @@ declare! {
         hipEvent_t = Handle;
         hipDeviceAttribute_t = c_uint;
         hipMemcpyKind = c_uint;
+        hipStreamCaptureMode = c_uint;
+        hipStreamCaptureStatus = c_uint;
     }
     constants {
         hipSuccess: hipError_t = 0;
@@ -48,6 +52,7 @@ declare! {
         hipErrorAssert: hipError_t = 710;
         hipErrorLaunchFailure: hipError_t = 719;
         hipErrorNotSupported: hipError_t = 801;
+        hipErrorStreamCaptureImplicit: hipError_t = 906;
         hipDeviceAttributeIntegrated: hipDeviceAttribute_t = 16;
         hipMemcpyHostToDevice: hipMemcpyKind = 1;
         hipMemcpyDeviceToHost: hipMemcpyKind = 2;
@@ -58,6 +63,8 @@ declare! {
         hipStreamNonBlocking: c_uint = 1;
         hipStreamLegacy: usize = 1;
         hipStreamPerThread: usize = 2;
+        hipStreamCaptureModeRelaxed: hipStreamCaptureMode = 2;
+        hipStreamCaptureStatusNone: hipStreamCaptureStatus = 0;
         hipEventDisableTiming: c_uint = 2;
     }
     structs {}
@@ -94,6 +101,8 @@ declare! {
     }
     optional {
         fn hipDeviceSynchronize();
+        fn hipThreadExchangeStreamCaptureMode(mode: *mut hipStreamCaptureMode);
+        fn hipStreamIsCapturing(stream: hipStream_t, status: *mut hipStreamCaptureStatus);
     }
 }
 

@@ -227,6 +227,8 @@ unsafe impl HostPinAllocator for LevelZero {
 unsafe impl Driver for LevelZero {
     const TRACKS_PENDING_WORK: bool = false;
 
+    const STILL_FIGURE_HINT: &str = ", as happens on Linux without the capability CAP_PERFMON";
+
     type Stream = List;
 
     fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -15,8 +15,13 @@ use crate::native::{
     library::{Library, Names},
 };
 
-pub const NAMES: Names =
-    Names { linux: &["libze_loader.so.1"], windows: &["ze_loader.dll"], redistributed: false };
+pub const NAMES: Names = Names {
+    linux: &["libze_loader.so.1"],
+    // Where a build from source and NixOS put it.
+    folders: &["/usr/local/lib", "/usr/local/lib64", "/run/opengl-driver/lib"],
+    windows: &["ze_loader.dll"],
+    redistributed: false,
+};
 
 declare! {
     result ze_result_t;

@@ -227,6 +227,10 @@ unsafe impl Timeline for Committing {
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
         self.inner.wait_for(fence)
     }
+
+    fn check_not_capturing(&self) -> Result<()> {
+        self.inner.check_not_capturing()
+    }
 }
 
 // SAFETY: the inner queue does all the work.

@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     hint, mem,
     sync::{
-        Arc, LazyLock,
+        Arc, LazyLock, Weak,
         atomic::{AtomicBool, Ordering},
     },
     thread,
@@ -14,7 +14,7 @@ use std::{
 use hostpin_hal::{Error, Fence, Result};
 use parking_lot::Mutex;
 
-use super::{Driver, Handle, gpu::Device};
+use super::{Driver, Handle, gpu::Device, nap, stream::Stream};
 
 /// How many events are made ahead of need.
 const STOCK: usize = 256;
@@ -56,7 +56,7 @@ impl Events {
             self.reclaim(driver)?;
         }
         let idle = self.idle.lock().pop();
-        let event = idle.map_or_else(|| driver.create_event(), Ok)?;
+        let event = idle.map_or_else(|| driver.relaxed(|| driver.create_event()), Ok)?;
         enqueue(event).inspect_err(|_| self.idle.lock().push(event))?;
         Ok(event)
     }
@@ -115,52 +115,81 @@ pub(super) fn drain(wait: impl Fn() -> Result<()>) -> Result<()> {
 pub(super) struct EventFence<D: Driver> {
     device: Arc<Device<D>>,
     event: Handle,
+    /// The engine's stream, where a capture on it would put the event out of reach.
+    origin: Option<Weak<Stream<D>>>,
     done: AtomicBool,
 }
 
+/// Taken before the driver is entered, because dropping it may run an engine's destructor.
+type Origin<D> = Option<Arc<Stream<D>>>;
+
 impl<D: Driver> EventFence<D> {
     /// `event` comes from [`Events::signal`] on `device`.
-    pub fn new(device: Arc<Device<D>>, event: Handle) -> Self {
-        Self { device, event, done: AtomicBool::new(false) }
+    pub fn new(device: Arc<Device<D>>, event: Handle, origin: Option<Weak<Stream<D>>>) -> Self {
+        Self { device, event, origin, done: AtomicBool::new(false) }
     }
 
-    /// The event, if streams of `device` can wait for it.
-    pub fn event_on(&self, device: &Arc<Device<D>>) -> Option<Handle> {
-        Arc::ptr_eq(&self.device, device).then_some(self.event)
+    /// Whether streams of `device` can wait for it.
+    pub fn is_of(&self, device: &Arc<Device<D>>) -> bool {
+        Arc::ptr_eq(&self.device, device)
+    }
+
+    pub fn origin(&self) -> Origin<D> {
+        self.origin.as_ref().and_then(Weak::upgrade)
+    }
+
+    /// The event, unless using it now would break a capture.
+    pub fn event(&self, driver: &D, origin: &Origin<D>) -> Result<Option<Handle>> {
+        let is_taken = origin.as_ref().map_or(Ok(false), |stream| stream.is_capturing(driver))?;
+        Ok((!is_taken).then_some(self.event))
     }
 
     pub fn was_seen_done(&self) -> bool {
         self.done.load(Ordering::Acquire)
     }
 
-    fn poll(&self, driver: &D) -> Result<bool> {
+    /// Whether the event has passed, unless a capture keeps us from asking.
+    fn poll(&self, driver: &D, origin: &Origin<D>) -> Result<Option<bool>> {
+        let Some(event) = self.event(driver, origin)? else { return Ok(None) };
         // SAFETY: the event is this fence's until it drops.
-        let done = self.was_seen_done() || unsafe { driver.is_signalled(self.event) }?;
+        let done = unsafe { driver.is_signalled(event) }?;
         if done {
             self.done.store(true, Ordering::Release);
         }
-        Ok(done)
+        Ok(Some(done))
     }
 }
 
 // SAFETY: the event was recorded once for this fence, and only the driver's word sets `done`.
 unsafe impl<D: Driver> Fence for EventFence<D> {
     fn is_done(&self) -> Result<bool> {
-        self.device.call(|driver| self.poll(driver))
+        if self.was_seen_done() {
+            return self.device.check_process().map(|()| true);
+        }
+        let origin = self.origin();
+        self.device.call(|driver| Ok(self.poll(driver, &origin)? == Some(true)))
     }
 
     fn wait(&self) -> Result<()> {
+        if self.was_seen_done() {
+            return self.device.check_process();
+        }
+        let origin = self.origin();
         self.device.call(|driver| {
             let start = Instant::now();
-            while !self.poll(driver)? {
-                if start.elapsed() >= *POLL {
+            while !self.poll(driver, &origin)?.ok_or(Error::capturing())? {
+                if start.elapsed() < *POLL {
+                    // A query takes locks in the driver that other threads' copies need.
+                    (0..16).for_each(|_| hint::spin_loop());
+                } else if origin.is_some() {
+                    // A capture may begin between any two queries.
+                    nap(start);
+                } else {
                     // SAFETY: the event is this fence's until it drops.
                     unsafe { driver.sleep_until(self.event) }?;
                     self.done.store(true, Ordering::Release);
                     break;
                 }
-                // A query takes locks in the driver that other threads' copies need.
-                (0..16).for_each(|_| hint::spin_loop());
             }
             Ok(())
         })

@@ -9,7 +9,7 @@ use hostpin_hal::{
 };
 use parking_lot::Mutex;
 
-use super::{Driver, Handle, events::Events, stream::Stream};
+use super::{Driver, Handle, card::Trust, events::Events, stream::Stream};
 
 /// The backend of every vendor.
 pub(crate) struct Gpu<D: Driver>(Arc<Device<D>>);
@@ -21,6 +21,7 @@ pub(super) struct Device<D: Driver> {
     pub events: Events,
     /// The padding before each chunk that needed some to start on a page, by the chunk's address.
     padding: Mutex<HashMap<usize, usize>>,
+    card: Mutex<Trust>,
     info: DeviceInfo,
     process: Process,
 }
@@ -32,19 +33,42 @@ impl<D: Driver> Gpu<D> {
             opened,
             events: Events::default(),
             padding: Mutex::default(),
+            card: Mutex::default(),
             info,
             process: Process::current(),
         };
         Arc::new(Self(Arc::new(device)))
     }
+
+    /// The whole card's figure, or why there is none to believe.
+    fn card_free_bytes(&self, runtime: u64) -> Result<u64, String> {
+        // No source of it needs the device current.
+        let read = || self.0.opened.0.card_free_bytes();
+        let mut trust = self.0.card.lock();
+        let card = read()?;
+        if trust.believes((runtime, card), || Arc::new(Self(self.0.clone())), || read().ok()) {
+            return Ok(card);
+        }
+        Err(format!("the card's figure does not move when we allocate{}", D::STILL_FIGURE_HINT))
+    }
 }
 
 impl<D: Driver> Device<D> {
-    /// The only way to the driver.
+    /// Calls the driver, whatever graph any thread is capturing.
     pub fn call<T>(&self, calls: impl FnOnce(&D) -> Result<T>) -> Result<T> {
-        self.process.check(self.info.backend)?;
+        self.enqueue(|driver| driver.relaxed(|| calls(driver)))
+    }
+
+    /// The only way to the driver. Alone, it is for work on a stream, which no capture on another
+    /// stream forbids.
+    pub fn enqueue<T>(&self, calls: impl FnOnce(&D) -> Result<T>) -> Result<T> {
+        self.check_process()?;
         let driver = &self.opened.0;
         driver.enter(|| calls(driver))
+    }
+
+    pub fn check_process(&self) -> Result<()> {
+        self.process.check(self.info.backend)
     }
 
     pub fn is_forked(&self) -> bool {
@@ -124,7 +148,7 @@ unsafe impl<D: Driver> HostPinAllocator for Gpu<D> {
     }
 
     fn available_ram(&self) -> Result<u64> {
-        self.0.process.check(self.0.info.backend)?;
+        self.0.check_process()?;
         self.0.opened.0.available_ram()
     }
 
@@ -150,14 +174,13 @@ unsafe impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn free_vram(&self) -> Result<FreeVram> {
-        self.0.call(|driver| {
-            let card = match self.0.info.kind {
-                // Its tools report a small carve-out, which does not bound what can be allocated.
-                DeviceKind::Integrated => Err("an integrated GPU shares the host's RAM".into()),
-                _ => driver.card_free_bytes(),
-            };
-            Ok(FreeVram::new(driver.runtime_free_bytes()?, card))
-        })
+        let runtime = self.0.call(D::runtime_free_bytes)?;
+        let card = match self.0.info.kind {
+            // Its tools report a small carve-out, which does not bound what can be allocated.
+            DeviceKind::Integrated => Err("an integrated GPU shares the host's RAM".into()),
+            _ => self.card_free_bytes(runtime),
+        };
+        Ok(FreeVram::new(runtime, card))
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -165,7 +188,7 @@ unsafe impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn create_queue(&self) -> Result<Arc<dyn CopyQueue>> {
-        Ok(Arc::new(Stream::create(&self.0)?))
+        Ok(Stream::create(&self.0)?)
     }
 
     unsafe fn adopt_stream(
@@ -174,6 +197,6 @@ unsafe impl<D: Driver> Backend for Gpu<D> {
         keep_alive: Option<Held>,
     ) -> Result<Arc<dyn Timeline>> {
         // SAFETY: the caller's promise.
-        Ok(Arc::new(unsafe { Stream::adopt(&self.0, Handle(stream), keep_alive) }?))
+        Ok(unsafe { Stream::adopt(&self.0, Handle(stream), keep_alive) }?)
     }
 }

@@ -1,10 +1,18 @@
 //! Loading a vendor's library.
 
-use std::{error::Error, mem::ManuallyDrop, path::Path};
+use std::{
+    cmp::Reverse,
+    error::Error,
+    fs,
+    mem::ManuallyDrop,
+    path::{Path, PathBuf},
+};
 
 /// A library's file names on each platform, the preferred one first.
 pub(crate) struct Names {
     pub linux: &'static [&'static str],
+    /// Where installers put it on Linux without telling the loader. One name may end in `*`.
+    pub folders: &'static [&'static str],
     pub windows: &'static [&'static str],
     /// Whether Windows programs ship their own copy. If not, only the system folder is searched.
     pub redistributed: bool,
@@ -36,11 +44,19 @@ impl Library {
                 return Ok(named(name, loaded));
             }
         }
+        let folders = if cfg!(windows) { &[] } else { names.folders };
+        let folders: Vec<_> = folders.iter().flat_map(|pattern| matching(pattern)).collect();
         let mut causes = Vec::new();
         for name in candidates {
             match os::search(name, names.redistributed) {
                 Ok(loaded) => return Ok(named(name, loaded)),
                 Err(error) => causes.push(cause(&error).replace(&format!("{name}: "), "")),
+            }
+            for file in folders.iter().map(|folder| folder.join(name)).filter(|it| it.exists()) {
+                match os::load_file(&file) {
+                    Ok(loaded) => return Ok(named(&file.display(), loaded)),
+                    Err(error) => causes.push(format!("{}: {}", file.display(), cause(&error))),
+                }
             }
         }
         causes.dedup();
@@ -57,6 +73,21 @@ impl Library {
     }
 }
 
+/// The folders that `pattern` names. A `*` stands for nothing, which is the user's chosen version,
+/// and then for each version, the newest first.
+fn matching(pattern: &str) -> Vec<PathBuf> {
+    let Some((head, tail)) = pattern.split_once("*/") else { return vec![pattern.into()] };
+    let Some((parent, stem)) = head.rsplit_once('/') else { return Vec::new() };
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|it| it.file_name().into_string().ok()).collect();
+    names.retain(|name| name.starts_with(stem));
+    names.sort_by_cached_key(|name| {
+        let numbers = name.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse);
+        (name != stem, Reverse(numbers.collect::<Vec<u32>>()))
+    });
+    names.iter().map(|name| Path::new(parent).join(name).join(tail)).collect()
+}
+
 fn cause(error: &libloading::Error) -> String {
     error.source().unwrap_or(error).to_string()
 }
@@ -68,7 +99,7 @@ mod os {
     use libloading::{Error, Library, os::unix};
 
     pub fn load_file(file: &Path) -> Result<Library, Error> {
-        // SAFETY: whoever gave `Libraries` this path vouched for the file.
+        // SAFETY: it is a vendor's installed library, or whoever gave `Libraries` the path vouched.
         unsafe { Library::new(file) }
     }
 
@@ -110,5 +141,23 @@ mod os {
         let flags = if redistributed { DEFAULT_DIRS } else { SYSTEM32 };
         // SAFETY: a vendor's installed library is made to be loaded by this name.
         unsafe { windows::Library::load_with_flags(name, flags) }.map(Into::into)
+    }
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_unversioned_folder_comes_first_and_then_the_newest() {
+        let root = tempfile::tempdir().unwrap();
+        for name in ["rocm-6.4.1", "other", "rocm", "rocm-6.10.0", "rocm-7.0.2"] {
+            fs::create_dir(root.path().join(name)).unwrap();
+        }
+        let expected = ["rocm", "rocm-7.0.2", "rocm-6.10.0", "rocm-6.4.1"];
+        assert_eq!(
+            matching(&format!("{}/rocm*/lib", root.path().display())),
+            expected.map(|name| root.path().join(name).join("lib"))
+        );
     }
 }

@@ -6,6 +6,9 @@
 
 #[cfg(test)]
 pub(crate) mod abi;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub(crate) mod capture;
+mod card;
 pub(crate) mod declare;
 mod events;
 mod gpu;
@@ -55,8 +58,8 @@ impl Direction {
     }
 }
 
-/// One open device of one vendor. Every other method, those of [`HostPinAllocator`] too, is called
-/// inside [`enter`](Self::enter) and only by the process that opened the device.
+/// One open device of one vendor. Its methods, those of [`HostPinAllocator`] too, are called only
+/// by the process that opened it, and inside [`enter`](Self::enter) if they use the runtime.
 ///
 /// # Safety
 ///
@@ -68,10 +71,22 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     /// anew, or a stream destroyed, at any time.
     const TRACKS_PENDING_WORK: bool;
 
+    /// Whether using an event breaks a capture that its stream began after recording it.
+    const CAPTURE_TAKES_EVENTS: bool = false;
+
+    /// Why this vendor's figure for the whole card may stand still, as the end of a sentence.
+    const STILL_FIGURE_HINT: &str = "";
+
     type Stream: Send + Sync;
 
     /// Runs `calls` with the device current, and leaves the thread as it was.
     fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T>;
+
+    /// Runs `calls` so that they break no graph capture. By default a capture on any thread forbids
+    /// all threads to query events and to allocate or free memory.
+    fn relaxed<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        calls()
+    }
 
     fn allocate_device(&self, len: usize) -> Result<u64>;
     unsafe fn free_device(&self, address: u64, len: usize) -> Result<()>;
@@ -81,6 +96,10 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
 
     fn create_stream(&self) -> Result<Self::Stream>;
     unsafe fn adopt_stream(&self, handle: Handle) -> Result<Self::Stream>;
+    /// Whether work on `stream` would now go into a graph, or break the capture of one.
+    unsafe fn is_capturing(&self, _stream: &Self::Stream) -> Result<bool> {
+        Ok(false)
+    }
     unsafe fn destroy_stream(&self, stream: &Self::Stream) -> Result<()>;
     unsafe fn copy(&self, stream: &Self::Stream, way: Direction, copies: &[RawCopy]) -> Result<()>;
     unsafe fn zero(&self, stream: &Self::Stream, address: u64, len: usize) -> Result<()>;
@@ -104,9 +123,7 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
         let start = Instant::now();
         // SAFETY: the caller's promise.
         while !unsafe { self.is_signalled(event) }? {
-            // A small share of the wait so far, which bounds how late it can end.
-            let nap = start.elapsed() / 64;
-            thread::sleep(nap.clamp(Duration::from_micros(20), Duration::from_millis(1)));
+            nap(start);
         }
         Ok(())
     }
@@ -114,6 +131,12 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     unsafe fn reset_event(&self, _event: Handle) -> Result<()> {
         Ok(())
     }
+}
+
+/// Sleeps for a small share of a wait so far, which bounds how late that can end.
+fn nap(waiting_since: Instant) {
+    let nap = waiting_since.elapsed() / 64;
+    thread::sleep(nap.clamp(Duration::from_micros(20), Duration::from_millis(1)));
 }
 
 /// Runs a call that answers through a pointer.

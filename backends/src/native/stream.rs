@@ -1,8 +1,12 @@
 //! A driver's stream as a timeline and a copy queue.
 
-use std::{any::Any, mem, sync::Arc};
+use std::{
+    any::Any,
+    mem,
+    sync::{Arc, Weak},
+};
 
-use hostpin_hal::{CopyQueue, Fence, Held, RawCopy, Result, Timeline};
+use hostpin_hal::{CopyQueue, Error, Fence, Held, RawCopy, Result, Timeline};
 
 use super::{
     Direction, Driver, Handle,
@@ -14,6 +18,8 @@ pub(super) struct Stream<D: Driver> {
     raw: D::Stream,
     owner: Owner,
     device: Arc<Device<D>>,
+    /// Itself, if its fences have to ask whether it is capturing.
+    origin: Option<Weak<Self>>,
 }
 
 enum Owner {
@@ -22,12 +28,12 @@ enum Owner {
 }
 
 impl<D: Driver> Stream<D> {
-    pub fn create(device: &Arc<Device<D>>) -> Result<Self> {
+    pub fn create(device: &Arc<Device<D>>) -> Result<Arc<Self>> {
         let raw = device.call(|driver| {
             device.events.stock(driver)?;
             driver.create_stream()
         })?;
-        Ok(Self { raw, owner: Owner::Us, device: device.clone() })
+        Ok(Arc::new(Self { raw, owner: Owner::Us, device: device.clone(), origin: None }))
     }
 
     /// # Safety
@@ -37,10 +43,32 @@ impl<D: Driver> Stream<D> {
         device: &Arc<Device<D>>,
         handle: Handle,
         keep_alive: Option<Held>,
-    ) -> Result<Self> {
+    ) -> Result<Arc<Self>> {
         // SAFETY: the caller's promise.
         let raw = device.call(|driver| unsafe { driver.adopt_stream(handle) })?;
-        Ok(Self { raw, owner: Owner::Engine { keep_alive }, device: device.clone() })
+        Ok(Arc::new_cyclic(|itself| Self {
+            raw,
+            owner: Owner::Engine { keep_alive },
+            device: device.clone(),
+            origin: D::CAPTURE_TAKES_EVENTS.then(|| itself.clone()),
+        }))
+    }
+
+    /// Only an engine captures, so our own streams are not asked.
+    pub fn is_capturing(&self, driver: &D) -> Result<bool> {
+        match self.owner {
+            Owner::Us => Ok(false),
+            // SAFETY: the stream is live.
+            Owner::Engine { .. } => unsafe { driver.is_capturing(&self.raw) },
+        }
+    }
+
+    /// Runs `calls` on this stream, unless they would go into a graph.
+    fn uncaptured<T>(&self, calls: impl FnOnce(&D) -> Result<T>) -> Result<T> {
+        self.device.enqueue(|driver| match self.is_capturing(driver)? {
+            true => Err(Error::capturing()),
+            false => calls(driver),
+        })
     }
 
     fn destroy(&self) -> Result<()> {
@@ -53,22 +81,25 @@ impl<D: Driver> Stream<D> {
 }
 
 // SAFETY: `Driver::record` and `Driver::wait_on` make these promises, and so does a host wait.
+#[deny(clippy::missing_trait_methods)]
 unsafe impl<D: Driver> Timeline for Stream<D> {
     fn record(&self) -> Result<Arc<dyn Fence>> {
-        let event = self.device.call(|driver| {
+        let event = self.uncaptured(|driver| {
             // SAFETY: the stream is live, and the pool gives an event that nothing else uses.
             self.device.events.signal(driver, |event| unsafe { driver.record(&self.raw, event) })
         })?;
-        Ok(Arc::new(EventFence::new(self.device.clone(), event)))
+        Ok(Arc::new(EventFence::new(self.device.clone(), event, self.origin.clone())))
     }
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
         let ours = (&**fence as &dyn Any).downcast_ref::<EventFence<D>>();
         let pending = ours.filter(|fence| !fence.was_seen_done());
-        let Some(event) = pending.and_then(|fence| fence.event_on(&self.device)) else {
+        let Some(pending) = pending.filter(|fence| fence.is_of(&self.device)) else {
             return fence.wait();
         };
-        self.device.call(|driver| {
+        let origin = pending.origin();
+        self.uncaptured(|driver| {
+            let event = pending.event(driver, &origin)?.ok_or(Error::capturing())?;
             // SAFETY: the stream is live and `fence` holds the event. Afterwards the driver or the
             // receipt keeps it from being reused too soon.
             let wait = |receipt| unsafe { driver.wait_on(&self.raw, event, receipt) };
@@ -79,23 +110,30 @@ unsafe impl<D: Driver> Timeline for Stream<D> {
             events.signal(driver, wait).map(|receipt| events.retire::<D>(receipt))
         })
     }
+
+    fn check_not_capturing(&self) -> Result<()> {
+        match self.owner {
+            Owner::Us => Ok(()),
+            Owner::Engine { .. } => self.uncaptured(|_| Ok(())),
+        }
+    }
 }
 
 // SAFETY: `Driver::copy` and `Driver::zero` make these promises.
 unsafe impl<D: Driver> CopyQueue for Stream<D> {
     unsafe fn upload(&self, copies: &[RawCopy]) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.device.call(|driver| unsafe { driver.copy(&self.raw, Direction::Upload, copies) })
+        self.device.enqueue(|driver| unsafe { driver.copy(&self.raw, Direction::Upload, copies) })
     }
 
     unsafe fn download(&self, copies: &[RawCopy]) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.device.call(|driver| unsafe { driver.copy(&self.raw, Direction::Download, copies) })
+        self.device.enqueue(|driver| unsafe { driver.copy(&self.raw, Direction::Download, copies) })
     }
 
     unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.device.call(|driver| unsafe { driver.zero(&self.raw, address, len) })
+        self.device.enqueue(|driver| unsafe { driver.zero(&self.raw, address, len) })
     }
 }
 

@@ -16,6 +16,9 @@ use crate::{ExpertId, ExpertView, Result, inventory::Reading};
 /// Drop the lease once the work that reads them is enqueued. That records a fence on the engine's
 /// timeline, and nothing that the lease named is reused before the fence has passed. A lease keeps
 /// its store alive.
+///
+/// No lease is given on a stream that is being captured into a graph. One that is dropped during a
+/// capture is kept until that has ended. A graph that reads its experts needs it for every launch.
 pub struct Lease {
     store: Arc<Shared>,
     timeline: Arc<dyn Timeline>,
@@ -33,6 +36,7 @@ impl Lease {
         timeline: &Arc<dyn Timeline>,
         then: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<Self> {
+        timeline.check_not_capturing()?;
         let experts = store.indices(ids)?;
         let places = store.table.lock().places(&experts);
         let hits = places.iter().filter(|place| matches!(place, Place::Device(_))).count();

@@ -24,6 +24,7 @@ impl Loan {
         bytes: u64,
         timeline: &Arc<dyn Timeline>,
     ) -> Result<Self> {
+        timeline.check_not_capturing()?;
         let mut mover = store.mover.lock();
         let occupants = store.table.lock().occupants.clone();
         let sizes = store.inventory.sizes(&occupants);

@@ -22,7 +22,7 @@ pub use file::DataFile;
 pub(crate) use page::Page;
 pub use per_process::PerProcess;
 pub use process::Process;
-pub use sys::{available_ram, lock_remedy, page_size};
+pub use sys::{available_ram, lock_remedy, page_size, total_ram};
 pub(crate) use sys::{fault_in, lock, unlock};
 pub(crate) use withheld::Withheld;
 

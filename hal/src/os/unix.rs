@@ -14,6 +14,13 @@ pub fn page_size() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
+/// All the RAM that the system manages, which leaves out what firmware has carved out.
+pub fn total_ram() -> Result<u64> {
+    // SAFETY: `sysconf` has no preconditions.
+    let pages = u64::try_from(unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) });
+    Ok(pages.map_err(|_| Error::last_os("sysconf"))? * page_size() as u64)
+}
+
 pub(super) fn map(len: usize, huge_pages: bool) -> Result<NonNull<u8>> {
     // Miri knows only plain anonymous mappings.
     let lazy = if cfg!(miri) { 0 } else { libc::MAP_NORESERVE };

@@ -32,12 +32,22 @@ pub fn page_size() -> usize {
 
 /// Bytes of RAM that this process can still take without swapping or passing the commit limit.
 pub fn available_ram() -> Result<u64> {
+    let status = memory_status()?;
+    // Despite its name, the second figure is what the process can still commit.
+    Ok(status.ullAvailPhys.min(status.ullAvailPageFile))
+}
+
+/// All the RAM that the system manages, which leaves out what firmware has carved out.
+pub fn total_ram() -> Result<u64> {
+    Ok(memory_status()?.ullTotalPhys)
+}
+
+fn memory_status() -> Result<MEMORYSTATUSEX> {
     let length = size_of::<MEMORYSTATUSEX>() as u32;
     let mut status = MEMORYSTATUSEX { dwLength: length, ..Default::default() };
     // SAFETY: `status` is a valid place for the answer, and states its length.
     check("GlobalMemoryStatusEx", unsafe { GlobalMemoryStatusEx(&mut status) })?;
-    // Despite its name, the second figure is what the process can still commit.
-    Ok(status.ullAvailPhys.min(status.ullAvailPageFile))
+    Ok(status)
 }
 
 /// Large pages need a privilege that users lack, so the advice is ignored.

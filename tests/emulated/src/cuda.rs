@@ -1,13 +1,17 @@
 //! The CUDA driver API, as in `cuda.h`.
 
-use std::{cell::RefCell, env, slice};
+use std::{cell::RefCell, slice};
 
 use hostpin_hal::{Access, HostPinAllocator};
 
-use crate::gpu::{Fault, Gpu, Outcome, require, write_text};
+use crate::{
+    capture,
+    gpu::{Fault, Gpu, Outcome, is_set, number, require, write_text},
+};
 
 const PRIMARY_CONTEXT: usize = 0xC0DA_0000;
 const ATTRIBUTE_INTEGRATED: u32 = 18;
+const ATTRIBUTE_HOST_POINTER_FOR_REGISTERED: u32 = 91;
 const PORTABLE_AND_DEVICE_MAP: u32 = 1 | 2;
 const REGISTER_READ_ONLY: u32 = 8;
 
@@ -26,8 +30,11 @@ fn code(outcome: Outcome) -> u32 {
 
 /// Users report "invalid value" and "OS call failed" besides "out of memory".
 fn refusal() -> u32 {
-    let code = env::var("HOSTPIN_EMULATED_REFUSAL").map_or(Ok(2), |text| text.parse());
-    code.expect("HOSTPIN_EMULATED_REFUSAL is a number")
+    number("HOSTPIN_EMULATED_REFUSAL").unwrap_or(2) as u32
+}
+
+fn is_aliased() -> bool {
+    is_set("HOSTPIN_EMULATED_ALIASED")
 }
 
 impl Gpu {
@@ -53,6 +60,11 @@ unsafe fn batch(
         require(ordered, "a batch needs a source access order from its first copy on")?;
         let arrays = arrays.map(|array| slice::from_raw_parts(array, count));
         let copies: Vec<_> = (0..count).map(|index| arrays.map(|array| array[index])).collect();
+        // The device uses a batch's addresses as they are, and faults after the call has returned.
+        if is_aliased() && arrays[..2].concat().into_iter().any(|end| gpu.is_registered(end)) {
+            gpu.sim.lose_device();
+            return Ok(());
+        }
         gpu.in_context()?.copy(stream, &copies)
     }
 }
@@ -69,6 +81,9 @@ face! { code, gpu;
     fn cuDeviceGetCount(count: *mut i32) { *count = gpu.listed(gpu.ordinal)? + 1 }
     fn cuDeviceGet(device: *mut i32, ordinal: i32) { *device = gpu.listed(ordinal)? }
     fn cuDeviceGetName(name: *mut u8, len: i32, device: i32) {
+        if is_set("HOSTPIN_EMULATED_NAMELESS") {
+            return Err(Fault::Lost);
+        }
         write_text(gpu.name(gpu.listed(device)?), name, len)
     }
     fn cuDeviceGetPCIBusId(id: *mut u8, len: i32, device: i32) {
@@ -76,8 +91,11 @@ face! { code, gpu;
     }
     fn cuDeviceGetAttribute(value: *mut i32, which: u32, device: i32) {
         gpu.listed(device)?;
-        require(which == ATTRIBUTE_INTEGRATED, "this attribute is not emulated")?;
-        *value = gpu.integrated.into()
+        *value = match which {
+            ATTRIBUTE_INTEGRATED => gpu.integrated.into(),
+            ATTRIBUTE_HOST_POINTER_FOR_REGISTERED => (!is_aliased()).into(),
+            _ => return require(false, "this attribute is not emulated"),
+        }
     }
     fn cuDeviceTotalMem_v2(bytes: *mut u64, device: i32) {
         gpu.listed(device)?;
@@ -112,21 +130,23 @@ face! { code, gpu;
         (*free, *total) = (gpu.in_context()?.runtime_free()?, gpu.total())
     }
     fn cuMemAlloc_v2(address: *mut usize, len: usize) {
-        *address = gpu.in_context()?.allocate_device(len)?
+        *address = gpu.in_context()?.unsafe_in_capture()?.allocate_device(len)?
     }
-    fn cuMemFree_v2(address: usize) { gpu.in_context()?.free_device(address)? }
+    fn cuMemFree_v2(address: usize) { gpu.in_context()?.unsafe_in_capture()?.free_device(address)? }
     fn cuMemHostAlloc(start: *mut usize, len: usize, flags: u32) {
         require(flags == PORTABLE_AND_DEVICE_MAP, "not portable and mapped, or write-combined")?;
-        *start = gpu.in_context()?.allocate_host(len)?
+        *start = gpu.in_context()?.unsafe_in_capture()?.allocate_host(len)?
     }
-    fn cuMemFreeHost(start: usize) { gpu.in_context()?.free_host(start)? }
+    fn cuMemFreeHost(start: usize) { gpu.in_context()?.unsafe_in_capture()?.free_host(start)? }
     fn cuMemHostRegister_v2(start: usize, len: usize, flags: u32) {
         require(flags & !REGISTER_READ_ONLY == PORTABLE_AND_DEVICE_MAP, "not portable and mapped")?;
         let read_only = flags & REGISTER_READ_ONLY != 0;
         let access = if read_only { Access::ReadOnly } else { Access::ReadWrite };
-        gpu.in_context()?.register(start, len, access)?
+        gpu.in_context()?.unsafe_in_capture()?.register(start, len, access)?
     }
-    fn cuMemHostUnregister(start: usize) { gpu.in_context()?.unregister(start)? }
+    fn cuMemHostUnregister(start: usize) {
+        gpu.in_context()?.unsafe_in_capture()?.unregister(start)?
+    }
     fn cuMemHostGetDevicePointer_v2(alias: *mut usize, start: usize, flags: u32) {
         require(flags == 0, "the flags must be 0")?;
         *alias = gpu.in_context()?.alias(start)?
@@ -167,11 +187,23 @@ face! { code, gpu;
         require(flags == 0, "the flags must be 0 outside a capture")?;
         gpu.in_context()?.wait_on(stream, event)?
     }
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) { capture::exchange_mode(&mut *mode)? }
+    fn cuStreamBeginCapture_v2(stream: usize, mode: u32) {
+        gpu.in_context()?.captures.begin(stream, mode)?
+    }
+    fn cuStreamIsCapturing(stream: usize, status: *mut u32) {
+        gpu.in_context()?.streams.get(stream)?;
+        *status = gpu.captures.status(stream)
+    }
+    fn cuStreamEndCapture(stream: usize, graph: *mut usize) {
+        gpu.in_context()?.captures.end(stream)?;
+        *graph = stream
+    }
     fn cuEventCreate(event: *mut usize, flags: u32) {
         require(flags < 8, "unknown flags")?;
         *event = gpu.in_context()?.events.add(None)
     }
     fn cuEventDestroy_v2(event: usize) { gpu.in_context()?.events.remove(event)? }
     fn cuEventRecord(event: usize, stream: usize) { gpu.in_context()?.record(event, stream)? }
-    fn cuEventQuery(event: usize) { gpu.in_context()?.query(event)? }
+    fn cuEventQuery(event: usize) { gpu.in_context()?.unsafe_in_capture()?.query(event)? }
 }

@@ -8,10 +8,10 @@ use std::{
 };
 
 use hostpin_backends::{machine::Machine, sim::Sim};
-use hostpin_hal::{Access, Backend, CopyQueue, Error, Fence, RawCopy};
+use hostpin_hal::{Access, Backend, CopyQueue, Error, Fence, RawCopy, os};
 use parking_lot::Mutex;
 
-use crate::level_zero;
+use crate::{capture::Captures, level_zero};
 
 /// Why a call failed, before a face gives it a number.
 pub enum Fault {
@@ -41,6 +41,15 @@ impl From<Error> for Fault {
 
 pub fn require(holds: bool, breach: &str) -> Outcome {
     if holds { Ok(()) } else { Err(Fault::Breach(breach.into())) }
+}
+
+pub fn is_set(variable: &str) -> bool {
+    env::var_os(variable).is_some()
+}
+
+pub fn number(variable: &str) -> Option<u64> {
+    let text = env::var(variable).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{variable} is not a number")))
 }
 
 /// Objects by handle. A handle is never reused, and never valid for another kind of object.
@@ -82,11 +91,17 @@ pub struct Gpu {
     pub backend: Arc<dyn Backend>,
     pub ordinal: i32,
     pub integrated: bool,
+    /// The size of an integrated device's own memory, and of the RAM that amdgpu may allocate.
+    pub carve_out: u64,
+    pub gtt: u64,
     pub initialised: bool,
     /// Retained contexts and NVML initialisations.
     pub references: [usize; 2],
     /// The length of each pinned chunk and device allocation, by address.
     lengths: BTreeMap<usize, usize>,
+    /// The length of each registered chunk, by address.
+    registered: BTreeMap<usize, usize>,
+    pub captures: Captures,
     pub streams: Handles<Arc<dyn CopyQueue>>,
     pub events: Handles<Option<Arc<dyn Fence>>>,
     pub level_zero: level_zero::Objects,
@@ -137,22 +152,34 @@ fn is_read_only(address: usize) -> bool {
 
 impl Gpu {
     fn new() -> Self {
-        let sim = Sim::new();
+        let integrated = is_set("HOSTPIN_EMULATED_INTEGRATED");
+        let half_of_ram = os::total_ram().expect("the system knows its RAM") / 2;
+        let gtt = number("HOSTPIN_EMULATED_GTT").unwrap_or(half_of_ram);
+        let carve_out = number("HOSTPIN_EMULATED_CARVE_OUT").unwrap_or(512 << 20);
+        // amdgpu serves an APU from the larger pool. Windows' runtime adds the two.
+        let sim = match integrated {
+            true if cfg!(windows) => Sim::with_vram(carve_out + gtt),
+            true => Sim::with_vram(carve_out.max(gtt)),
+            false => Sim::new(),
+        };
         let backend = match env::var_os("HOSTPIN_EMULATED_MACHINE").map(Machine::open) {
             Some(machine) => {
                 machine.unwrap_or_else(|error| panic!("{error}")).lay_over(sim.clone())
             }
             None => sim.clone(),
         };
-        let ordinal = env::var("HOSTPIN_EMULATED_DEVICE").map_or(Ok(0), |text| text.parse());
         Self {
             sim,
             backend,
-            ordinal: ordinal.expect("HOSTPIN_EMULATED_DEVICE is a number"),
-            integrated: env::var_os("HOSTPIN_EMULATED_INTEGRATED").is_some(),
+            ordinal: number("HOSTPIN_EMULATED_DEVICE").unwrap_or(0) as i32,
+            integrated,
+            carve_out,
+            gtt,
             initialised: false,
             references: [0; 2],
             lengths: BTreeMap::new(),
+            registered: BTreeMap::new(),
+            captures: Captures::default(),
             streams: Handles::new("stream", 1),
             events: Handles::new("event", 2),
             level_zero: level_zero::Objects::new(),
@@ -193,11 +220,19 @@ impl Gpu {
         Ok(self.backend.free_vram()?.runtime_free_bytes)
     }
 
-    /// A decoy has nothing free, and an integrated part tells only of its small carve-out.
+    /// The size that a card's tools report: of an integrated part, only the carve-out.
+    pub fn card_total(&self) -> u64 {
+        if self.integrated { self.carve_out } else { self.total() }
+    }
+
+    /// A decoy has nothing free. Without CAP_PERFMON, i915 and xe report nothing as used.
     pub fn card_free(&self, device: i32) -> Outcome<u64> {
+        if is_set("HOSTPIN_EMULATED_ALL_FREE") {
+            return Ok(self.card_total());
+        }
         let free =
             if device == self.ordinal { self.backend.free_vram()?.usable_bytes() } else { 0 };
-        Ok(if self.integrated { free.min(512 << 20) } else { free })
+        Ok(self.card_total().saturating_sub(self.total() - free))
     }
 
     pub fn allocate_host(&mut self, len: usize) -> Outcome<usize> {
@@ -228,8 +263,19 @@ impl Gpu {
             Err(error) if error.is_refusal() => return Err(Fault::RefusedRegistration),
             registered => registered?,
         }
-        self.lengths.insert(start, len);
+        self.registered.insert(start, len);
         Ok(())
+    }
+
+    pub fn is_registered(&self, address: usize) -> bool {
+        let before = self.registered.range(..=address).next_back();
+        before.is_some_and(|(start, len)| address < start + len)
+    }
+
+    /// The host memory that the driver has allocated.
+    pub fn allocated_host_bytes(&self) -> u64 {
+        let host = self.lengths.iter().filter(|(start, _)| !Self::is_device(**start));
+        host.map(|(_, &len)| len as u64).sum()
     }
 
     fn take_length(&mut self, start: usize) -> Outcome<usize> {
@@ -246,7 +292,8 @@ impl Gpu {
     }
 
     pub fn unregister(&mut self, start: usize) -> Outcome {
-        let len = self.take_length(start)?;
+        let len = self.registered.remove(&start);
+        let len = len.ok_or(Fault::Breach(format!("{start:#x} is not registered")))?;
         // SAFETY: the simulator checks all that this call requires.
         Ok(unsafe { self.backend.unregister(pointer(start)?, len) }?)
     }
@@ -296,6 +343,7 @@ impl Gpu {
     }
 
     pub fn record(&mut self, event: usize, stream: usize) -> Outcome {
+        self.captures.record(event, stream)?;
         *self.events.get(event)? = Some(self.streams.get(stream)?.record()?);
         Ok(())
     }
@@ -306,6 +354,7 @@ impl Gpu {
     }
 
     pub fn wait_on(&mut self, stream: usize, event: usize) -> Outcome {
+        self.captures.outside(stream)?;
         let fence = self.fence(event)?;
         Ok(self.streams.get(stream)?.wait_for(&fence)?)
     }

@@ -1,15 +1,14 @@
 //! The HIP runtime, as in `hip_runtime_api.h`, with the lasting errors of version 7.
 
-use std::{
-    cell::Cell,
-    env, fs,
-    path::Path,
-    sync::atomic::{AtomicU64, Ordering},
-};
+use std::{cell::Cell, env, fs, path::Path};
 
 use hostpin_hal::Access;
+use parking_lot::Mutex;
 
-use crate::gpu::{Fault, Gpu, Outcome, require, write_text};
+use crate::{
+    capture,
+    gpu::{Fault, Gpu, Outcome, require, write_text},
+};
 
 const ATTRIBUTE_INTEGRATED: u32 = 16;
 const PORTABLE_AND_MAPPED: u32 = 1 | 2;
@@ -45,19 +44,30 @@ impl Gpu {
         Ok(self)
     }
 
+    /// Host memory is the process's own pages, outside the GTT, unless ROCm is told otherwise.
+    fn gtt_used(&self) -> u64 {
+        let in_gtt = env::var_os("HSA_USERPTR_FOR_PAGED_MEM").is_some_and(|value| value == "0");
+        if in_gtt { self.allocated_host_bytes() } else { 0 }
+    }
+
     /// Writes amdgpu's figures, after any call that may have changed them.
     fn publish(&self) -> Outcome {
-        static PUBLISHED: AtomicU64 = AtomicU64::new(u64::MAX);
+        static PUBLISHED: Mutex<[Option<u64>; 4]> = Mutex::new([None; 4]);
         let Some(root) = env::var_os("HOSTPIN_EMULATED_SYSFS") else { return Ok(()) };
-        let used = self.total() - self.card_free(self.ordinal)?;
-        if PUBLISHED.swap(used, Ordering::Relaxed) != used {
-            let bus = Self::bus(self.ordinal);
-            let card = Path::new(&root).join(format!("bus/pci/devices/0000:{bus:02x}:00.0"));
-            let write = |name, bytes| fs::write(card.join(name), format!("{bytes}\n"));
-            fs::create_dir_all(&card)
-                .and_then(|()| write("mem_info_vram_total", self.total()))
-                .and_then(|()| write("mem_info_vram_used", used))
-                .expect("HOSTPIN_EMULATED_SYSFS is writable");
+        let figures = [
+            ("mem_info_vram_total", self.card_total()),
+            ("mem_info_vram_used", self.card_total() - self.card_free(self.ordinal)?),
+            ("mem_info_gtt_total", self.gtt),
+            ("mem_info_gtt_used", self.gtt_used()),
+        ];
+        for ((name, bytes), published) in figures.into_iter().zip(PUBLISHED.lock().iter_mut()) {
+            if published.replace(bytes) != Some(bytes) {
+                let bus = Self::bus(self.ordinal);
+                let card = Path::new(&root).join(format!("bus/pci/devices/0000:{bus:02x}:00.0"));
+                fs::create_dir_all(&card)
+                    .and_then(|()| fs::write(card.join(name), format!("{bytes}\n")))
+                    .expect("HOSTPIN_EMULATED_SYSFS is writable");
+            }
         }
         Ok(())
     }
@@ -92,23 +102,32 @@ face! { code, gpu;
         (*free, *total) = (gpu.on_device()?.runtime_free()?, gpu.total())
     }
     fn hipMalloc(address: *mut usize, len: usize) {
-        *address = gpu.on_device()?.allocate_device(len)?;
+        *address = gpu.on_device()?.unsafe_in_capture()?.allocate_device(len)?;
         gpu.publish()?
     }
     fn hipFree(address: usize) {
-        gpu.on_device()?.free_device(address)?;
+        gpu.on_device()?.unsafe_in_capture()?.free_device(address)?;
         gpu.publish()?
     }
     fn hipHostMalloc(start: *mut usize, len: usize, flags: u32) {
         require(flags == PORTABLE_AND_MAPPED, "not portable and mapped, or write-combined")?;
-        *start = gpu.on_device()?.allocate_host(len)?
+        *start = gpu.on_device()?.unsafe_in_capture()?.allocate_host(len)?;
+        // As users have seen amdgpu do: it grants the memory, and fails at the first copy.
+        if gpu.gtt_used() > gpu.gtt {
+            gpu.sim.lose_device();
+            return Ok(());
+        }
+        gpu.publish()?
     }
-    fn hipHostFree(start: usize) { gpu.on_device()?.free_host(start)? }
+    fn hipHostFree(start: usize) {
+        gpu.on_device()?.unsafe_in_capture()?.free_host(start)?;
+        gpu.publish()?
+    }
     fn hipHostRegister(start: usize, len: usize, flags: u32) {
         require(flags == PORTABLE_AND_MAPPED, "not portable and mapped")?;
-        gpu.on_device()?.register(start, len, Access::ReadWrite)?
+        gpu.on_device()?.unsafe_in_capture()?.register(start, len, Access::ReadWrite)?
     }
-    fn hipHostUnregister(start: usize) { gpu.on_device()?.unregister(start)? }
+    fn hipHostUnregister(start: usize) { gpu.on_device()?.unsafe_in_capture()?.unregister(start)? }
     fn hipHostGetDevicePointer(alias: *mut usize, start: usize, flags: u32) {
         require(flags == 0, "the flags must be 0")?;
         *alias = gpu.on_device()?.alias(start)?
@@ -134,7 +153,20 @@ face! { code, gpu;
     fn hipStreamDestroy(stream: usize) { gpu.on_device()?.streams.remove(stream)? }
     fn hipStreamWaitEvent(stream: usize, event: usize, flags: u32) {
         require(flags == 0, "the flags must be 0")?;
+        gpu.captures.outside_origin(event)?;
         gpu.on_device()?.wait_on(stream, event)?
+    }
+    fn hipThreadExchangeStreamCaptureMode(mode: *mut u32) { capture::exchange_mode(&mut *mode)? }
+    fn hipStreamBeginCapture(stream: usize, mode: u32) {
+        gpu.on_device()?.captures.begin(stream, mode)?
+    }
+    fn hipStreamIsCapturing(stream: usize, status: *mut u32) {
+        gpu.on_device()?.streams.get(stream)?;
+        *status = gpu.captures.status(stream)
+    }
+    fn hipStreamEndCapture(stream: usize, graph: *mut usize) {
+        gpu.on_device()?.captures.end(stream)?;
+        *graph = stream
     }
     fn hipEventCreateWithFlags(event: *mut usize, flags: u32) {
         require(flags < 8, "unknown flags")?;
@@ -142,5 +174,8 @@ face! { code, gpu;
     }
     fn hipEventDestroy(event: usize) { gpu.on_device()?.events.remove(event)? }
     fn hipEventRecord(event: usize, stream: usize) { gpu.on_device()?.record(event, stream)? }
-    fn hipEventQuery(event: usize) { gpu.on_device()?.query(event)? }
+    fn hipEventQuery(event: usize) {
+        gpu.captures.outside_origin(event)?;
+        gpu.on_device()?.unsafe_in_capture()?.query(event)?
+    }
 }

@@ -9,8 +9,14 @@
 //! | `HOSTPIN_EMULATED_MACHINE` | the name or file of a machine whose limits apply |
 //! | `HOSTPIN_EMULATED_DEVICE` | the device's ordinal; those before it are decoys that do no work |
 //! | `HOSTPIN_EMULATED_INTEGRATED` | if set, the device shares the host's RAM |
+//! | `HOSTPIN_EMULATED_CARVE_OUT` | the bytes that firmware sets aside for an integrated device |
+//! | `HOSTPIN_EMULATED_GTT` | the size of amdgpu's GTT in bytes, in place of half of RAM |
+//! | `HOSTPIN_EMULATED_ALL_FREE` | if set, the whole card's figure is always its size |
+//! | `HOSTPIN_EMULATED_ALIASED` | if set, CUDA's device cannot use the host address of registered memory |
+//! | `HOSTPIN_EMULATED_NAMELESS` | if set, CUDA fails to name its devices |
 //! | `HOSTPIN_EMULATED_REFUSAL` | the code with which CUDA refuses memory, in place of 2 |
-//! | `HOSTPIN_EMULATED_SYSFS` | a folder in which HIP keeps amdgpu's VRAM figures |
+//! | `HOSTPIN_EMULATED_SYSFS` | a folder in which HIP keeps amdgpu's figures |
+//! | `HSA_USERPTR_FOR_PAGED_MEM` | if 0, HIP's host memory comes from the GTT, as with ROCm |
 
 #![allow(non_snake_case)]
 
@@ -40,6 +46,7 @@ macro_rules! face {
     )*};
 }
 
+mod capture;
 mod cuda;
 mod gpu;
 mod hip;

@@ -36,6 +36,6 @@ face! { code, gpu;
     fn nvmlDeviceGetMemoryInfo(device: usize, memory: *mut [u64; 3]) {
         started(gpu)?;
         let free = gpu.card_free(gpu.listed(device.wrapping_sub(FIRST_DEVICE) as i32)?)?;
-        *memory = [gpu.total(), free, gpu.total() - free]
+        *memory = [gpu.card_total(), free, gpu.card_total() - free]
     }
 }

@@ -121,6 +121,6 @@ face! { code, gpu;
         answer.typed(0x1E)?;
         let module = gpu.zes_index(module, FIRST_MODULE)?;
         let free = if module % 2 == 1 { gpu.card_free(module / 2)? } else { gpu.total() };
-        *answer.at(24) = [free, gpu.total()]
+        *answer.at(24) = [free, gpu.card_total().max(free)]
     }
 }
