@@ -8,12 +8,8 @@ use hostpin_backends::{BackendKind, NativeDevice};
 
 use crate::{
     replay::{self, Noise},
-    rig::{ORDINAL, Rig},
+    rig::{ORDINAL, Rig, place},
 };
-
-fn place<T>(value: &mut T) -> usize {
-    ptr::from_mut(value).expose_provenance()
-}
 
 fn handle(value: usize) -> *mut c_void {
     ptr::without_provenance_mut(value)

@@ -5,7 +5,9 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use hostpin_backends::BackendKind::{self, Cuda, Hip, Host, LevelZero, Sim};
 
-use crate::{adoption, drivers, machines, replay, rig::Rig};
+use hostpin_hal::conformance::Outcome;
+
+use crate::{adoption, alias, capture, drivers, machines, pins, replay, rig::Rig, runner, vram};
 
 /// The error of a row that cannot run here, with the reason.
 #[derive(Debug)]
@@ -19,6 +21,14 @@ impl fmt::Display for Skip {
 
 impl std::error::Error for Skip {}
 
+/// Begins a line with which a row's process tells of a check that it left out.
+pub const SKIPPED_CHECK: &str = "skipped check: ";
+
+/// Has the table count a part of this row as skipped.
+pub fn skip_check(what_and_why: &str) {
+    println!("{SKIPPED_CHECK}{what_and_why}");
+}
+
 type Run = fn(&mut Rig) -> Result<()>;
 
 pub struct Case {
@@ -26,13 +36,14 @@ pub struct Case {
     pub backends: &'static [BackendKind],
     pub run: Run,
     pub only_on: Option<&'static str>,
+    pub emulated: bool,
     pub on_hardware: bool,
     /// Text that the row's process must print.
     pub prints: Option<&'static str>,
 }
 
 const fn emulated(name: &'static str, backends: &'static [BackendKind], run: Run) -> Case {
-    Case { name, backends, run, only_on: None, on_hardware: false, prints: None }
+    Case { name, backends, run, only_on: None, emulated: true, on_hardware: false, prints: None }
 }
 
 const fn anywhere(name: &'static str, backends: &'static [BackendKind], run: Run) -> Case {
@@ -50,13 +61,27 @@ const VENDORS: &[BackendKind] = &[Cuda, Hip, LevelZero];
 pub const CASES: &[Case] = &[
     anywhere("conformance", ALL, conformance),
     anywhere("replay through every tier", ALL, replay::every_tier),
+    anywhere("pins over an engine's blocks", ALL, pins::round_trip),
+    anywhere("serving beside a capture", &[Cuda, Hip], capture::beside),
+    anywhere("a capture on the timeline", &[Cuda, Hip], capture::on_the_timeline),
+    anywhere("an idle card's figure", VENDORS, vram::idle_card),
+    Case {
+        emulated: false,
+        ..anywhere("a kernel reads aliases", &[Cuda], alias::read_by_a_kernel)
+    },
     anywhere("windows-dual-gpu", GPUS, machines::windows_dual_gpu),
     anywhere("windows-single-gpu", GPUS, machines::windows_single_gpu),
     anywhere("arc-a770", GPUS, machines::arc_a770),
     anywhere("wddm-shared-vram", GPUS, machines::wddm_shared_vram),
     anywhere("wsl2", GPUS, machines::wsl2),
     emulated("an engine's context and stream", VENDORS, adoption::adopt),
-    emulated("an integrated GPU", VENDORS, drivers::integrated),
+    emulated("an integrated GPU", VENDORS, vram::integrated),
+    emulated("an APU's carve-out", &[Hip], vram::carve_out),
+    emulated("a figure that stands still", &[Cuda, LevelZero], vram::still_figure),
+    linux("a sysfs figure that stands still", &[Hip], vram::still_figure),
+    emulated("registered memory at an alias", &[Cuda], drivers::aliased_registrations),
+    emulated("refusals with codes 1 and 304", &[Cuda], pins::refusal_codes),
+    linux("probing with codes 1 and 304", &[Cuda], pins::probed_refusal_codes),
     emulated("a lost device", VENDORS, drivers::lost_device),
     emulated("a missing symbol", VENDORS, drivers::missing_symbol),
     emulated("older drivers", &[Cuda, LevelZero], drivers::older),
@@ -66,6 +91,10 @@ pub const CASES: &[Case] = &[
     linux("the command finds the library", VENDORS, drivers::command),
     linux("NVIDIA's stub library", &[Cuda], drivers::cuda_stub),
     linux("AMD's runtime with no device", &[Hip], drivers::amd_runtime),
+    #[cfg(target_os = "linux")]
+    linux("ROCm in /opt", &[Hip], drivers::rocm_in_opt),
+    linux("the table counts skips and errors", &[Cuda], runner::counts_skips_and_errors),
+    linux("pinning past amdgpu's GTT", &[Hip], machines::past_the_gtt),
     linux("amdgpu's GTT limit", &[Hip], machines::gtt_limit),
     Case {
         prints: Some("zeContextDestroy"),
@@ -78,9 +107,12 @@ pub fn conformance(rig: &mut Rig) -> Result<()> {
     let report = hostpin_hal::conformance::run(&rig.open()?);
     let failures: Vec<_> = report.failures().map(ToString::to_string).collect();
     ensure!(failures.is_empty(), failures.join("; "));
-    // Only a real driver has an excuse for lacking a feature.
-    let complete =
-        report.checks.iter().all(|it| it.outcome == hostpin_hal::conformance::Outcome::Passed);
-    ensure!(complete || rig.hardware, "{report}");
+    for check in &report.checks {
+        let Outcome::Skipped(reason) = &check.outcome else { continue };
+        // Only a real driver has an excuse for lacking a feature that its backend offers.
+        let is_never_offered = rig.kind == Hip && reason.contains("read-only");
+        ensure!(rig.hardware || is_never_offered, "{check}");
+        skip_check(&format!("{}: {reason}", check.name));
+    }
     Ok(())
 }

@@ -3,38 +3,23 @@
 use std::{
     env, fs,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use expert_memory::{ExpertSource, Store, SyntheticModel, Trace};
 use hostpin_backends::BackendKind;
-use hostpin_hal::{DeviceKind, Error, HostBuffer, HostTimeline};
+use hostpin_hal::{Error, HostBuffer, HostTimeline, Route};
 
 use crate::{
     cases::{Skip, conformance},
     replay::{self, Noise},
-    rig::{ORDINAL, Rig, set},
+    rig::{Rig, file_names, given, set},
 };
-
-fn given(path: &Option<PathBuf>, what: &str) -> Result<PathBuf> {
-    let path = path.as_ref().ok_or_else(|| Skip(format!("needs {what}")))?;
-    Ok(std::path::absolute(path)?)
-}
 
 fn unavailable(rig: &Rig, cause: &str) -> Result<()> {
     match rig.libraries().devices(rig.kind) {
         Err(Error::Unavailable { reason, .. }) if reason.contains(cause) => Ok(()),
         other => bail!("expected an unavailable backend and {cause:?}, got {other:?}"),
-    }
-}
-
-/// The names under which a backend looks for its library on Linux and on Windows.
-fn file_names(kind: BackendKind) -> (&'static str, &'static str) {
-    match kind {
-        BackendKind::Cuda => ("libcuda.so.1", "nvcuda.dll"),
-        BackendKind::Hip => ("libamdhip64.so.7", "amdhip64_7.dll"),
-        _ => ("libze_loader.so.1", "ze_loader.dll"),
     }
 }
 
@@ -70,7 +55,12 @@ pub fn missing_symbol(rig: &mut Rig) -> Result<()> {
 /// Takes the optional functions away, newest first.
 pub fn older(rig: &mut Rig) -> Result<()> {
     let symbols: &[_] = match rig.kind {
-        BackendKind::Cuda => &["cuMemcpyBatchAsync_v2", "cuMemcpyBatchAsync", "nvmlInit_v2"],
+        BackendKind::Cuda => &[
+            "cuMemcpyBatchAsync_v2",
+            "cuMemcpyBatchAsync",
+            "cuThreadExchangeStreamCaptureMode",
+            "nvmlInit_v2",
+        ],
         _ => &["zeInitDrivers", "zesInit", "zeDevicePciGetPropertiesExt"],
     };
     for symbol in symbols {
@@ -106,17 +96,14 @@ fn behind(rig: &mut Rig, loader: PathBuf) -> Result<()> {
     works(rig)
 }
 
-pub fn integrated(rig: &mut Rig) -> Result<()> {
-    set("HOSTPIN_EMULATED_INTEGRATED", "1");
-    let backend = rig.open()?;
-    ensure!(backend.info().kind == DeviceKind::Integrated, "{:?}", backend.info());
-    let free = backend.free_vram()?;
-    ensure!(free.usable_bytes() == free.runtime_free_bytes, "the carve-out counts: {free:?}");
+/// Where the device knows registered memory by another address, a batch would lose it.
+pub fn aliased_registrations(rig: &mut Rig) -> Result<()> {
+    set("HOSTPIN_EMULATED_ALIASED", "1");
     let mut config = replay::config();
-    config.ram_budget = Some(16 << 20);
-    let tiers = replay::run(&backend, &config)?.report().tiers;
-    ensure!(tiers.vram.bytes + tiers.pinned.bytes <= 16 << 20, "two budgets: {tiers:?}");
-    Ok(())
+    config.route = Some(Route::Register);
+    let report = replay::run(&rig.open()?, &config)?.report();
+    ensure!(report.route == Route::Register && report.tiers.pinned.experts > 0, "{report:?}");
+    conformance(rig)
 }
 
 pub fn lost_device(rig: &mut Rig) -> Result<()> {
@@ -137,7 +124,7 @@ pub fn lost_device(rig: &mut Rig) -> Result<()> {
 #[cfg(unix)]
 pub fn forked_child(rig: &mut Rig) -> Result<()> {
     use expert_memory::Complement;
-    use hostpin_hal::{DeviceBuffer, Queue, Route, Transfer};
+    use hostpin_hal::{DeviceBuffer, Queue, Transfer};
 
     let backend = rig.open()?;
     let mut config = replay::config();
@@ -166,7 +153,7 @@ pub fn forked_child(rig: &mut Rig) -> Result<()> {
 
 /// A DLL planted in the working directory or on `PATH` is not loaded, but an engine's copy is used.
 pub fn dll_search(rig: &mut Rig) -> Result<()> {
-    let planted = rig.folder.path().join(file_names(rig.kind).1);
+    let planted = rig.folder.path().join(file_names(rig.kind)[0]);
     fs::copy(&rig.library, &planted)?;
     env::set_current_dir(rig.folder.path())?;
     set("PATH", rig.folder.path());
@@ -181,24 +168,40 @@ pub fn dll_search(rig: &mut Rig) -> Result<()> {
 
 /// `hostpin replay --verify`, with the library where the system would have the driver.
 pub fn command(rig: &mut Rig) -> Result<()> {
-    let command = given(&rig.options.command, "the hostpin command")?;
     let folder = rig.folder.path();
-    fs::copy(&rig.library, folder.join(file_names(rig.kind).0))?;
     let model = SyntheticModel::new(vec![vec![30_000, 50_001]; 4], 32)
         .write(folder.join("m.safetensors"))?;
     Trace::synthetic(model.catalog(), 50, 4, 1)?.save(folder.join("trace.jsonl"))?;
-    let output = Command::new(command)
-        .args(["replay", "m.safetensors", "trace.jsonl", "--verify", "--vram-budget", "2MiB"])
-        .args(["--backend", rig.kind.name(), "--device", &ORDINAL.to_string(), "--json"])
-        .current_dir(folder)
-        .env("LD_LIBRARY_PATH", folder)
-        .output()?;
-    let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    ensure!(
-        output.status.success() && !err.contains("emulated driver:"),
-        "{}: {err}",
-        output.status
-    );
+    let out = rig.hostpin("replay m.safetensors trace.jsonl --verify --vram-budget 2MiB")?;
     ensure!(out.contains("\"crc32\""), "nothing was verified: {out}");
+    Ok(())
+}
+
+/// ROCm where its installers put it, in a mount namespace of this thread's own.
+#[cfg(target_os = "linux")]
+pub fn rocm_in_opt(rig: &mut Rig) -> Result<()> {
+    use std::{ffi::CString, io, os::unix::ffi::OsStrExt, ptr::null};
+
+    let opt = rig.folder.path().join("opt");
+    for (version, library) in [("7.9.0", &b"damaged"[..]), ("7.2.0", &fs::read(&rig.library)?)] {
+        let folder = opt.join(format!("rocm-{version}/lib"));
+        fs::create_dir_all(&folder)?;
+        fs::write(folder.join(file_names(rig.kind)[0]), library)?;
+    }
+    let source = CString::new(opt.as_os_str().as_bytes())?;
+    // SAFETY: the paths are terminated, and once all mounts are private no other process sees ours.
+    let is_mounted = unsafe {
+        libc::unshare(libc::CLONE_NEWNS) == 0
+            && libc::mount(null(), c"/".as_ptr(), null(), libc::MS_REC | libc::MS_PRIVATE, null())
+                == 0
+            && libc::mount(source.as_ptr(), c"/opt".as_ptr(), null(), libc::MS_BIND, null()) == 0
+    };
+    if !is_mounted {
+        bail!(Skip(format!("needs a mount namespace: {}", io::Error::last_os_error())));
+    }
+    let devices = hostpin_backends::devices(rig.kind)?;
+    if !devices[0].name.contains("Emulated") {
+        bail!(Skip("the loader finds a real HIP 7 first".into()));
+    }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! The built-in machines: placement at full size, then the bytes on a small model.
 
-use std::{collections::HashMap, fs, io, sync::Arc};
+use std::{collections::HashMap, io, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 use expert_memory::{
@@ -9,13 +9,17 @@ use expert_memory::{
 use hostpin_backends::BackendKind;
 use hostpin_hal::{Backend, HostBuffer, HostTimeline, os};
 
-use crate::{cases::Skip, replay, rig::Rig};
+use crate::{
+    cases::Skip,
+    replay,
+    rig::{Rig, set},
+};
 
 const MIB: u64 = 1 << 20;
-const GIB: u64 = 1 << 30;
+pub const GIB: u64 = 1 << 30;
 
 /// Experts that are never read, so that their memory takes no RAM.
-struct Blank(Catalog);
+pub struct Blank(Catalog);
 
 impl ExpertSource for Blank {
     fn catalog(&self) -> &Catalog {
@@ -36,7 +40,7 @@ fn blank(sizes: impl Iterator<Item = usize>) -> Result<Arc<Blank>> {
 }
 
 /// As many experts as fit in `bytes`, in the three sizes of a real IQ2_XS model.
-fn model(bytes: u64) -> Result<Arc<Blank>> {
+pub fn model(bytes: u64) -> Result<Arc<Blank>> {
     let layers = [1_510_400, 1_305_600, 1_510_400, 1_177_600].into_iter().cycle();
     let mut total = 0;
     blank(layers.flat_map(|size| [size; 256]).take_while(|&size| {
@@ -46,7 +50,7 @@ fn model(bytes: u64) -> Result<Arc<Blank>> {
 }
 
 /// No cache, a 32 GB machine's budget, and nothing that would touch the memory.
-fn config() -> Config {
+pub fn config() -> Config {
     let mut config = Config::default();
     (config.vram_budget, config.ram_budget) = (Some(0), Some(26 * GIB));
     (config.lock, config.huge_pages) = (false, false);
@@ -170,16 +174,28 @@ pub fn wddm_shared_vram(rig: &mut Rig) -> Result<()> {
     check_bytes(&backend)
 }
 
-/// The driver would grant more than the card can map, and lose the device at the first copy.
+/// ROCm's host memory is not in the GTT, so a small one limits nothing.
+pub fn past_the_gtt(rig: &mut Rig) -> Result<()> {
+    set("HOSTPIN_EMULATED_GTT", (2 * GIB).to_string());
+    set("HSA_USERPTR_FOR_PAGED_MEM", "1");
+    let backend = rig.open()?;
+    let report = place(&backend, model(4 * GIB)?, config())?;
+    pinned_at_least(&report, report.expert_bytes)?;
+    let policy = backend.policy();
+    ensure!(policy.max_total.is_none() && !policy.remedy.contains("gtt"), "{policy:?}");
+    Ok(())
+}
+
+/// With this variable it is, and the driver would lose the device past the limit. The GTT's free
+/// part leaves out the first backend's pin, which must not count against the second twice.
 pub fn gtt_limit(rig: &mut Rig) -> Result<()> {
-    let pci = rig.open()?.info().pci.context("no PCI address")?;
-    let card = rig.folder.path().join(format!("bus/pci/devices/{pci}"));
-    fs::write(card.join("mem_info_gtt_total"), format!("{}\n", 9 * GIB))?;
-    fs::write(card.join("mem_info_gtt_used"), format!("{GIB}\n"))?;
-    let report = place(&rig.open()?, model(14 * GIB)?, config())?;
-    pinned_at_least(&report, 7 * GIB + 512 * MIB)?;
+    set("HOSTPIN_EMULATED_GTT", (4 * GIB).to_string());
+    set("HSA_USERPTR_FOR_PAGED_MEM", "0");
+    let _earlier = HostBuffer::allocate(&(rig.open()? as _), GIB as usize)?;
+    let report = place(&rig.open()?, model(6 * GIB)?, config())?;
+    pinned_at_least(&report, 2 * GIB + 512 * MIB)?;
     let pinned = report.tiers.pinned.bytes + report.ram.staging_bytes + report.ram.spare_bytes;
-    ensure!(pinned <= 8 * GIB, "pinned {} MiB", pinned / MIB);
+    ensure!(pinned <= 3 * GIB, "pinned {} MiB", pinned / MIB);
     let named = report.warnings.iter().any(|warning| warning.remedy.contains("amdgpu.gttsize"));
     ensure!(named, "no warning names the setting: {:?}", report.warnings);
     Ok(())

@@ -3,11 +3,16 @@
 //! Each row runs in a process of its own, since a driver is configured once and never unloaded.
 
 mod adoption;
+mod alias;
+mod capture;
 mod cases;
 mod drivers;
 mod machines;
+mod pins;
 mod replay;
 mod rig;
+mod runner;
+mod vram;
 
 use std::{
     env::{self, consts::OS},
@@ -18,9 +23,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use cases::{CASES, Case, Skip};
+use cases::{CASES, Case, SKIPPED_CHECK, Skip};
 use clap::Parser;
 use hostpin_backends::BackendKind;
+use hostpin_hal::Error;
 
 /// The exit status of a row that was skipped.
 const SKIPPED: u8 = 77;
@@ -79,41 +85,79 @@ fn run_here(options: &Options, backend: &str, platform: &str, case: &str) -> Res
     rig.verdict()
 }
 
-fn table(options: &Options) -> ExitCode {
-    let (mut passed, mut failed, mut skipped) = (0, 0, 0);
-    let mut print = |names: [&str; 3], result: &dyn Fn() -> Result<String>| {
+struct Table<'a> {
+    words: &'a [String],
+    passed: usize,
+    failed: usize,
+    skipped: usize,
+}
+
+impl Table<'_> {
+    /// Runs a row if the words select it. Each check that it skips becomes a skipped row.
+    fn row(&mut self, names: [&str; 3], evidence: &str, run: impl FnOnce() -> Result<Vec<String>>) {
         let row = format!("{:<12}{:<10}{:<36}", names[0], names[1], names[2]);
-        if options.words.iter().all(|word| row.contains(word)) {
-            let (count, result) = match result() {
-                Ok(evidence) => (&mut passed, evidence),
-                Err(skip) if skip.is::<Skip>() => (&mut skipped, format!("skipped: {skip}")),
-                Err(error) => (&mut failed, format!("FAIL: {error:#}")),
-            };
-            *count += 1;
-            println!("{row}{result}");
+        if !self.words.iter().all(|word| row.contains(word)) {
+            return;
         }
-    };
+        let skips = match run() {
+            Ok(skips) => {
+                let except = if skips.is_empty() { "" } else { ", except:" };
+                println!("{row}pass {evidence}{except}");
+                self.passed += 1;
+                skips
+            }
+            Err(skip) if skip.is::<Skip>() => vec![skip.to_string()],
+            Err(error) => {
+                println!("{row}FAIL: {error:#}");
+                self.failed += 1;
+                return;
+            }
+        };
+        skips.iter().for_each(|reason| println!("{row}skipped: {reason}"));
+        self.skipped += skips.len();
+    }
+}
+
+/// Whether listing failed only because the machine has no such GPU. A driver that is installed and
+/// does not work is a failure.
+fn is_absent(error: &Error) -> bool {
+    let causes = ["cannot load", "no device is visible", "has no GPU driver", "toolkit's stub"];
+    let Error::Unavailable { reason, .. } = error else { return false };
+    causes.iter().any(|cause| reason.contains(cause))
+}
+
+fn table(options: &Options) -> ExitCode {
+    let mut table = Table { words: &options.words, passed: 0, failed: 0, skipped: 0 };
     println!("{:<12}{:<10}{:<36}result", "backend", "platform", "machine or case");
     for &kind in BackendKind::ALL {
         let cases = || CASES.iter().filter(|case| case.backends.contains(&kind));
         for platform in [OS].into_iter().chain(cfg!(unix).then_some("wine")) {
             let os = if platform == "wine" { "windows" } else { OS };
-            for case in cases().filter(|case| case.only_on.is_none_or(|only| only == os)) {
-                let run =
-                    || spawn(options, kind, platform, case).map(|()| "pass (emulated)".into());
-                print([kind.name(), platform, case.name], &run);
+            for case in cases().filter(|it| it.emulated && it.only_on.is_none_or(|on| on == os)) {
+                let run = || spawn(options, kind, platform, case);
+                table.row([kind.name(), platform, case.name], "(emulated)", run);
             }
         }
-        match hostpin_backends::devices(kind) {
-            _ if !kind.is_gpu() => {}
-            Ok(devices) => cases().filter(|case| case.on_hardware).for_each(|case| {
-                let evidence = |()| format!("pass (hardware) on {}", devices[0].name);
-                let run = || spawn(options, kind, HARDWARE, case).map(evidence);
-                print([kind.name(), HARDWARE, case.name], &run);
-            }),
-            Err(error) => print([kind.name(), HARDWARE, "all"], &|| bail!(Skip(error.to_string()))),
+        if !kind.is_gpu() {
+            continue;
+        }
+        let devices = hostpin_backends::devices(kind);
+        if let Some(absent) = devices.as_ref().err().filter(|error| is_absent(error)) {
+            table.row([kind.name(), HARDWARE, "all"], "", || bail!(Skip(absent.to_string())));
+            continue;
+        }
+        for case in cases().filter(|case| case.on_hardware) {
+            let names = [kind.name(), HARDWARE, case.name];
+            match &devices {
+                Ok(devices) => {
+                    let evidence = format!("(hardware) on {}", devices[0].name);
+                    table.row(names, &evidence, || spawn(options, kind, HARDWARE, case));
+                }
+                Err(error) => table.row(names, "", || bail!("listing the devices: {error}")),
+            }
         }
     }
+    let Table { passed, failed, skipped, .. } = table;
     if !options.no_total {
         println!("\nmatrix: {passed} passed, {failed} failed, {skipped} skipped");
         if passed + failed + skipped == 0 {
@@ -124,7 +168,8 @@ fn table(options: &Options) -> ExitCode {
     ExitCode::from(u8::from(failed > 0))
 }
 
-fn spawn(options: &Options, kind: BackendKind, platform: &str, case: &Case) -> Result<()> {
+/// Runs a row, and returns the checks that it skipped.
+fn spawn(options: &Options, kind: BackendKind, platform: &str, case: &Case) -> Result<Vec<String>> {
     let mut command =
         Command::new(if platform == "wine" { "wine".into() } else { env::current_exe()? });
     match &options.wine {
@@ -144,7 +189,8 @@ fn spawn(options: &Options, kind: BackendKind, platform: &str, case: &Case) -> R
         let printed = |text| out.contains(text) || err.contains(text);
         ensure!(!printed("LEAK"), "Intel's leak checker found a leak");
         ensure!(case.prints.is_none_or(printed), "the output lacks {:?}", case.prints);
-        Ok(())
+        let skips = out.lines().filter_map(|line| line.strip_prefix(SKIPPED_CHECK));
+        Ok(skips.map(Into::into).collect())
     };
     checked().inspect_err(|_| eprintln!("{out}{err}"))
 }

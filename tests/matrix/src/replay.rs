@@ -1,6 +1,6 @@
 //! Fetching a trace as an engine would, and checking every byte that it is given.
 
-use std::{fs, io, ptr::NonNull, sync::Arc};
+use std::{io, ptr::NonNull, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use expert_memory::{Catalog, Config, Expert, ExpertId, ExpertSource, Part, Store, Trace};
@@ -128,9 +128,7 @@ pub fn run(backend: &Arc<dyn Backend>, config: &Config) -> Result<Store> {
 
 /// By both routes, with so little to pin and so little RAM that every tier is in use.
 pub fn every_tier(rig: &mut Rig) -> Result<()> {
-    let machine = rig.folder.path().join("small.toml");
-    fs::write(&machine, "pins.regions = ['12 MiB']")?;
-    rig.limit(machine)?;
+    rig.limit_to("pins.regions = ['12 MiB']")?;
     for route in [Route::Allocate, Route::Register] {
         let mut config = config();
         (config.route, config.max_chunk) = (Some(route), Some(1 << 20));
