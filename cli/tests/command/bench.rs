@@ -19,8 +19,18 @@ fn every_group_gives_its_rows_or_says_why_not_and_no_target_is_judged_without_a_
     assert!(skipped.iter().all(|group| ["cold", "ram", "idle"].contains(group)), "{skipped:?}");
     for row in results["rows"].as_array().unwrap() {
         assert_eq!(row["series"][0]["role"], "hostpin");
-        assert!(row["series"][0]["median"].as_f64().unwrap() >= 0.0, "{row}");
-        assert!(row["targets"][0]["value"].is_f64() && row["targets"][0]["met"].is_null(), "{row}");
+        let series = row["series"].as_array().unwrap();
+        let median = |series: &Value| series["median"].as_f64().unwrap();
+        for contender in series {
+            // With one repeat, the one sample is the median. Only a store at rest may measure 0.
+            assert_eq!(contender["samples"], Value::from([median(contender)]), "{row}");
+            assert!(median(contender) > 0.0 || row["name"] == "idle", "{row}");
+        }
+        let target = &row["targets"][0];
+        let rival = series.iter().find(|it| it["name"] == target["against"]);
+        let expected = median(&series[0]) / rival.map_or(1.0, median);
+        assert!((target["value"].as_f64().unwrap() - expected).abs() <= expected * 1e-9, "{row}");
+        assert!(target["met"].is_null(), "{row}");
     }
 }
 
