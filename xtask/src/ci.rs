@@ -1,12 +1,16 @@
 //! Every check, with one summary. A failed step does not stop the later ones.
 
-use std::{env, thread, time::Instant};
+use std::{
+    env::{self, consts::EXE_SUFFIX},
+    thread,
+    time::Instant,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     matrix,
-    shell::{Outcome, cargo, check, command, output, root, works},
+    shell::{self, Outcome, cargo, check, command, output, root, target, works},
 };
 
 type Step = fn() -> Result<Outcome>;
@@ -20,7 +24,8 @@ const STEPS: &[(&str, Step)] = &[
     ("clippy", || check(&mut cargo("clippy --workspace --all-targets -- -D warnings"))),
     ("doc", || check(cargo("doc --workspace --lib --no-deps").env("RUSTDOCFLAGS", "-D warnings"))),
     ("miri", miri),
-    ("matrix", || matrix::run(&[]).map(|()| Outcome::Passed)),
+    ("matrix", || matrix::run(&[]).map(Outcome::PassedExcept)),
+    ("released", released),
     ("abi", || script(".ci/abi")),
     ("cudarc", || script(".ci/cudarc")),
     ("c", || script(".ci/c")),
@@ -49,19 +54,29 @@ pub fn run(chosen: &[String]) -> Result<()> {
     });
     results.extend(later.ok().context("a step panicked")?);
 
+    let (summary, failed) = summarise(results);
+    println!("\n{summary}");
+    ensure!(failed == 0, "a step failed");
+    Ok(())
+}
+
+/// The closing table, and the number of failed steps. A skipped part of a step counts as a skip.
+fn summarise(results: Vec<(&str, Result<Outcome>, u64)>) -> (String, usize) {
     let (mut summary, mut passed, mut failed, mut skipped) = (String::new(), 0, 0, 0);
     for (name, outcome, seconds) in results {
         let (count, result) = match outcome {
-            Ok(Outcome::Passed) => (&mut passed, "passed".into()),
+            Ok(Outcome::PassedExcept(parts)) if !parts.is_empty() => {
+                skipped += parts.len();
+                (&mut passed, format!("passed, except:\n    {}", parts.join("\n    ")))
+            }
+            Ok(Outcome::Passed | Outcome::PassedExcept(_)) => (&mut passed, "passed".into()),
             Ok(Outcome::Skipped(reason)) => (&mut skipped, format!("skipped: {reason}")),
             Err(error) => (&mut failed, format!("FAILED: {error:#}")),
         };
         *count += 1;
-        summary += &format!("{name:<8}{seconds:>5} s  {result}\n");
+        summary += &format!("{name:<9}{seconds:>5} s  {result}\n");
     }
-    println!("\n{summary}\nci: {passed} passed, {failed} failed, {skipped} skipped");
-    ensure!(failed == 0, "a step failed");
-    Ok(())
+    (format!("{summary}\nci: {passed} passed, {failed} failed, {skipped} skipped"), failed)
 }
 
 fn tests_with(variable: &str) -> Result<Outcome> {
@@ -106,6 +121,13 @@ fn miri() -> Result<Outcome> {
     check(miri.env("MIRIFLAGS", "-Zmiri-ignore-leaks -Zmiri-permissive-provenance"))
 }
 
+/// Building the workspace compiles the program that is written against the released Rust API.
+fn released() -> Result<Outcome> {
+    shell::run(&mut cargo(matrix::BUILD))?;
+    let built = |name: &str| target().join(format!("debug/{name}{EXE_SUFFIX}"));
+    check(command(built("hostpin-released")).arg(built("hostpin")))
+}
+
 fn script(path: &str) -> Result<Outcome> {
     check(&mut command(root().join(path)))
 }
@@ -115,4 +137,17 @@ fn python() -> Result<Outcome> {
     let log = output(command(root().join(".ci/python")).env("OMP_NUM_THREADS", "1"))?;
     println!("\n== python\n{log}");
     Ok(Outcome::Passed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_summary_lists_and_counts_the_skipped_rows_of_a_step() {
+        let rows = vec!["cuda hardware skipped".into(), "hip hardware skipped".into()];
+        let (summary, failed) = summarise(vec![("matrix", Ok(Outcome::PassedExcept(rows)), 1)]);
+        assert!(summary.contains("hip hardware skipped"), "{summary}");
+        assert!(summary.ends_with("ci: 1 passed, 0 failed, 2 skipped") && failed == 0, "{summary}");
+    }
 }

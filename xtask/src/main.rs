@@ -20,7 +20,7 @@ fn main() -> ExitCode {
     let result = match arguments.split_first().map(|(command, rest)| (command.as_str(), rest)) {
         Some(("bench", arguments)) => bench::run(arguments),
         Some(("ci", steps)) => ci::run(steps),
-        Some(("matrix", words)) => matrix::run(words),
+        Some(("matrix", words)) => matrix::run(words).map(drop),
         _ => {
             eprintln!("{USAGE}");
             return ExitCode::from(2);

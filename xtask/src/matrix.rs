@@ -12,12 +12,12 @@ use std::{
 use anyhow::{Result, ensure};
 
 use crate::{
-    shell::{self, Outcome, cargo, command, lacks_target, output, target},
+    shell::{self, cargo, command, lacks_target, output, target},
     wine,
 };
 
 /// More than the matrix needs, but with the features of `cargo test`, so nothing is built twice.
-const BUILD: &str = "build --workspace --bins --lib --tests";
+pub const BUILD: &str = "build --workspace --bins --lib --tests";
 const MSVC: &str = "x86_64-pc-windows-msvc";
 const FEATURES: [&str; 3] = ["cuda", "hip", "level-zero"];
 
@@ -35,10 +35,11 @@ struct Table<'a> {
     words: &'a [String],
     passed: usize,
     failed: usize,
-    skipped: usize,
+    skipped: Vec<String>,
 }
 
-pub fn run(words: &[String]) -> Result<()> {
+/// Returns the rows that were skipped.
+pub fn run(words: &[String]) -> Result<Vec<String>> {
     let mut table = Table { words, ..Table::default() };
     shell::run(&mut cargo(BUILD))?;
     let mut runner = command(pack()?);
@@ -75,11 +76,11 @@ pub fn run(words: &[String]) -> Result<()> {
             output(clippy.args(["--", "-D", "warnings"]))
         });
     }
-    let Table { passed, failed, skipped, .. } = table;
+    let (passed, failed, skipped) = (table.passed, table.failed, table.skipped.len());
     println!("\nmatrix: {passed} passed, {failed} failed, {skipped} skipped");
     ensure!(passed + failed + skipped > 0, "no row has all of {words:?}");
     ensure!(failed == 0, "a row of the matrix failed");
-    Ok(())
+    Ok(table.skipped)
 }
 
 /// Puts the runner and its library in a folder that can be copied to a machine with no Rust.
@@ -114,12 +115,12 @@ impl Table<'_> {
         let [backend, platform, case] = names;
         let row = format!("{backend:<12}{platform:<10}{case:<36}");
         if self.words.iter().all(|word| row.contains(word)) {
-            let outcome = missing
-                .map_or_else(|| check().map(|_| Outcome::Passed), |it| Ok(Outcome::Skipped(it)));
-            self.print(&match outcome {
-                Ok(Outcome::Passed) => format!("{row}pass ({evidence})"),
-                Ok(Outcome::Skipped(reason)) => format!("{row}skipped: {reason}"),
-                Err(error) => format!("{row}FAIL: {error:#}"),
+            self.print(&match missing {
+                Some(reason) => format!("{row}skipped: {reason}"),
+                None => match check() {
+                    Ok(_) => format!("{row}pass ({evidence})"),
+                    Err(error) => format!("{row}FAIL: {error:#}"),
+                },
             });
         }
     }
@@ -129,6 +130,6 @@ impl Table<'_> {
         let result = row.get(12 + 10 + 36..).unwrap_or_default();
         self.passed += usize::from(result.starts_with("pass"));
         self.failed += usize::from(result.starts_with("FAIL"));
-        self.skipped += usize::from(result.starts_with("skipped"));
+        self.skipped.extend(result.starts_with("skipped").then(|| row.into()));
     }
 }

@@ -12,6 +12,8 @@ use anyhow::{Context, Result, ensure};
 /// A check that did not fail.
 pub enum Outcome {
     Passed,
+    /// It passed, but for these parts, which were skipped.
+    PassedExcept(Vec<String>),
     Skipped(String),
 }
 
