@@ -29,7 +29,8 @@ const STEPS: &[(&str, Step)] = &[
     ("abi", || script(".ci/abi")),
     ("cudarc", || script(".ci/cudarc")),
     ("c", || script(".ci/c")),
-    ("python", python),
+    ("python", || beside(".ci/python")),
+    ("llama", llama),
 ];
 
 pub fn run(chosen: &[String]) -> Result<()> {
@@ -44,8 +45,9 @@ pub fn run(chosen: &[String]) -> Result<()> {
     };
     let steps =
         STEPS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|it| it == name));
-    // The longest step mostly downloads and runs on one core, so it goes beside the others.
-    let (beside, in_turn): (Vec<_>, Vec<_>) = steps.partition(|(name, _)| *name == "python");
+    // The longest steps mostly download or run on one core, so they go beside the others.
+    let (beside, in_turn): (Vec<_>, Vec<_>) =
+        steps.partition(|(name, _)| ["python", "llama"].contains(name));
     let mut results = Vec::new();
     let later = thread::scope(|scope| {
         let later = scope.spawn(|| beside.into_iter().map(timed).collect::<Vec<_>>());
@@ -132,10 +134,20 @@ fn script(path: &str) -> Result<Outcome> {
     check(&mut command(root().join(path)))
 }
 
+fn llama() -> Result<Outcome> {
+    if !works(command("micromamba").arg("--version")) {
+        return Ok(Outcome::Skipped("needs micromamba, for a build of llama.cpp".into()));
+    }
+    beside(".ci/llama")?;
+    let no_model = "the runs of llama.cpp: HOSTPIN_TEST_MODEL is not set".to_owned();
+    let skipped = env::var_os("HOSTPIN_TEST_MODEL").is_none().then_some(no_model);
+    Ok(Outcome::PassedExcept(Vec::from_iter(skipped)))
+}
+
 /// Prints at the end, in one piece, and keeps PyTorch from spinning on the other steps' core.
-fn python() -> Result<Outcome> {
-    let log = output(command(root().join(".ci/python")).env("OMP_NUM_THREADS", "1"))?;
-    println!("\n== python\n{log}");
+fn beside(script: &str) -> Result<Outcome> {
+    let log = output(command(root().join(script)).env("OMP_NUM_THREADS", "1"))?;
+    println!("\n== {script}\n{log}");
     Ok(Outcome::Passed)
 }
 
