@@ -1,7 +1,7 @@
 //! Synthetic models on disk, which leave nothing behind when they are not wanted.
 
 use std::{
-    fs,
+    fs::{self, File},
     path::{Path, PathBuf},
     sync::mpsc::{self, RecvTimeoutError},
     thread,
@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use expert_memory::SyntheticModel;
+use hostpin_hal::os;
 use tempfile::TempDir;
 
 use crate::{
@@ -17,17 +18,28 @@ use crate::{
     terminal::{self, Counting},
 };
 
+const PREFIX: &str = "hostpin-";
+/// A file in each folder that shows, while it is claimed, that the folder is in use.
+const CLAIM: &str = ".hostpin-scratch";
 const TICK: Duration = Duration::from_millis(100);
 
 /// A model in a folder of its own, which is removed with this value.
-pub struct ScratchModel(TempDir);
+pub struct ScratchModel {
+    /// It is closed first, since Windows cannot remove an open file.
+    _claim: File,
+    folder: TempDir,
+}
 
 impl ScratchModel {
     /// Writes `model` into a new folder under `parent`.
     pub fn write(model: SyntheticModel, parent: &Path) -> Result<Self> {
         interrupt::catch()?;
-        let folder = TempDir::with_prefix_in("hostpin-", parent);
-        let scratch = Self(folder.with_context(|| format!("writing in {}", parent.display()))?);
+        clear_abandoned(parent);
+        let claimed = |folder: TempDir| {
+            Ok(Self { _claim: os::create_claimed(&folder.path().join(CLAIM))?, folder })
+        };
+        let scratch = TempDir::with_prefix_in(PREFIX, parent).and_then(claimed);
+        let scratch = scratch.with_context(|| format!("writing in {}", parent.display()))?;
         let bar = terminal::progress("Writing", Counting::Steps, 1)?;
         // The write cannot be cancelled, so it gets a thread that an interrupt can leave behind.
         let (path, bytes, (done, outcome)) = (scratch.path(), model.bytes(), mpsc::channel());
@@ -44,12 +56,23 @@ impl ScratchModel {
     }
 
     pub fn path(&self) -> PathBuf {
-        self.0.path().join("model.safetensors")
+        self.folder.path().join("model.safetensors")
     }
 
     /// Moves the model to `path`, which is on the same file system.
     pub fn keep(self, path: &Path) -> Result<()> {
         fs::rename(self.path(), path).with_context(|| path.display().to_string())
+    }
+}
+
+/// Removes the folders of runs that were killed. One that stays is no reason to fail this run.
+fn clear_abandoned(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let is_ours = entry.file_name().to_string_lossy().starts_with(PREFIX)
+            && entry.file_type().is_ok_and(|kind| kind.is_dir());
+        if is_ours && os::remove_unclaimed(&entry.path().join(CLAIM)).is_ok() {
+            let _ = fs::remove_dir_all(entry.path());
+        }
     }
 }
 

@@ -38,3 +38,19 @@ fn ctrl_c_removes_a_half_written_model() {
     assert_has(&stderr(&child.wait_with_output().unwrap().assert().code(130)), &["interrupted"]);
     assert_eq!(folder.files(), 2);
 }
+
+#[test]
+fn what_a_killed_run_left_is_cleared_by_the_next_and_nothing_else_is() {
+    let folder = Folder::new();
+    for (name, file) in [("hostpin-killed", ".hostpin-scratch"), ("hostpin-notes", "mine.txt")] {
+        fs::create_dir(folder.path().join(name)).unwrap();
+        folder.write(&format!("{name}/{file}"), "");
+        folder.write(&format!("{name}/model.safetensors"), "half");
+    }
+    fs::create_dir(folder.path().join("hostpin-running")).unwrap();
+    let claim = folder.path().join("hostpin-running/.hostpin-scratch");
+    let _running = hostpin_hal::os::create_claimed(&claim).unwrap();
+    folder.json("generate new.safetensors --size 1MiB");
+    let exists = |name: &str| folder.path().join(format!("hostpin-{name}")).exists();
+    assert_eq!(["killed", "notes", "running"].map(exists), [false, true, true]);
+}
