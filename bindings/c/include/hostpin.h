@@ -218,6 +218,8 @@ enum HostpinWarningKind
     HOSTPIN_WARNING_KIND_VRAM_SHORT = 7,
     // Only the runtime's figure for free VRAM is known.
     HOSTPIN_WARNING_KIND_CARD_FIGURE_MISSING = 8,
+    // Something is doubtful about the model's files or the profile.
+    HOSTPIN_WARNING_KIND_INPUT = 9,
 };
 #ifndef __cplusplus
 typedef uint32_t HostpinWarningKind;
@@ -633,6 +635,23 @@ HostpinStatus hostpin_timeline_host(HostpinTimeline **out);
 // the per-thread stream is unsupported, or an immediate `ze_command_list_handle_t`. Where the
 // vendor forbids using it from two threads at once, any call on a store that was given the
 // timeline counts as a use.
+//
+// A SYCL queue must be in order and immediate, and you must check the type of its handle. Any
+// other gives one of several lists, a list that its kernels have not reached yet, or a command
+// queue. hostpin cannot tell, and kernels would read wrong weights.
+//
+// ```cpp
+// sycl::queue queue{context, device, {sycl::property::queue::in_order{},
+//     sycl::ext::intel::property::queue::immediate_command_list{}}};
+// auto native = sycl::get_native<sycl::backend::ext_oneapi_level_zero>(queue);
+// auto *list = std::get_if<ze_command_list_handle_t>(&native);
+// if (!queue.is_in_order() || !list) throw std::runtime_error("not an immediate list");
+// hostpin_timeline_adopt(backend, *list, nullptr, &timeline);
+// ```
+//
+// While a CUDA or HIP stream is being captured into a graph, fetching, leasing or lending on it
+// fails as unsupported and breaks nothing. A lease that is released during a capture is kept until
+// that ends. A graph that reads experts needs their lease for every launch.
 HostpinStatus hostpin_timeline_adopt(const HostpinBackend *backend,
                                      void *stream,
                                      const HostpinKeepAlive *keep_alive,
@@ -842,8 +861,8 @@ HostpinStatus hostpin_pins_allocate(const HostpinPins *pins,
 // mapped until `keep_alive` is released or, with NULL, until the blocks are.
 //
 // hostpin never writes or frees it, and what is not pinned stays as it was. Give regions that
-// overlap or share a page in one call. A mapping's pinned pages count against the RAM budget, and
-// writable memory only against one that was set.
+// overlap or share a page in one call. Pinned pages count against the RAM budget, but memory that
+// you have written only against one that was set.
 HostpinStatus hostpin_pins_pin_in_place(const HostpinPins *pins,
                                         const HostpinRegion *regions,
                                         size_t count,

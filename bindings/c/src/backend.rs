@@ -274,6 +274,23 @@ pub extern "C" fn hostpin_timeline_host(out: Option<&mut *mut HostpinTimeline>) 
 /// the per-thread stream is unsupported, or an immediate `ze_command_list_handle_t`. Where the
 /// vendor forbids using it from two threads at once, any call on a store that was given the
 /// timeline counts as a use.
+///
+/// A SYCL queue must be in order and immediate, and you must check the type of its handle. Any
+/// other gives one of several lists, a list that its kernels have not reached yet, or a command
+/// queue. hostpin cannot tell, and kernels would read wrong weights.
+///
+/// ```cpp
+/// sycl::queue queue{context, device, {sycl::property::queue::in_order{},
+///     sycl::ext::intel::property::queue::immediate_command_list{}}};
+/// auto native = sycl::get_native<sycl::backend::ext_oneapi_level_zero>(queue);
+/// auto *list = std::get_if<ze_command_list_handle_t>(&native);
+/// if (!queue.is_in_order() || !list) throw std::runtime_error("not an immediate list");
+/// hostpin_timeline_adopt(backend, *list, nullptr, &timeline);
+/// ```
+///
+/// While a CUDA or HIP stream is being captured into a graph, fetching, leasing or lending on it
+/// fails as unsupported and breaks nothing. A lease that is released during a capture is kept until
+/// that ends. A graph that reads experts needs their lease for every launch.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_timeline_adopt(
     backend: Option<&HostpinBackend>,

@@ -106,6 +106,8 @@ pub enum HostpinWarningKind {
     VramShort = 7,
     /// Only the runtime's figure for free VRAM is known.
     CardFigureMissing = 8,
+    /// Something is doubtful about the model's files or the profile.
+    Input = 9,
 }
 
 /// A downgrade. A sized struct whose strings live as long as the report's handle.
@@ -180,6 +182,7 @@ fn kind(kind: WarningKind) -> HostpinWarningKind {
         WarningKind::NoSpares => HostpinWarningKind::NoSpares,
         WarningKind::VramShort => HostpinWarningKind::VramShort,
         WarningKind::CardFigureMissing => HostpinWarningKind::CardFigureMissing,
+        WarningKind::Input => HostpinWarningKind::Input,
         _ => HostpinWarningKind::Other,
     }
 }

@@ -37,10 +37,12 @@ impl Trace {
         Ok(Self { model, trace })
     }
 
-    /// Adds a token.
+    /// Adds a token. It may leave out a draft layer.
     fn append(&mut self, token: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (given, layers) = (token.len()?, self.model.catalog().layers());
-        if given != layers.len() {
+        let catalog = self.model.catalog();
+        let (given, layers) = (token.len()?, catalog.layers());
+        let are_drafts = catalog.layers().skip(given).all(|it| catalog.is_draft(it[0].id.layer));
+        if given > layers.len() || !are_drafts {
             let message = format!("the token has {given} layers and the model {}", layers.len());
             return Err(ArgumentError::new_err(message));
         }

@@ -183,6 +183,14 @@ def test_a_trace_round_trips_and_ranks_a_load(path, tmp_path):
     assert [it.tier for it in store.lease(3, [0, 4, 5])] == ["pinned", "vram", "vram"]
 
 
+def test_a_token_may_leave_out_the_draft_layer(weights, tmp_path):
+    save_file(weights, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"num_hidden_layers": 3, "num_nextn_predict_layers": 1}')
+    trace = hostpin.Trace(tmp_path)
+    trace.append([[7, 2]])
+    assert list(trace) == [[[7, 2], []]]
+
+
 @pytest.mark.parametrize(
     "size", [73728, 73728.0, np.int64(73728), "73728", "72KiB", " 72 kib", "0.08M"]
 )

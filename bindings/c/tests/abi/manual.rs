@@ -37,3 +37,15 @@ fn every_name_of_the_interface_is_in_the_header() {
     });
     assert_eq!(names.filter(|name| !header.contains(name)).collect::<Vec<_>>(), [""; 0]);
 }
+
+/// No call can tell a wrong queue by its handle, so these words are all that protects an engine.
+#[test]
+fn the_header_and_the_manual_show_how_to_choose_and_check_a_sycl_queue() {
+    let pages =
+        [include_str!("../../include/hostpin.h"), include_str!("../../../../docs/backends.md")];
+    for needed in
+        ["in_order{}", "immediate_command_list{}", "std::get_if<ze_command_list_handle_t>"]
+    {
+        assert!(pages.iter().all(|page| page.contains(needed)), "{needed}");
+    }
+}
