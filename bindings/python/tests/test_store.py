@@ -185,7 +185,7 @@ def test_a_trace_round_trips_and_ranks_a_load(path, tmp_path):
 
 def test_a_token_may_leave_out_the_draft_layer(weights, tmp_path):
     save_file(weights, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text('{"num_hidden_layers": 3, "num_nextn_predict_layers": 1}')
+    (tmp_path / "config.json").write_text('{"num_hidden_layers": 2, "num_nextn_predict_layers": 2}')
     trace = hostpin.Trace(tmp_path)
     trace.append([[7, 2]])
     assert list(trace) == [[[7, 2], []]]

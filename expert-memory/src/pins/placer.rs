@@ -186,11 +186,8 @@ impl Placer {
         }
         let bytes = layout.bytes(blocks.clone());
         if self.pinner.policy.route == Route::Register {
-            return Ok(readers
-                .filled
-                .front_mut()
-                .map(|pages| pages.split_front(bytes))
-                .transpose()?);
+            let front = readers.filled.front_mut().map(|pages| pages.split_front(bytes));
+            return Ok(front.transpose()?);
         }
         readers.fill(self.pinner.map(bytes)?, blocks).map(|()| None)
     }
