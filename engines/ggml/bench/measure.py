@@ -83,7 +83,8 @@ def set_page_cache(model: Path, cold: bool) -> None:
 
 
 def run(row: Row, llama: Path, plugin: Path, model: Path) -> Run:
-    set_page_cache(model, row.cold)
+    if row.cold:
+        set_page_cache(model, cold=True)
     environment = dict(os.environ, GGML_BACKEND_PATH=str(plugin), HOSTPIN_MACHINE=row.machine)
     if not row.plugin:
         del environment["GGML_BACKEND_PATH"]
@@ -106,7 +107,8 @@ def run(row: Row, llama: Path, plugin: Path, model: Path) -> Run:
         text, log = out.read(), err.read()
     if child.returncode:
         sys.exit(f"{row.name}: llama.cpp ended with status {child.returncode}:\n{log[-3000:]}")
-    print(row.name, *re.findall(r"hostpin: .*", log), sep="\n  ", file=sys.stderr, flush=True)
+    said = re.findall(r"hostpin: .*|(?:load|prompt eval| eval) time.*", log)
+    print(row.name, *said, sep="\n  ", file=sys.stderr, flush=True)
 
     def figure(pattern: str) -> float:
         return sum(float(found) for found in re.findall(pattern, log))
@@ -167,6 +169,7 @@ def measure(llama: Path, plugin: Path, model: Path, repeats: int) -> bool:
         own_cold := Row("`-lm none`, cold file", CACHE + OWN_PINS, cold=True),
         ours_cold := Row("plug-in, cold file", plugin=True, cold=True),
     ]
+    set_page_cache(model, cold=False)
     for row in repeated * repeats + once:
         row.runs.append(run(row, llama, plugin, model))
     table(repeated + once)
