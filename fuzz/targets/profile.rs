@@ -25,6 +25,8 @@ libfuzzer_sys::fuzz_target!(|file: &[u8]| {
     profile.save(&copy).unwrap();
     assert_eq!(Profile::open(&copy, &CATALOG).unwrap(), profile);
     if let Ok(trace) = Trace::open(&path, &CATALOG) {
+        // A save never replaces a file of another kind.
+        let copy = folder.path().join("trace");
         trace.save(&copy).unwrap();
         assert_eq!(Trace::open(&copy, &CATALOG).unwrap(), trace);
     }
