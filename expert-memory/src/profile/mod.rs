@@ -20,7 +20,7 @@ use crate::{
 const TABLE: Kind = Kind {
     name: "a table of layer, expert and count",
     is_at: |path| match input::open(path)? {
-        (Form::Table, text) => table::has_header(text),
+        (Form::Table, text) => table::is_table(text),
         _ => Ok(false),
     },
 };

@@ -29,9 +29,18 @@ pub(super) fn write(profile: &Profile, mut to: impl Write) -> io::Result<()> {
     to.flush()
 }
 
-/// Whether `text` is such a table, whatever its rows hold.
-pub(super) fn has_header(text: impl Read) -> io::Result<bool> {
-    Ok(find_header(&whole_text(text)?).is_ok())
+/// Whether `text` is such a table, of any model.
+pub(super) fn is_table(text: impl Read) -> io::Result<bool> {
+    let text = whole_text(text)?;
+    let Ok((separator, (line, header), columns)) = find_header(&text) else { return Ok(false) };
+    // Notes or a script may name the columns too, but then go on with something else.
+    let is_entry = |row: &StringRecord| {
+        let is_number = |cell: &str| unquoted(cell).starts_with(|c: char| c.is_ascii_digit());
+        row.get(columns[0]).is_some_and(is_number) || positions(row) == Some(columns)
+    };
+    let mut entries = rows(&text, separator).filter(|row| row.0 > line).peekable();
+    let is_sentence = entries.peek().is_none() && header.len() > COLUMNS.len();
+    Ok(!is_sentence && entries.all(|(_, row)| is_entry(&row)))
 }
 
 fn whole_text(text: impl Read) -> io::Result<String> {
