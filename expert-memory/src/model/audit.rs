@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     checkpoint::{Checkpoint, Doubt, Owner, Reason, Role, Tensor},
-    words::{is_attention, stem},
+    words::{is_attention, is_feed_forward, stem, without_digits},
 };
 use crate::{Catalog, warning::human};
 
@@ -18,6 +18,7 @@ pub(super) fn audit(checkpoint: &Checkpoint, catalog: &Catalog) -> Vec<Doubt> {
     let findings = [
         absent_layers(checkpoint, catalog),
         idle_routers(checkpoint, catalog),
+        hollow_layers(checkpoint, catalog),
         absent_experts(checkpoint, catalog),
         absent_parts(checkpoint),
     ];
@@ -95,6 +96,31 @@ fn idle_routers(checkpoint: &Checkpoint, catalog: &Catalog) -> Option<String> {
     Some(format!("there is a router but no expert in layer {}{more}", idle.first()?))
 }
 
+/// Layers that are like those with experts, but have neither these nor a dense block instead.
+fn hollow_layers(checkpoint: &Checkpoint, catalog: &Catalog) -> Option<String> {
+    let served: BTreeSet<_> = catalog.layers().map(|it| it[0].id.layer).collect();
+    let (mut beside_experts, mut others) = (BTreeSet::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    for tensor in &checkpoint.tensors {
+        let (Some(layer), Role::Left(reason)) = (tensor.layer, &tensor.role) else { continue };
+        let name = without_digits(&tensor.name);
+        if !served.contains(&layer) {
+            others.entry(layer).or_default().insert(name);
+        } else if *reason == Reason::Dense && !is_feed_forward_matrix(tensor) {
+            beside_experts.insert(name);
+        }
+    }
+    let end = checkpoint.first_draft().unwrap_or(u32::MAX);
+    others.retain(|layer, names| {
+        served.first() < Some(layer) && *layer < end && names.is_subset(&beside_experts)
+    });
+    let (first, more) = (others.keys().next()?, and_more(others.len(), "layer"));
+    Some(format!("there are neither experts nor a dense block in layer {first}{more}"))
+}
+
+fn is_feed_forward_matrix(tensor: &Tensor) -> bool {
+    tensor.shape.len() > 1 && is_feed_forward(&tensor.name)
+}
+
 /// Layers with fewer experts than their numbers, a router, the configuration or other layers imply.
 fn absent_experts(checkpoint: &Checkpoint, catalog: &Catalog) -> Option<String> {
     let declared = &checkpoint.declared;
@@ -118,9 +144,12 @@ fn absent_experts(checkpoint: &Checkpoint, catalog: &Catalog) -> Option<String> 
             rows == count || (columns == count && !sizes.contains(&rows))
         };
         let is_confirmed = is_declared || shapes.iter().any(fits);
-        let rows = shapes.iter().map(|shape| shape[0]).min();
+        // Layers may be pruned unevenly, each with its router.
+        let is_pruned = is_confirmed && declared.experts.contains(&widest);
+        // bitsandbytes packs a router into one column.
+        let rows = shapes.iter().filter(|shape| shape[1] > 1).map(|shape| shape[0]).min();
         let evidence = match (declared.experts.last(), rows) {
-            (Some(&given), _) if !is_declared && given > count => {
+            (Some(&given), _) if !is_declared && !is_pruned && given > count => {
                 format!("{} gives {given}", declared.source)
             }
             (_, Some(rows)) if !is_confirmed && rows > count => {

@@ -52,20 +52,21 @@ pub(super) fn first_shards<'a>(names: &'a [String], suffix: &str) -> Vec<&'a str
     models.into_values().collect()
 }
 
-/// A name of the form `STEM-00002-of-00005.EXTENSION`.
+/// A name of the form `STEM-00002-of-00005.EXTENSION`, or the same with underscores.
 pub(super) struct Split<'a> {
+    /// All that precedes the shard's number.
     stem: &'a str,
     digits: usize,
-    /// All that follows `-of-`.
+    /// All that follows it.
     tail: &'a str,
     pub count: usize,
 }
 
 impl<'a> Split<'a> {
     pub fn of(name: &'a str) -> Option<Self> {
-        let (head, tail) = name.rsplit_once("-of-")?;
-        let (stem, number) = head.rsplit_once('-')?;
-        let count = tail.split_once('.')?.0.parse().ok()?;
+        let (head, tail) = name.split_at(name.rfind("-of-").or_else(|| name.rfind("_of_"))?);
+        let (stem, number) = head.split_at(head.rfind(['-', '_'])? + 1);
+        let count = tail["-of-".len()..].split_once('.')?.0.parse().ok()?;
         (number.parse::<usize>().ok()? <= count && (1..=MAX_FILES).contains(&count))
             .then_some(Self { stem, digits: number.len(), tail, count })
     }
@@ -73,7 +74,7 @@ impl<'a> Split<'a> {
     /// The name of every shard beside `path`, in order.
     pub fn names(&self, path: &Path) -> Vec<String> {
         let Self { stem, digits, tail, count } = *self;
-        let name = |number| format!("{stem}-{number:0digits$}-of-{tail}");
+        let name = |number| format!("{stem}{number:0digits$}{tail}");
         // gpt-oss numbers its shards from zero.
         let first = usize::from(!path.with_file_name(name(0)).exists());
         (first..=count).map(name).collect()

@@ -25,6 +25,10 @@ pub(super) fn stem(name: &str) -> &str {
     }
 }
 
+pub(super) fn without_digits(name: &str) -> String {
+    name.replace(|c: char| c.is_ascii_digit(), "")
+}
+
 pub(super) fn is_shared(name: &str) -> bool {
     has_word(name, &["shared", "share", "shexp"]) && is_feed_forward(name)
 }

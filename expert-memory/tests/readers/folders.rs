@@ -133,6 +133,26 @@ fn complete_shards_under_another_releases_index_open_with_a_warning() {
 }
 
 #[test]
+fn shards_may_be_numbered_with_underscores() {
+    let folder = Folder::new();
+    folder.put("model_1_of_2.safetensors", numbered(0..1, 0..4));
+    assert_refused(Model::open(folder.path()), &["model_2_of_2.safetensors", "shard is missing"]);
+    folder.put("model_2_of_2.safetensors", numbered(1..2, 0..4));
+    assert_eq!(geometry(&open_warned(folder.path(), &[])), TWO_LAYERS);
+}
+
+#[test]
+fn a_shard_that_counts_other_tensors_is_another_models() {
+    let folder = Folder::new();
+    let [first, _] = [(0, 2), (1, 3)].map(|(number, tensors)| {
+        let file = Gguf::default().shard(number as u16, 2).experts(number..number + 1);
+        let file = file.key("split.tensors.count", 5, &words(&[tensors]));
+        folder.put(&format!("m-0000{}-of-00002.gguf", number + 1), file.bytes())
+    });
+    assert_refused(Model::open(first), &["m-00002-of-00002.gguf", "a mixed set"]);
+}
+
+#[test]
 fn an_index_is_not_stale_because_one_of_its_files_is_missing() {
     let folder = Folder::new();
     folder.put("a.safetensors", numbered(0..1, 0..4));

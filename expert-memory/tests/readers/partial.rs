@@ -51,6 +51,33 @@ fn the_routers_show_missing_layers_and_experts() {
 }
 
 #[test]
+fn a_layer_needs_experts_or_a_dense_block() {
+    let attention = expand(&[("model.layers.{L}.self_attn.q.weight", &[2, 2])], 0..3, 0..1);
+    let mut tensors = [experts(0..2, 0..4), attention].concat();
+    assert_warned(&tensors, None, &["neither experts nor a dense block in layer 2"]);
+    tensors.push(("model.layers.2.fc1.weight".into(), &[2, 2]));
+    assert_warned(&tensors, None, &[]);
+}
+
+#[test]
+fn a_pruned_layer_or_a_packed_router_is_no_sign_of_a_loss() {
+    let router = |shape| expand(&[(ROUTER.0, shape)], 1..2, 0..1);
+    let pruned = [experts(0..1, 0..4), experts(1..2, 0..3), router(&[3, 2])].concat();
+    assert_warned(&pruned, Some(r#"{"num_experts": 4}"#), &[]);
+    assert_warned(&[experts(0..2, 0..4), router(&[16, 1])].concat(), None, &[]);
+}
+
+#[test]
+fn one_rank_of_a_tensor_parallel_model_gets_a_warning() {
+    let folder = Folder::new();
+    let put = |name| folder.put(&format!("{name}.safetensors"), numbered(0..2, 0..4));
+    let [first, second, step, _] = ["rank0", "rank1", "step-100", "step-200"].map(put);
+    open_warned(first, &["rank1.safetensors has the same tensors"]);
+    open_warned(second, &["rank0.safetensors has the same tensors"]);
+    open_warned(step, &[]);
+}
+
+#[test]
 fn gaps_show_without_a_configuration_or_a_router() {
     assert_warned(&experts(0..2, 4..8), None, &["has 4 of its experts, but one has the number 7"]);
     assert_warned(

@@ -118,6 +118,39 @@ fn flattened_matrices_are_divided_by_rows_if_the_count_is_known() {
 }
 
 #[test]
+fn matrices_whose_experts_lie_side_by_side_are_not_divided_by_rows() {
+    let tensors: &Tensors = &[
+        ("h.{L}.ffn.experts.w1", &[8, 12]),
+        ("h.{L}.ffn.experts.w2", &[8, 12]),
+        ("h.{L}.ffn.router.weight", &[4, 8]),
+    ];
+    assert_no_model(file(tensors), "not one slice for each expert");
+}
+
+#[test]
+fn each_matrix_may_have_a_list_of_experts_to_itself() {
+    for pattern in ["h.{L}.ffn.*.experts.{E}", "h.{L}.ffn.*_experts.{E}"] {
+        let name = |matrix, tensor| format!("{}.{tensor}", pattern.replace('*', matrix));
+        let (up, order, down) =
+            (name("up", "qweight"), name("up", "g_idx"), name("down", "weight"));
+        assert_served(&[(&up, MATRIX), (&order, &[2]), (&down, MATRIX)], &[], &[]);
+    }
+}
+
+#[test]
+fn shapes_alone_make_no_experts_beside_layers_that_name_theirs() {
+    let folder = Folder::new();
+    folder.put("config.json", r#"{"num_experts": 4}"#);
+    let mixer = [("model.layers.2.mixer.x", STACK), ("model.layers.2.mixer.z", STACK)];
+    let path = folder.put("m", file(&[NUMBERED, &mixer].concat()));
+    assert_eq!(geometry(&open_warned(path, &["mixer.x and 1 more"])), [(0, 4, 2), (1, 4, 2)]);
+
+    let trellis: &Tensors =
+        &[("model.layers.2.mlp.up.trellis", STACK), ("model.layers.2.mlp.up.suh", &[64])];
+    assert_served(NUMBERED, trellis, &[]);
+}
+
+#[test]
 fn a_dense_model_is_not_taken_for_experts() {
     let dense: [&Tensors; 3] = [
         &[

@@ -61,6 +61,9 @@ pub(super) fn open(file: Opened) -> Result<Checkpoint> {
         if (its.split_number, its.split_count) != (number as u64, count) {
             let (claimed, of) = (its.split_number.saturating_add(1), its.split_count.max(1));
             return Err(fault!("its header says that it is shard {claimed} of {of}")).at(&path);
+        } else if its.split_tensors.zip(header.split_tensors).is_some_and(|(a, b)| a != b) {
+            let cause = fault!("it and {name} count different tensors: they are a mixed set");
+            return Err(cause).at(&checkpoint.path);
         } else if number == 0 {
             // Only the first shard has the model's keys.
             checkpoint.declared = declared(&its);

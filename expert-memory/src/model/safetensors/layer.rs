@@ -53,6 +53,11 @@ impl<'a> Set<'a> {
         self.members[0].entry.name
     }
 
+    /// Whether its name, and not only its shapes, says that these are experts.
+    pub fn is_named(&self) -> bool {
+        self.name().is_marked || has_word(self.name().path, &["moe"])
+    }
+
     pub fn bytes(&self) -> u128 {
         self.members.iter().map(|it| it.entry.bytes as u128).sum()
     }
@@ -114,21 +119,27 @@ impl<'a> Layer<'a> {
                 modules.entry(name.module).or_default().push(entry);
             }
         }
-        // `gate_experts` and `down_experts` are the matrices of one set.
+        // `gate_experts` and `down_experts` are the matrices of one set, as are `up.experts` and
+        // `down.experts`.
         let mut matrices = BTreeMap::<_, Vec<_>>::new();
         for entries in modules.into_values() {
             let name = entries[0].name;
             let members =
                 if name.is_marked { layer.marked(&entries) } else { layer.plain(&entries) };
-            let is_nameless = |it: &Member| matches!(stem(&it.part), "" | "E");
-            if name.is_marked && members.iter().all(is_nameless) {
-                matrices.entry(name.block()).or_default().extend(members);
+            let is_nameless =
+                |it: &Member| it.entry.shape.len() > 1 && matches!(stem(&it.part), "" | "E");
+            if name.is_marked && members.iter().any(is_nameless) {
+                matrices.entry(name.block().split('.').next()).or_default().extend(members);
             } else {
                 layer.add(members);
             }
         }
         matrices.into_values().for_each(|members| layer.add(members));
         layer
+    }
+
+    pub fn has_router(&self) -> bool {
+        self.left.iter().any(|it| it.1 == Reason::Router)
     }
 
     fn counts(&self) -> impl Iterator<Item = u64> {
@@ -248,13 +259,16 @@ impl<'a> Layer<'a> {
     /// Matrices of one shape, in a type that is not packed, can be divided by rows.
     fn flattened(&self, members: &[Member]) -> Option<u64> {
         let matrices: Vec<_> = members.iter().filter(|it| it.entry.shape.len() > 1).collect();
-        let shape @ &[rows, _] = matrices.first()?.entry.shape else { return None };
+        let shape @ &[rows, columns] = matrices.first()?.entry.shape else { return None };
         let is_plain = |it: &&Member| {
             let is_float = matches!(it.entry.dtype, "F16" | "BF16" | "F32" | "F64");
             it.expert.is_none() && it.entry.shape == shape && is_float
         };
         let count = self.counts().next().filter(|_| self.counts().nth(1).is_none())?;
-        let divides = matrices.len() > 1 && rows.is_multiple_of(count);
+        // With a row for each of the router's inputs, the experts lie side by side instead.
+        let is_transposed =
+            rows != columns && self.left.iter().any(|(it, _)| it.shape == [count, rows]);
+        let divides = matrices.len() > 1 && rows.is_multiple_of(count) && !is_transposed;
         (divides && matrices.iter().all(is_plain)).then_some(count)
     }
 }

@@ -22,7 +22,7 @@ use crate::{
         checkpoint::{Checkpoint, Doubt},
         locate::{Split, file_name},
         opened::Opened,
-        words::{is_draft, stem},
+        words::{is_draft, stem, without_digits as family},
     },
 };
 
@@ -78,14 +78,13 @@ impl Piece {
         self.file.tensors.iter().map(|tensor| tensor.name.as_str())
     }
 
+    fn layout(&self) -> impl Iterator<Item = (&str, &str, &[u64])> {
+        self.file.tensors.iter().map(|it| (&*it.name, &*it.dtype, &*it.shape))
+    }
+
     fn file_name(&self) -> &str {
         file_name(self.file.shard.path())
     }
-}
-
-/// A file's name without its numbers.
-fn family(name: &str) -> String {
-    name.replace(|c: char| c.is_ascii_digit(), "")
 }
 
 fn repeat_names(pieces: &[Piece]) -> bool {
@@ -161,7 +160,7 @@ impl Loose {
         let (mut models, mut unreadable) = loose.models();
         let is_it = |model: &Vec<Piece>| model.iter().any(|piece| piece.file_name() == name);
         let model = models.swap_remove(models.iter().position(is_it).unwrap_or(0));
-        let stray = stray(&model, &models);
+        let stray = other_rank(&model, &models).or_else(|| stray(&model, &models));
         let mut checkpoint = open(&path, model, &mut unreadable)?;
         checkpoint.doubts.extend(unread.into_iter().chain(stray));
         Ok(checkpoint)
@@ -235,6 +234,29 @@ impl Loose {
 
 fn is_loose(name: &str) -> bool {
     name.to_ascii_lowercase().ends_with(SUFFIX) && Split::of(name).is_none()
+}
+
+/// Tensor parallelism gives each rank a slice of every expert. The ranks' files count from zero,
+/// and differ in nothing else but their weights.
+fn other_rank(model: &[Piece], others: &[Vec<Piece>]) -> Option<Doubt> {
+    let has_zero = |piece: &Piece| {
+        piece.file_name().split(|c: char| !c.is_ascii_digit()).any(|it| it.parse() == Ok(0u32))
+    };
+    let own = model.first().filter(|it| it.style.is_some())?;
+    let is_rank = |other: &&Piece| {
+        family(other.file_name()) == family(own.file_name())
+            && (has_zero(own) || has_zero(other))
+            && other.layout().eq(own.layout())
+    };
+    let other = others.iter().flatten().find(is_rank)?.file_name();
+    let path = own.file.shard.path().display();
+    Some(Doubt {
+        message: format!(
+            "{path} may be only part of a model: {other} has the same tensors, as another rank's \
+             slices of them would be."
+        ),
+        remedy: "Merge the ranks, unless the engine wants one's share.",
+    })
 }
 
 /// A file that could be a piece of `model`, but as well of a rival.

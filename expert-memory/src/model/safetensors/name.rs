@@ -123,6 +123,11 @@ impl<'a> Name<'a> {
         }
     }
 
+    /// The path without its last step.
+    pub fn parent(&self) -> Option<&'a str> {
+        self.path.rsplit_once('.').map(|(parent, _)| parent)
+    }
+
     pub fn numbers(&self) -> impl Iterator<Item = Number<'a>> + Clone + use<'a> {
         let (inside, mut next) = (self.inside, 0);
         let runs = inside.split(|c: char| !c.is_ascii_digit() && c.is_ascii()).map(move |run| {

@@ -25,13 +25,28 @@ struct Stack<'a> {
     layers: BTreeMap<u32, Layer<'a>>,
 }
 
-impl Stack<'_> {
+impl<'a> Stack<'a> {
+    /// The experts of each layer that has any. Attention can have experts too. A state-space mixer
+    /// or a quantised dense block can have their shapes, so these alone do not count beside
+    /// experts that a name or a router confirms.
+    fn main_sets(&self) -> BTreeMap<u32, &Set<'a>> {
+        let sets = self.layers.values().flat_map(|layer| &layer.sets);
+        let sets = sets.filter(|set| !is_attention(set.name().module));
+        let is_confirmed =
+            |set: &&Set| set.is_named() || self.layers[&set.name().layer].has_router();
+        let (confirmed, others): (Vec<_>, Vec<_>) = sets.partition(is_confirmed);
+        let mut sets = if confirmed.is_empty() { others } else { confirmed };
+        // Of a layer's sets, the map keeps the last.
+        sets.sort_by_cached_key(|set| Reverse(set.bytes()));
+        sets.into_iter().rev().map(|set| (set.name().layer, set)).collect()
+    }
+
     fn bytes(&self) -> u128 {
-        self.layers.values().filter_map(main_set).map(Set::bytes).sum()
+        self.main_sets().into_values().map(Set::bytes).sum()
     }
 
     fn has_routers(&self) -> bool {
-        self.layers.values().flat_map(|layer| &layer.left).any(|it| it.1 == Reason::Router)
+        self.layers.values().any(Layer::has_router)
     }
 }
 
@@ -130,24 +145,36 @@ fn stacks<'a>(tensors: &'a [Tensor], names: &'a [String]) -> Vec<Stack<'a>> {
     stacks.into_iter().map(stack).collect()
 }
 
-/// The feed-forward block's experts. Attention can have experts too.
-fn main_set<'l, 'a>(layer: &'l Layer<'a>) -> Option<&'l Set<'a>> {
-    let sets = layer.sets.iter().filter(|set| !is_attention(set.name().module));
-    sets.rev().max_by_key(|set| set.bytes())
+/// The steps that hold tensors of different outermost lengths. That is a dense matrix to which a
+/// quantiser gave a third dimension, or some other module, but no stack with its scales.
+fn uneven<'a>(entries: &[Entry<'a>]) -> BTreeSet<&'a str> {
+    let (mut lengths, mut uneven) = (BTreeMap::new(), BTreeSet::new());
+    for entry in entries {
+        if let Some(parent) = entry.name.parent()
+            && let Some(&length) = entry.shape.first().filter(|&&length| length > 1)
+            && *lengths.entry(parent).or_insert(length) != length
+        {
+            uneven.insert(parent);
+        }
+    }
+    uneven
 }
 
 /// Judges the tensors of a stack whose layers are served from the number `first` on, if at all.
 fn judge(stack: &Stack, first: Option<u32>, verdicts: &mut [Verdict]) -> io::Result<()> {
     let unserved = if is_draft(stack.name) { Reason::DraftHead } else { Reason::LooksRouted };
-    let counts: BTreeSet<_> =
-        stack.layers.values().filter_map(main_set).map(Set::experts).collect();
+    let main_sets = stack.main_sets();
+    let counts: BTreeSet<_> = main_sets.values().map(|set| set.experts()).collect();
     for (&own_number, layer) in &stack.layers {
         let number = first.map(|first| first + own_number);
-        for entry in &stack.entries[&own_number] {
+        let entries = &stack.entries[&own_number];
+        let uneven = uneven(entries);
+        for entry in entries {
             verdicts[entry.index].layer = number;
             // Attention may have as many heads as there are experts.
             if entry.stacked().is_some_and(|it| counts.contains(&it))
                 && !is_attention(entry.name.path)
+                && entry.name.parent().is_none_or(|it| !uneven.contains(it))
             {
                 verdicts[entry.index].role = Some(Role::Left(unserved));
             }
@@ -158,7 +185,7 @@ fn judge(stack: &Stack, first: Option<u32>, verdicts: &mut [Verdict]) -> io::Res
         for member in layer.sets.iter().flat_map(|set| &set.members) {
             verdicts[member.entry.index].role = Some(Role::Left(unserved));
         }
-        let Some((number, set)) = number.zip(main_set(layer)) else { continue };
+        let Some((number, set)) = number.zip(main_sets.get(&own_number)) else { continue };
         refuse_second_router(layer, set)?;
         for member in &set.members {
             let module = member.entry.name.module;
