@@ -141,7 +141,11 @@ fn each_matrix_may_have_a_list_of_experts_to_itself() {
 fn shapes_alone_make_no_experts_beside_layers_that_name_theirs() {
     let folder = Folder::new();
     folder.put("config.json", r#"{"num_experts": 4}"#);
-    let mixer = [("model.layers.2.mixer.x", STACK), ("model.layers.2.mixer.z", STACK)];
+    let mixer = [
+        ("model.layers.2.mixer.x", STACK),
+        ("model.layers.2.mixer.z", STACK),
+        ("model.layers.2.mixer.conv1d.weight", STACK),
+    ];
     let path = folder.put("m", file(&[NUMBERED, &mixer].concat()));
     assert_eq!(geometry(&open_warned(path, &["mixer.x and 1 more"])), [(0, 4, 2), (1, 4, 2)]);
 

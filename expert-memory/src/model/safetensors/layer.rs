@@ -138,8 +138,9 @@ impl<'a> Layer<'a> {
         layer
     }
 
-    pub fn has_router(&self) -> bool {
-        self.left.iter().any(|it| it.1 == Reason::Router)
+    /// Whether it has a router that is known by its name, and not only guessed from a shape.
+    pub fn has_named_router(&self) -> bool {
+        !self.router_rows.is_empty()
     }
 
     fn counts(&self) -> impl Iterator<Item = u64> {

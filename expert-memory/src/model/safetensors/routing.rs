@@ -33,7 +33,7 @@ impl<'a> Stack<'a> {
         let sets = self.layers.values().flat_map(|layer| &layer.sets);
         let sets = sets.filter(|set| !is_attention(set.name().module));
         let is_confirmed =
-            |set: &&Set| set.is_named() || self.layers[&set.name().layer].has_router();
+            |set: &&Set| set.is_named() || self.layers[&set.name().layer].has_named_router();
         let (confirmed, others): (Vec<_>, Vec<_>) = sets.partition(is_confirmed);
         let mut sets = if confirmed.is_empty() { others } else { confirmed };
         // Of a layer's sets, the map keeps the last.
@@ -46,7 +46,7 @@ impl<'a> Stack<'a> {
     }
 
     fn has_routers(&self) -> bool {
-        self.layers.values().any(Layer::has_router)
+        self.layers.values().flat_map(|layer| &layer.left).any(|it| it.1 == Reason::Router)
     }
 }
 
