@@ -29,10 +29,10 @@ pub(super) fn policy(card: &Card) -> ChunkPolicy {
              raise the limit with the kernel parameters ttm.pages_limit and amdgpu.gttsize."
         );
     } else {
-        policy.remedy =
-            "On Linux, ROCm pins until RAM or the container's memory limit nearly runs \
-                         out; free some RAM or raise that limit."
-                .into();
+        policy.remedy = String::from(
+            "On Linux, ROCm pins until RAM or the container's memory limit nearly runs out; free \
+             some RAM or raise that limit.",
+        );
     }
     policy
 }
@@ -40,8 +40,8 @@ pub(super) fn policy(card: &Card) -> ChunkPolicy {
 const USERPTR: &str = "HSA_USERPTR_FOR_PAGED_MEM";
 
 /// ROCm's host memory is the process's own pages, which the kernel charges to RAM alone, unless
-/// this variable is exactly "0". It is read here, against the rule for libraries, because it
-/// decides what the runtime does and no call tells.
+/// this variable is exactly "0". It is read here because it decides what the runtime does, and no
+/// call tells.
 fn pins_in_gtt() -> bool {
     env::var_os(USERPTR).is_some_and(|value| value == "0")
 }
