@@ -79,12 +79,14 @@ pub unsafe trait HostPinAllocator: Send + Sync {
     }
 }
 
+const MAPPING: &str = "mapping device pages";
+
 /// One device of one vendor.
 ///
 /// # Safety
 ///
 /// Device allocations must be disjoint, aligned to 256 bytes, and valid for every queue of this
-/// backend until they are freed.
+/// backend until they are freed. The same holds for reserved addresses while pages are mapped there.
 pub unsafe trait Backend: HostPinAllocator {
     /// The device's identity.
     fn info(&self) -> &DeviceInfo;
@@ -100,6 +102,49 @@ pub unsafe trait Backend: HostPinAllocator {
     /// `address` and `len` are one live result of [`allocate_device`](Self::allocate_device), and
     /// nothing uses it.
     unsafe fn free_device(&self, address: u64, len: usize) -> Result<()>;
+
+    /// The unit in which pages are mapped, or [`Error::Unsupported`] from a driver that maps none.
+    /// A backend that answers has the next four methods too.
+    fn device_page_size(&self) -> Result<usize> {
+        Err(Error::Unsupported(MAPPING))
+    }
+
+    /// Reserves `len` bytes of device addresses, whole pages, with no memory behind them.
+    fn reserve_addresses(&self, len: usize) -> Result<u64> {
+        let _ = len;
+        Err(Error::Unsupported(MAPPING))
+    }
+
+    /// Ends a reservation.
+    ///
+    /// # Safety
+    ///
+    /// `address` and `len` are one live result of [`reserve_addresses`](Self::reserve_addresses),
+    /// and no page of it is mapped.
+    unsafe fn free_addresses(&self, address: u64, len: usize) -> Result<()> {
+        let _ = (address, len);
+        Err(Error::Unsupported(MAPPING))
+    }
+
+    /// Puts new memory behind reserved addresses, or answers [`Error::Refused`].
+    ///
+    /// # Safety
+    ///
+    /// The range is whole pages of one reservation, none of them mapped.
+    unsafe fn map_pages(&self, address: u64, len: usize) -> Result<()> {
+        let _ = (address, len);
+        Err(Error::Unsupported(MAPPING))
+    }
+
+    /// Gives that memory back, and keeps the addresses.
+    ///
+    /// # Safety
+    ///
+    /// The range is that of one [`map_pages`](Self::map_pages), and nothing uses it.
+    unsafe fn unmap_pages(&self, address: u64, len: usize) -> Result<()> {
+        let _ = (address, len);
+        Err(Error::Unsupported(MAPPING))
+    }
 
     /// Free VRAM at this moment.
     fn free_vram(&self) -> Result<FreeVram>;
@@ -154,7 +199,7 @@ pub unsafe trait Backend: HostPinAllocator {
 pub struct RawCopy {
     /// Host memory: inside one pinned chunk, or wholly pageable.
     pub host: NonNull<u8>,
-    /// Device memory, inside one allocation.
+    /// Device memory: inside one allocation, or in mapped pages of one reservation.
     pub device: u64,
     /// Bytes to copy.
     pub len: usize,

@@ -1,6 +1,13 @@
 //! Keeping values alive until a timeline has finished with them.
 
-use std::{any::Any, mem::ManuallyDrop, sync::Arc};
+use std::{
+    any::Any,
+    mem::ManuallyDrop,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::AcqRel},
+    },
+};
 
 use parking_lot::Mutex;
 
@@ -19,6 +26,8 @@ pub struct Hold(Arc<Shared>);
 
 struct Shared {
     timeline: Arc<dyn Timeline>,
+    /// Drawn before the fence is recorded, so that the fence covers every hold of a lower number.
+    number: u64,
     pending: Mutex<Option<Pending>>,
     process: Process,
 }
@@ -35,10 +44,12 @@ impl Hold {
     ///
     /// If no fence can be recorded now, the next use of the hold tries again and reports the error.
     pub fn new(timeline: Arc<dyn Timeline>, values: Vec<Held>) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
         let values = ManuallyDrop::new(values);
+        let number = MADE.fetch_add(1, AcqRel);
         let fence = timeline.record().ok();
         let pending = Mutex::new(Some(Pending { fence, values }));
-        Self(Arc::new(Shared { timeline, pending, process: Process::current() }))
+        Self(Arc::new(Shared { timeline, number, pending, process: Process::current() }))
     }
 
     /// Whether the fence has passed. Never waits for the device. A hold that was made during a
@@ -53,6 +64,17 @@ impl Hold {
             return Ok(true);
         }
         Ok(false)
+    }
+
+    /// Like [`poll`](Self::poll), but asks no driver if `later` is released and was made after this
+    /// hold on the same timeline.
+    pub fn poll_behind(&self, later: &Self) -> Result<bool> {
+        let is_covered = self.is_on(later.timeline()) && self.0.number <= later.0.number;
+        if is_covered && later.is_released() {
+            self.0.release();
+            return Ok(true);
+        }
+        self.poll()
     }
 
     /// Blocks until the fence has passed.

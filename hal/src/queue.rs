@@ -100,6 +100,40 @@ impl Queue {
         self.batch(copies, describe, |raw| unsafe { self.raw.download(raw) })
     }
 
+    /// Enqueues one batch of copies to the host, each of the first bytes of a buffer that is itself
+    /// a destination. They follow the copies into it so far, and later ones follow them.
+    pub fn write_back<'a>(
+        &self,
+        copies: impl IntoIterator<
+            Item = (&'a mut Transfer<DeviceBuffer>, &'a mut Transfer<HostBuffer>, usize),
+        >,
+    ) -> Result<Hold> {
+        let (mut raw, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new());
+        for (source, target, len) in copies {
+            let (device, host) = (self.ours(source.in_flight())?, target.in_flight());
+            let (from, to) = (device.len(), host.size());
+            if len == 0 || len > from.min(to) {
+                let copy = format!("a copy of {len} bytes from a buffer of {from} to one of {to}");
+                return Err(Error::Invalid(copy));
+            }
+            raw.push(RawCopy::new(host.start(), device.address(), len));
+            source.order_before(&self.timeline)?;
+            sources.push(source);
+            targets.push(target);
+        }
+        let mut was_enqueued = false;
+        let outcome = self.submit(Vec::new(), &mut targets, || {
+            was_enqueued = !raw.is_empty();
+            // SAFETY: the ranges are checked. Both ends get the hold, so neither is freed, lent or
+            // written before it has passed.
+            if was_enqueued { unsafe { self.raw.download(&raw) } } else { Ok(()) }
+        });
+        if was_enqueued && let Some(hold) = targets[0].last_write() {
+            sources.into_iter().for_each(|source| source.push(hold.clone()));
+        }
+        outcome
+    }
+
     /// Enqueues zeroing all of `target`.
     pub fn zero(&self, target: &mut Transfer<DeviceBuffer>) -> Result<Hold> {
         let buffer = self.ours(target.in_flight())?;

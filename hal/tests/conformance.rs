@@ -10,11 +10,14 @@ use hostpin_hal::{
 };
 
 #[test]
-fn the_host_and_the_simulator_pass_every_check() {
+fn the_host_and_the_simulator_pass_every_check_but_that_the_host_maps_no_pages() {
     let sim = Sim::new();
     for backend in [Host::new() as Arc<dyn Backend>, sim.clone()] {
         let report = run(&backend);
-        assert!(report.checks.iter().all(|check| check.outcome == Outcome::Passed), "{report}");
+        let others = report.checks.iter().filter(|check| check.outcome != Outcome::Passed);
+        let skipped = Outcome::Skipped("mapping device pages is not supported".into());
+        let expected = (backend.info().backend == "host").then_some(&skipped);
+        assert!(others.map(|check| &check.outcome).eq(expected), "{report}");
     }
     assert_eq!((sim.live(), sim.violations()), Default::default());
 }
@@ -46,6 +49,7 @@ fn each_flaw_fails_the_check_that_looks_for_it() {
     for (flaw, check) in [
         (Flaw::IgnoresFences, "another queue's fence"),
         (Flaw::IgnoresFences, "a fence of another kind"),
+        (Flaw::IgnoresFences, "a write-back"),
         (Flaw::DoneTooEarly, "polling ends"),
         (Flaw::TruncatesBatches, "a large batch"),
         (Flaw::ZeroesWholeWords, "zeroing"),
@@ -56,7 +60,7 @@ fn each_flaw_fails_the_check_that_looks_for_it() {
     ] {
         let report = run(&(Arc::new(Flawed { inner: Sim::new(), flaw }) as _));
         assert!(report.failures().any(|it| it.name.contains(check)), "{flaw:?}:\n{report}");
-        assert!(report.failures().count() <= 2, "{flaw:?}:\n{report}");
+        assert!(report.failures().count() <= 3, "{flaw:?}:\n{report}");
     }
 }
 

@@ -14,7 +14,7 @@ use hostpin_hal::{ChunkPolicy, DeviceInfo, Error, HostPinAllocator, PciAddress, 
 use super::{card::Card, policy::policy, sys::*};
 use crate::{
     Libraries,
-    native::{Direction, Driver, Handle, capture, host_memory, out, ready},
+    native::{Direction, Driver, Handle, Pages, capture, host_memory, out, ready},
 };
 
 pub(super) struct Context {
@@ -39,7 +39,8 @@ impl Context {
 }
 
 pub(super) struct Cuda {
-    api: Api,
+    pub api: Api,
+    pub device: CUdevice,
     context: Context,
     policy: ChunkPolicy,
     batches: AtomicBool,
@@ -64,6 +65,7 @@ impl Cuda {
         let same_address = out(0, |to| unsafe { api.cuDeviceGetAttribute(to, which, device) });
         Self {
             api,
+            device,
             context,
             policy: policy(),
             batches: AtomicBool::new(matches!(same_address, Ok(1..))),
@@ -175,6 +177,10 @@ unsafe impl Driver for Cuda {
     unsafe fn free_device(&self, address: u64, _len: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.api.cuMemFree_v2(address) }
+    }
+
+    fn pages(&self) -> Result<&dyn Pages> {
+        Ok(self)
     }
 
     fn runtime_free_bytes(&self) -> Result<u64> {

@@ -3,7 +3,7 @@
 #![allow(non_camel_case_types, non_snake_case, clippy::upper_case_acronyms)]
 
 use std::{
-    ffi::{c_char, c_int, c_uchar, c_uint, c_void},
+    ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_void},
     path::Path,
 };
 
@@ -11,7 +11,7 @@ use hostpin_hal::{Error, Result};
 
 use crate::native::{
     Handle,
-    declare::declare,
+    declare::{Unnamed, declare},
     library::{Library, Names},
 };
 
@@ -40,6 +40,11 @@ declare! {
         CUstreamCaptureStatus = c_uint;
         CUmemLocationType = c_uint;
         CUmemcpySrcAccessOrder = c_uint;
+        CUmemGenericAllocationHandle = c_ulonglong;
+        CUmemAllocationType = c_uint;
+        CUmemAllocationHandleType = c_uint;
+        CUmemAllocationGranularity_flags = c_uint;
+        CUmemAccess_flags = c_uint;
     }
     constants {
         CUDA_SUCCESS: CUresult = 0;
@@ -72,6 +77,11 @@ declare! {
         CUDA_ERROR_EXTERNAL_DEVICE: CUresult = 911;
         CU_DEVICE_ATTRIBUTE_INTEGRATED: CUdevice_attribute = 18;
         CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: CUdevice_attribute = 91;
+        CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: CUdevice_attribute = 102;
+        CU_MEM_ALLOCATION_TYPE_PINNED: CUmemAllocationType = 1;
+        CU_MEM_LOCATION_TYPE_DEVICE: CUmemLocationType = 1;
+        CU_MEM_ALLOC_GRANULARITY_RECOMMENDED: CUmemAllocationGranularity_flags = 1;
+        CU_MEM_ACCESS_FLAGS_PROT_READWRITE: CUmemAccess_flags = 3;
         CU_MEMHOSTALLOC_PORTABLE: c_uint = 1;
         CU_MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
         CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1;
@@ -90,6 +100,11 @@ declare! {
             srcAccessOrder: CUmemcpySrcAccessOrder, srcLocHint: CUmemLocation,
             dstLocHint: CUmemLocation, flags: c_uint
         }
+        CUmemAllocationProp {
+            r#type: CUmemAllocationType, requestedHandleTypes: CUmemAllocationHandleType,
+            location: CUmemLocation, win32HandleMetaData: *mut c_void, allocFlags: Unnamed<8>
+        }
+        CUmemAccessDesc { location: CUmemLocation, flags: CUmemAccess_flags }
     }
     required {
         fn cuInit(flags: c_uint);
@@ -130,6 +145,28 @@ declare! {
         // CUDA 10.1.
         fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
         fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
+        // CUDA 10.2.
+        fn cuMemGetAllocationGranularity(
+            size: *mut usize, properties: *const CUmemAllocationProp,
+            which: CUmemAllocationGranularity_flags
+        );
+        fn cuMemAddressReserve(
+            address: *mut CUdeviceptr, len: usize, alignment: usize, hint: CUdeviceptr, flags: c_ulonglong
+        );
+        fn cuMemAddressFree(address: CUdeviceptr, len: usize);
+        fn cuMemCreate(
+            memory: *mut CUmemGenericAllocationHandle, len: usize,
+            properties: *const CUmemAllocationProp, flags: c_ulonglong
+        );
+        fn cuMemRelease(memory: CUmemGenericAllocationHandle);
+        fn cuMemMap(
+            address: CUdeviceptr, len: usize, offset: usize, memory: CUmemGenericAllocationHandle,
+            flags: c_ulonglong
+        );
+        fn cuMemUnmap(address: CUdeviceptr, len: usize);
+        fn cuMemSetAccess(
+            address: CUdeviceptr, len: usize, access: *const CUmemAccessDesc, count: usize
+        );
         // CUDA 13.
         fn cuMemcpyBatchAsync_v2(
             to: *mut CUdeviceptr, from: *mut CUdeviceptr, lens: *mut usize, count: usize,

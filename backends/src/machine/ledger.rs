@@ -85,8 +85,14 @@ impl VramLedger {
             && (self.limits.lazy || self.cost(len) <= self.card_free())
     }
 
+    /// Charges what a write touches. In mapped pages its two ends may lie in different allocations.
+    pub fn write(&mut self, address: u64, len: usize) {
+        self.commit(address);
+        self.commit(address + len.saturating_sub(1) as u64);
+    }
+
     /// Charges the whole allocation that holds `address`, as its first write does.
-    pub fn commit(&mut self, address: u64) {
+    fn commit(&mut self, address: u64) {
         if let Some((&start, &(len, false))) = self.allocations.range(..=address).next_back()
             && address - start < len
         {

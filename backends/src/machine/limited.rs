@@ -83,6 +83,17 @@ impl Limited {
         Ok(())
     }
 
+    fn take_vram(&self, len: usize, take: impl FnOnce() -> Result<u64>) -> Result<u64> {
+        if self.limits.vram == Vram::default() {
+            return take();
+        }
+        let mut vram = self.vram.lock()?;
+        if !vram.fits(len as u64) {
+            return Err(refused("the machine's VRAM limit"));
+        }
+        take().inspect(|&address| vram.insert(address, len as u64))
+    }
+
     fn pin_in_place(
         &self,
         start: NonNull<u8>,
@@ -164,20 +175,38 @@ unsafe impl Backend for Limited {
     }
 
     fn allocate_device(&self, len: usize) -> Result<u64> {
-        if self.limits.vram == Vram::default() {
-            return self.inner.allocate_device(len);
-        }
-        let mut vram = self.vram.lock()?;
-        if !vram.fits(len as u64) {
-            return Err(refused("the machine's VRAM limit"));
-        }
-        self.inner.allocate_device(len).inspect(|&address| vram.insert(address, len as u64))
+        self.take_vram(len, || self.inner.allocate_device(len))
     }
 
     unsafe fn free_device(&self, address: u64, len: usize) -> Result<()> {
         self.vram.lock()?.remove(address);
         // SAFETY: the caller's promise.
         unsafe { self.inner.free_device(address, len) }
+    }
+
+    fn device_page_size(&self) -> Result<usize> {
+        self.inner.device_page_size()
+    }
+
+    fn reserve_addresses(&self, len: usize) -> Result<u64> {
+        self.inner.reserve_addresses(len)
+    }
+
+    unsafe fn free_addresses(&self, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.free_addresses(address, len) }
+    }
+
+    unsafe fn map_pages(&self, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.take_vram(len, || unsafe { self.inner.map_pages(address, len) }.map(|()| address))
+            .map(drop)
+    }
+
+    unsafe fn unmap_pages(&self, address: u64, len: usize) -> Result<()> {
+        self.vram.lock()?.remove(address);
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.unmap_pages(address, len) }
     }
 
     fn free_vram(&self) -> Result<FreeVram> {
@@ -237,7 +266,7 @@ unsafe impl Timeline for Committing {
 unsafe impl CopyQueue for Committing {
     unsafe fn upload(&self, copies: &[RawCopy]) -> Result<()> {
         for copy in copies {
-            self.vram.lock()?.commit(copy.device);
+            self.vram.lock()?.write(copy.device, copy.len);
         }
         // SAFETY: the caller's promise.
         unsafe { self.inner.upload(copies) }
@@ -249,7 +278,7 @@ unsafe impl CopyQueue for Committing {
     }
 
     unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {
-        self.vram.lock()?.commit(address);
+        self.vram.lock()?.write(address, len);
         // SAFETY: the caller's promise.
         unsafe { self.inner.zero(address, len) }
     }

@@ -52,7 +52,11 @@ impl Claim {
 
     pub fn field(record: &'static str, field: &str, offset: usize, rust_type: &str) -> Self {
         let (field, c_type) = (field.trim_start_matches("r#"), c_type(rust_type));
-        let same = format!("SAME((({record} *)0)->{field}, {c_type})");
+        let member = format!("(({record} *)0)->{field}");
+        let same = match c_type.strip_prefix("Unnamed") {
+            Some(size) => format!("sizeof({member}) == {}", size.trim_matches(['<', '>', ' '])),
+            None => format!("SAME({member}, {c_type})"),
+        };
         Self::new(record, format!("offsetof({record}, {field}) == {offset} && {same}"))
     }
 

@@ -1,5 +1,9 @@
 //! One declaration of a C interface, from which come both the bindings and the ABI check.
 
+/// A field of `N` bytes whose C type is a struct without a name. It is left zero.
+#[cfg(feature = "cuda")]
+pub(crate) type Unnamed<const N: usize> = [u8; N];
+
 /// Declares a library's types, constants, structs and functions under their C names.
 ///
 /// The functions become methods of `Api`, whose results go through the `Api::translate` that the

@@ -173,6 +173,29 @@ unsafe impl<D: Driver> Backend for Gpu<D> {
         self.0.call(|driver| unsafe { driver.free_device(address, len) })
     }
 
+    fn device_page_size(&self) -> Result<usize> {
+        self.0.call(|driver| driver.pages()?.size())
+    }
+
+    fn reserve_addresses(&self, len: usize) -> Result<u64> {
+        self.0.call(|driver| driver.pages()?.reserve(len))
+    }
+
+    unsafe fn free_addresses(&self, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.0.call(|driver| unsafe { driver.pages()?.free(address, len) })
+    }
+
+    unsafe fn map_pages(&self, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.0.call(|driver| unsafe { driver.pages()?.map(address, len) })
+    }
+
+    unsafe fn unmap_pages(&self, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.0.call(|driver| unsafe { driver.pages()?.unmap(address, len) })
+    }
+
     fn free_vram(&self) -> Result<FreeVram> {
         let runtime = self.0.call(D::runtime_free_bytes)?;
         let card = match self.0.info.kind {

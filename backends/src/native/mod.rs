@@ -90,6 +90,10 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
 
     fn allocate_device(&self, len: usize) -> Result<u64>;
     unsafe fn free_device(&self, address: u64, len: usize) -> Result<()>;
+    /// The calls that map pages, if this vendor's are used.
+    fn pages(&self) -> Result<&dyn Pages> {
+        Err(Error::Unsupported("mapping device pages"))
+    }
     fn runtime_free_bytes(&self) -> Result<u64>;
     /// The whole card's figure, or why there is none.
     fn card_free_bytes(&self) -> Result<u64, String>;
@@ -131,6 +135,19 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     unsafe fn reset_event(&self, _event: Handle) -> Result<()> {
         Ok(())
     }
+}
+
+/// A driver's virtual memory.
+///
+/// # Safety
+///
+/// Each method must keep the promise of the [`Backend`](hostpin_hal::Backend) method that it serves.
+pub(crate) unsafe trait Pages {
+    fn size(&self) -> Result<usize>;
+    fn reserve(&self, len: usize) -> Result<u64>;
+    unsafe fn free(&self, address: u64, len: usize) -> Result<()>;
+    unsafe fn map(&self, address: u64, len: usize) -> Result<()>;
+    unsafe fn unmap(&self, address: u64, len: usize) -> Result<()>;
 }
 
 /// Sleeps for a small share of a wait so far, which bounds how late that can end.

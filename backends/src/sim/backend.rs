@@ -10,7 +10,7 @@ use hostpin_hal::{
 use super::{
     Call, PinRequest, Sim, State,
     faults::refused,
-    memory::{Memory, host_address, nonzero},
+    memory::{DEVICE_PAGE, Memory, host_address, nonzero},
     stream::Copier,
 };
 
@@ -42,6 +42,16 @@ impl State {
         let fate = self.faults.enter(call);
         let released = self.work.check_idle(address, len).and_then(|()| release(&mut self.memory));
         self.police(released).and(fate)
+    }
+}
+
+impl Sim {
+    fn admit_vram(&self, state: &State, len: usize) -> Result<()> {
+        let free = self.info.total_bytes - state.memory.device_bytes();
+        if len as u64 > free.min(self.info.max_allocation_bytes) {
+            return Err(refused("the simulator's device allocation"));
+        }
+        Ok(())
     }
 }
 
@@ -108,16 +118,45 @@ unsafe impl Backend for Sim {
         let mut state = self.shared.enter()?;
         state.faults.enter(Call::AllocateDevice)?;
         state.police(nonzero(len))?;
-        let free = self.info.total_bytes - state.memory.device_bytes();
-        if len as u64 > free.min(self.info.max_allocation_bytes) {
-            return Err(refused("the simulator's device allocation"));
-        }
+        self.admit_vram(&state, len)?;
         Ok(state.memory.allocate_device(len))
     }
 
     unsafe fn free_device(&self, address: u64, len: usize) -> Result<()> {
         let mut state = self.shared.enter()?;
-        state.release(Call::FreeDevice, (address, len), |memory| memory.free_device(address, len))
+        state.release(Call::FreeDevice, (address, len), |m| m.free_device(address, len, false))
+    }
+
+    fn device_page_size(&self) -> Result<usize> {
+        match self.shared.enter()?.faults.no_mapping {
+            true => Err(Error::Unsupported("mapping device pages")),
+            false => Ok(DEVICE_PAGE),
+        }
+    }
+
+    fn reserve_addresses(&self, len: usize) -> Result<u64> {
+        let mut state = self.shared.enter()?;
+        state.faults.enter(Call::ReserveAddresses)?;
+        let address = state.memory.reserve(len);
+        state.police(address)
+    }
+
+    unsafe fn free_addresses(&self, address: u64, len: usize) -> Result<()> {
+        let mut state = self.shared.enter()?;
+        state.release(Call::FreeAddresses, (address, len), |m| m.free_addresses(address, len))
+    }
+
+    unsafe fn map_pages(&self, address: u64, len: usize) -> Result<()> {
+        let mut state = self.shared.enter()?;
+        state.faults.enter(Call::MapPages)?;
+        self.admit_vram(&state, len)?;
+        let mapped = state.memory.map(address, len);
+        state.police(mapped)
+    }
+
+    unsafe fn unmap_pages(&self, address: u64, len: usize) -> Result<()> {
+        let mut state = self.shared.enter()?;
+        state.release(Call::UnmapPages, (address, len), |m| m.free_device(address, len, true))
     }
 
     fn free_vram(&self) -> Result<FreeVram> {

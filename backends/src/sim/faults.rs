@@ -25,6 +25,10 @@ pub enum Call {
     WaitFor,
     IsDone,
     Wait,
+    ReserveAddresses,
+    FreeAddresses,
+    MapPages,
+    UnmapPages,
 }
 
 /// A pin that a [rule](super::Sim::refuse_pins) may refuse.
@@ -52,6 +56,7 @@ pub(super) struct Faults {
     pub refuse: Option<Rule>,
     pub no_registering: bool,
     pub no_read_only: bool,
+    pub no_mapping: bool,
     pub lost: bool,
 }
 

@@ -15,6 +15,9 @@ use super::{POISON, sparse::Sparse};
 const FIRST_DEVICE_ADDRESS: u64 = 0xD0 << 48;
 const ALIAS_OFFSET: u64 = 0xA0 << 48;
 
+/// Small, so that tests with small experts cross pages.
+pub(super) const DEVICE_PAGE: usize = 16 << 10;
+
 /// Freed chunks stay mapped and poisoned up to this many bytes. Older ones fault when touched.
 const QUARANTINE_BYTES: usize = 16 << 20;
 
@@ -24,8 +27,10 @@ const QUARANTINE_BYTES: usize = 16 << 20;
 pub struct Live {
     /// The addresses of each pinned chunk, by either route.
     pub pins: Vec<Range<usize>>,
-    /// The addresses of each device allocation.
+    /// The addresses of each device allocation, and of each run of pages that one call mapped.
     pub device: Vec<Range<u64>>,
+    /// Reserved device addresses.
+    pub reservations: Vec<Range<u64>>,
     /// Copy queues.
     pub queues: usize,
 }
@@ -65,6 +70,7 @@ pub(super) struct Memory {
     pins: BTreeMap<usize, Pin>,
     quarantine: VecDeque<Pin>,
     device: BTreeMap<u64, usize>,
+    reservations: BTreeMap<u64, usize>,
     next_device_address: u64,
     pub contents: Sparse,
     pub alias_offset: Option<u64>,
@@ -93,6 +99,7 @@ impl Memory {
             pins: BTreeMap::new(),
             quarantine: VecDeque::new(),
             device: BTreeMap::new(),
+            reservations: BTreeMap::new(),
             next_device_address: FIRST_DEVICE_ADDRESS,
             contents: Sparse::default(),
             alias_offset: Some(ALIAS_OFFSET),
@@ -100,9 +107,11 @@ impl Memory {
     }
 
     pub fn live(&self) -> Live {
+        let range = |(&start, &len): (&u64, &usize)| start..start + len as u64;
         Live {
             pins: self.pins.iter().map(|(&start, pin)| start..start + pin.len).collect(),
-            device: self.device.iter().map(|(&start, &len)| start..start + len as u64).collect(),
+            device: self.device.iter().map(range).collect(),
+            reservations: self.reservations.iter().map(range).collect(),
             queues: 0,
         }
     }
@@ -165,29 +174,83 @@ impl Memory {
         self.device.values().map(|&len| len as u64).sum()
     }
 
-    pub fn allocate_device(&mut self, len: usize) -> u64 {
+    fn fresh_addresses(&mut self, len: usize) -> u64 {
         let address = self.next_device_address;
         // The gap turns an overrun into a violation, and leaves no more alignment than is promised.
         self.next_device_address += (len as u64).next_multiple_of(256) + 256;
+        address
+    }
+
+    pub fn allocate_device(&mut self, len: usize) -> u64 {
+        let address = self.fresh_addresses(len);
         self.device.insert(address, len);
         address
     }
 
-    pub fn free_device(&mut self, address: u64, len: usize) -> Result<(), String> {
-        if self.device.get(&address) != Some(&len) {
-            return Err(format!("freeing {len} bytes at {address:#x}, which are no allocation"));
+    pub fn free_device(&mut self, address: u64, len: usize, mapped: bool) -> Result<(), String> {
+        let is_mapped = self.reservation_of(address, len).is_some();
+        if self.device.get(&address) != Some(&len) || is_mapped != mapped {
+            let kind = if mapped { "mapping" } else { "allocation" };
+            return Err(format!("freeing {len} bytes at {address:#x}, which are no {kind}"));
         }
         self.device.remove(&address);
         self.contents.poison(address, len);
         Ok(())
     }
 
+    pub fn reserve(&mut self, len: usize) -> Result<u64, String> {
+        nonzero(len)?;
+        if !len.is_multiple_of(DEVICE_PAGE) {
+            return Err(format!("reserving {len} bytes, which are not whole pages"));
+        }
+        let address = self.fresh_addresses(len);
+        self.reservations.insert(address, len);
+        Ok(address)
+    }
+
+    pub fn free_addresses(&mut self, address: u64, len: usize) -> Result<(), String> {
+        if self.reservations.get(&address) != Some(&len) || self.is_backed(address, len) {
+            return Err(format!("freeing {len} addresses at {address:#x}: no empty reservation"));
+        }
+        self.reservations.remove(&address);
+        Ok(())
+    }
+
+    pub fn map(&mut self, address: u64, len: usize) -> Result<(), String> {
+        nonzero(len)?;
+        let offset = self.reservation_of(address, len).map(|start| (address - start) as usize);
+        let is_whole = offset.is_some_and(|offset| (offset | len).is_multiple_of(DEVICE_PAGE));
+        if !is_whole || self.is_backed(address, len) {
+            return Err(format!("mapping {len} bytes at {address:#x}: no free reserved pages"));
+        }
+        self.device.insert(address, len);
+        Ok(())
+    }
+
+    fn reservation_of(&self, address: u64, len: usize) -> Option<u64> {
+        let (&start, &outer) = self.reservations.range(..=address).next_back()?;
+        inside(address, len, start, outer).then_some(start)
+    }
+
+    fn is_backed(&self, address: u64, len: usize) -> bool {
+        let last = self.device.range(..address + len as u64).next_back();
+        last.is_some_and(|(&start, &backed)| overlap(address, len, start, backed))
+    }
+
+    /// Only mapped pages lie end to end, so only there can a range run on into the next.
     pub fn check_device(&self, address: u64, len: usize) -> Result<(), String> {
         nonzero(len)?;
-        match self.device.range(..=address).next_back() {
-            Some((&start, &outer)) if inside(address, len, start, outer) => Ok(()),
-            _ => Err(format!("{len} bytes at {address:#x} are not inside one device allocation")),
+        if let Some((&start, &(mut outer))) = self.device.range(..=address).next_back() {
+            while !inside(address, len, start, outer)
+                && let Some(next) = self.device.get(&(start + outer as u64))
+            {
+                outer += next;
+            }
+            if inside(address, len, start, outer) {
+                return Ok(());
+            }
         }
+        Err(format!("{len} bytes at {address:#x} are not inside one device allocation"))
     }
 
     /// Checks both ends of a copy, and notes the host pages that it uses.

@@ -140,6 +140,11 @@ impl Sim {
         self.shared.state.lock().faults.no_read_only = !supported;
     }
 
+    /// Whether device pages can be mapped. At first they can.
+    pub fn set_mapping(&self, supported: bool) {
+        self.shared.state.lock().faults.no_mapping = !supported;
+    }
+
     /// How far the aliases of later pins lie from their host pointers, or `None` for no alias. At
     /// first they differ.
     pub fn set_alias_offset(&self, offset: Option<u64>) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{check_split, nonzero};
+use super::{check_split, nonzero, space::Reservation};
 use crate::{Backend, Result};
 
 /// An exclusive range of one device allocation, which is freed with its last range.
@@ -12,18 +12,41 @@ pub struct DeviceBuffer {
     len: usize,
 }
 
-struct Allocation {
+pub(super) struct Allocation {
     backend: Arc<dyn Backend>,
     address: u64,
     len: usize,
+    origin: Origin,
+}
+
+pub(super) enum Origin {
+    Allocated,
+    /// Its first bytes may lie in the last page of the allocation below.
+    Mapped {
+        reservation: Arc<Reservation>,
+        _below: Option<Arc<Allocation>>,
+    },
+}
+
+impl Allocation {
+    pub fn new(backend: Arc<dyn Backend>, address: u64, len: usize, origin: Origin) -> Arc<Self> {
+        Arc::new(Self { backend, address, len, origin })
+    }
+
+    pub fn end(&self) -> u64 {
+        self.address + self.len as u64
+    }
 }
 
 impl DeviceBuffer {
     /// Allocates `len` bytes with unspecified contents.
     pub fn allocate(backend: &Arc<dyn Backend>, len: usize) -> Result<Self> {
         let address = backend.allocate_device(nonzero(len)?)?;
-        let allocation = Arc::new(Allocation { backend: backend.clone(), address, len });
-        Ok(Self { allocation, address, len })
+        Ok(Self::whole(Allocation::new(backend.clone(), address, len, Origin::Allocated)))
+    }
+
+    pub(super) fn whole(allocation: Arc<Allocation>) -> Self {
+        Self { address: allocation.address, len: allocation.len, allocation }
     }
 
     /// The device address of the first byte.
@@ -72,8 +95,15 @@ impl DeviceBuffer {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: this is the allocation as it was made, and every copy holds a range of it.
-        if let Err(error) = unsafe { self.backend.free_device(self.address, self.len) } {
+        // SAFETY: this is the allocation as it was made. Every copy holds a range of it, and a
+        // mapped one is held by the one above it too.
+        let freed = unsafe {
+            match &self.origin {
+                Origin::Allocated => self.backend.free_device(self.address, self.len),
+                Origin::Mapped { reservation, .. } => reservation.release(self.address, self.len),
+            }
+        };
+        if let Err(error) = freed {
             tracing::debug!(%error, bytes = self.len, "device memory was not freed");
         }
     }

@@ -4,10 +4,12 @@ mod device;
 mod host;
 mod pages;
 mod region;
+mod space;
 
 pub use device::DeviceBuffer;
 pub use host::{HostBuffer, HostMemory};
 pub use region::{Access, Region, Registration};
+pub use space::DeviceSpace;
 
 use crate::{Error, Result};
 

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use super::rig::{Rig, Verdict, pattern, same};
-use crate::{Access, CopyOp, DeviceBuffer, HostBuffer, Region, Registration, Transfer, os};
+use super::rig::{Rig, Verdict, ensure, optional, pattern, same};
+use crate::{
+    Access, CopyOp, DeviceBuffer, DeviceSpace, HostBuffer, Queue, Region, Registration, Transfer,
+    os,
+};
 
 /// Drivers take other paths for tiny copies and for large ones.
 const LENGTHS: [usize; 3] = [1, 4099, (2 << 20) + 3];
@@ -109,6 +112,36 @@ pub(super) fn zeroing(rig: &Rig) -> Verdict {
     rig.queue.zero(&mut thirds[1])?;
     expected[3..9004].fill(0);
     rig.expect(join(thirds)?, &expected)
+}
+
+pub(super) fn write_back(rig: &Rig) -> Verdict {
+    let [old, new] = [1, 2].map(|seed| pattern(seed, 300_001));
+    let mut slot = rig.upload(&Arc::new(rig.pinned(&old)?))?;
+    let mut cell = Transfer::new(rig.pinned(&vec![0; old.len()])?);
+    let downloads = Queue::new(&rig.backend)?;
+    downloads.write_back([(&mut slot, &mut cell, old.len())])?;
+    rig.queue.upload([CopyOp::new(&Arc::new(rig.pinned(&new)?), &mut slot)])?;
+    rig.expect(slot.finish()?, &new)?;
+    same(cell.wait()?, &old)
+}
+
+pub(super) fn mapped_pages(rig: &Rig) -> Verdict {
+    let page = optional(rig.backend.device_page_size())?;
+    let mut space = DeviceSpace::reserve(&rig.backend, 4 * page)?;
+    let fill = |buffer: DeviceBuffer, seed: usize| -> Verdict<(DeviceBuffer, Vec<u8>)> {
+        let bytes = pattern(seed, buffer.len());
+        let mut slot = Transfer::new(buffer);
+        rig.queue.upload([CopyOp::new(&Arc::new(rig.pinned(&bytes)?), &mut slot)])?;
+        Ok((slot.finish()?, bytes))
+    };
+    let (first, bytes) = fill(space.extend(page + 256)?, 0)?;
+    // Each of these begins in a page of the first, and runs on into pages of its own.
+    for seed in 1..3 {
+        let (next, bytes) = fill(space.extend(seed * page)?, seed)?;
+        ensure(next.address() == space.address() + first.len() as u64, "an address changed")?;
+        rig.expect(next, &bytes)?;
+    }
+    rig.expect(first, &bytes)
 }
 
 /// Waits for consecutive pieces of one allocation, and makes them one buffer again.

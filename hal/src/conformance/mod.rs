@@ -37,6 +37,8 @@ const CHECKS: &[(&str, Test)] = &[
     ("a copy writes only its range", copies::exact_ranges),
     ("every copy of a large batch arrives", copies::large_batch),
     ("zeroing clears exactly its range", copies::zeroing),
+    ("a write-back lies between the uploads around it", copies::write_back),
+    ("mapped pages come and go at the same addresses", copies::mapped_pages),
     ("calls on one queue run in order", ordering::one_queue),
     ("a queue waits for another queue's fence", ordering::two_queues),
     ("a queue waits for a fence of another kind", ordering::foreign_fence),

@@ -12,12 +12,13 @@ use crate::{
 const PRIMARY_CONTEXT: usize = 0xC0DA_0000;
 const ATTRIBUTE_INTEGRATED: u32 = 18;
 const ATTRIBUTE_HOST_POINTER_FOR_REGISTERED: u32 = 91;
+const ATTRIBUTE_VIRTUAL_MEMORY: u32 = 102;
 const PORTABLE_AND_DEVICE_MAP: u32 = 1 | 2;
 const REGISTER_READ_ONLY: u32 = 8;
 
 thread_local!(static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
 
-fn code(outcome: Outcome) -> u32 {
+pub fn code(outcome: Outcome) -> u32 {
     match outcome {
         Ok(()) => 0,
         Err(Fault::Breach(_) | Fault::ReadOnly) => 1,
@@ -38,7 +39,7 @@ fn is_aliased() -> bool {
 }
 
 impl Gpu {
-    fn in_context(&mut self) -> Outcome<&mut Self> {
+    pub fn in_context(&mut self) -> Outcome<&mut Self> {
         let current = CONTEXTS.with_borrow(|stack| !stack.is_empty());
         require(current && self.references[0] > 0, "no context is current").map(|()| self)
     }
@@ -94,6 +95,7 @@ face! { code, gpu;
         *value = match which {
             ATTRIBUTE_INTEGRATED => gpu.integrated.into(),
             ATTRIBUTE_HOST_POINTER_FOR_REGISTERED => (!is_aliased()).into(),
+            ATTRIBUTE_VIRTUAL_MEMORY => 1,
             _ => return require(false, "this attribute is not emulated"),
         }
     }

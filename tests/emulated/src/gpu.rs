@@ -11,7 +11,7 @@ use hostpin_backends::{machine::Machine, sim::Sim};
 use hostpin_hal::{Access, Backend, CopyQueue, Error, Fence, RawCopy, os};
 use parking_lot::Mutex;
 
-use crate::{capture::Captures, level_zero};
+use crate::{capture::Captures, cuda_pages, level_zero};
 
 /// Why a call failed, before a face gives it a number.
 pub enum Fault {
@@ -104,6 +104,7 @@ pub struct Gpu {
     pub captures: Captures,
     pub streams: Handles<Arc<dyn CopyQueue>>,
     pub events: Handles<Option<Arc<dyn Fence>>>,
+    pub pages: cuda_pages::Pages,
     pub level_zero: level_zero::Objects,
     breaches: Vec<String>,
 }
@@ -182,6 +183,7 @@ impl Gpu {
             captures: Captures::default(),
             streams: Handles::new("stream", 1),
             events: Handles::new("event", 2),
+            pages: cuda_pages::Pages::new(),
             level_zero: level_zero::Objects::new(),
             breaches: Vec::new(),
         }
@@ -191,6 +193,7 @@ impl Gpu {
         let live = self.sim.live();
         let leaks = [
             self.events.leak(),
+            self.pages.memories.leak(),
             (!live.is_empty()).then(|| format!("leaked {live:x?}")),
             (self.references != [0; 2]).then(|| "leaked a context or NVML".into()),
         ];

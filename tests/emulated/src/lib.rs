@@ -48,6 +48,7 @@ macro_rules! face {
 
 mod capture;
 mod cuda;
+mod cuda_pages;
 mod gpu;
 mod hip;
 mod level_zero;

@@ -110,7 +110,9 @@ pub fn conformance(rig: &mut Rig) -> Result<()> {
     for check in &report.checks {
         let Outcome::Skipped(reason) = &check.outcome else { continue };
         // Only a real driver has an excuse for lacking a feature that its backend offers.
-        let is_never_offered = rig.kind == Hip && reason.contains("read-only");
+        let is_never_offered = rig.kind == Hip && reason.contains("read-only")
+            || reason.contains("mapping device pages")
+                && matches!(rig.kind, Hip | LevelZero | Host);
         ensure!(rig.hardware || is_never_offered, "{check}");
         skip_check(&format!("{}: {reason}", check.name));
     }
