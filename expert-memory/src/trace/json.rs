@@ -84,7 +84,7 @@ impl<'de> Visitor<'de> for Tokens<'_> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
         if self.is_in_array {
             let experts = Vec::deserialize(SeqAccessDeserializer::new(items))?;
-            return (self.add)(Token { experts }).map_err(de::Error::custom);
+            return (self.add)(Token { experts, same_pass: false }).map_err(de::Error::custom);
         }
         while items.next_element_seed(Tokens { add: self.add, is_in_array: true })?.is_some() {}
         Ok(())

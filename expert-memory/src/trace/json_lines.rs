@@ -1,9 +1,13 @@
 //! A token a line: `{"experts": [[ids in the first layer with experts], [ids in the next], ...]}`.
+//! One that went through the model together with the one before also has `"same_pass": true`.
 
-use std::io::{self, BufRead, Read, Write};
+use std::{
+    io::{self, BufRead, Read, Write},
+    ops::Not,
+};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Deserializer, Error};
+use serde_json::{Deserializer, Error, Value};
 
 use super::Trace;
 use crate::{
@@ -18,6 +22,13 @@ pub(super) const MAX_TOKEN_BYTES: usize = 16 << 20;
 pub(super) struct Token<Number> {
     #[serde(alias = "Experts", alias = "EXPERTS")]
     pub experts: Vec<Vec<Number>>,
+    #[serde(default, deserialize_with = "is_true", skip_serializing_if = "Not::not")]
+    pub same_pass: bool,
+}
+
+/// Any other value is some other program's field of the same name, which a trace may have.
+fn is_true<'de, D: serde::Deserializer<'de>>(field: D) -> Result<bool, D::Error> {
+    Ok(Value::deserialize(field)? == true)
 }
 
 /// Gives `add` each token as it is read.
@@ -49,7 +60,7 @@ pub(super) fn read(
 
 pub(super) fn add_token(
     trace: &mut Trace,
-    Token { mut experts }: Token<f64>,
+    Token { mut experts, same_pass }: Token<f64>,
     catalog: &Catalog,
 ) -> io::Result<()> {
     if !catalog.layer_counts().contains(&experts.len()) {
@@ -65,13 +76,19 @@ pub(super) fn add_token(
         }
         trace.push(&ids)?;
     }
+    if same_pass {
+        trace.join_pass();
+    }
     Ok(())
 }
 
 pub(super) fn write(trace: &Trace, mut to: impl Write) -> io::Result<()> {
-    for token in trace.tokens() {
+    for (number, token) in trace.tokens().enumerate() {
         let experts = token.map(|layer| layer.iter().map(|id| id.expert).collect()).collect();
-        serde_json::to_writer(&mut to, &Token::<u32> { experts })?;
+        serde_json::to_writer(
+            &mut to,
+            &Token::<u32> { experts, same_pass: trace.is_joined(number) },
+        )?;
         to.write_all(b"\n")?;
     }
     Ok(())

@@ -6,6 +6,7 @@ mod strata;
 
 use std::{
     io::{self, BufRead, BufWriter, Write},
+    iter,
     path::Path,
 };
 
@@ -31,6 +32,8 @@ pub struct Trace {
     experts: Vec<ExpertId>,
     /// Where each layer of each token begins in `experts`, and where the last one ends.
     bounds: Vec<u32>,
+    /// By token, up to the last of which it is true: whether it shares a pass with the one before.
+    joins_pass: Vec<bool>,
 }
 
 impl Trace {
@@ -44,7 +47,12 @@ impl Trace {
 
     /// A trace with no tokens yet, to record the routing of the model of `catalog`.
     pub fn empty(catalog: &Catalog) -> Self {
-        Self { layers: input::layer_numbers(catalog).collect(), experts: vec![], bounds: vec![0] }
+        Self {
+            layers: input::layer_numbers(catalog).collect(),
+            experts: vec![],
+            bounds: vec![0],
+            joins_pass: vec![],
+        }
     }
 
     /// Adds a token that was routed to `experts`, whose layers may come in any order.
@@ -61,6 +69,25 @@ impl Trace {
         let end = |layer: &u32| (start + token.partition_point(|id| id.layer <= *layer)) as u32;
         self.bounds.extend(self.layers.iter().map(end));
         Ok(())
+    }
+
+    /// Says that the last token went through the model in one pass with the one before it, as the
+    /// tokens of a prompt or a batch do. For the first token that means nothing.
+    pub fn join_pass(&mut self) {
+        let tokens = self.tokens().len();
+        if tokens > 1 {
+            self.joins_pass.resize(tokens - 1, false);
+            self.joins_pass.push(true);
+        }
+    }
+
+    /// The number of tokens in each pass through the model, in turn.
+    pub fn passes(&self) -> impl Iterator<Item = usize> {
+        let mut tokens = (0..self.tokens().len()).peekable();
+        iter::from_fn(move || {
+            tokens.next()?;
+            Some(1 + iter::from_fn(|| tokens.next_if(|&token| self.is_joined(token))).count())
+        })
     }
 
     /// Each token, as the routed experts of each layer in turn.
@@ -125,6 +152,10 @@ impl Trace {
         self.experts.extend(layer);
         self.bounds.push(self.experts.len() as u32);
         Ok(())
+    }
+
+    fn is_joined(&self, token: usize) -> bool {
+        self.joins_pass.get(token) == Some(&true)
     }
 
     fn expect_room(&self, experts: usize, layers: usize) -> io::Result<()> {

@@ -1,4 +1,4 @@
-use expert_memory::{ExpertId, Result, Trace};
+use expert_memory::{ExpertId, Result, SyntheticModel, Trace};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -119,4 +119,21 @@ fn a_gzip_bomb_is_refused_long_before_its_end() {
     let blank_lines =
         [gzip(CLEAN), gzip([&[b'\n'; 1][..], &[b' '; 1 << 16]].concat()).repeat(50_000)];
     assert_no_trace(blank_lines.concat(), "expands past the limit");
+}
+
+#[test]
+fn passes_are_kept_and_a_field_of_that_name_with_another_value_is_no_mark() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = SyntheticModel::new(vec![vec![256]], 4).write(folder.path().join("model")).unwrap();
+    let path = folder.path().join("trace.jsonl");
+    let marks = ["true", "true", "false", "\"yes\"", "true", "true", "[1]"];
+    let line = |mark| format!("{{\"experts\":[[1]],\"same_pass\":{mark}}}\n");
+    std::fs::write(&path, marks.map(line).concat()).unwrap();
+    let trace = Trace::open(&path, model.catalog()).unwrap();
+    assert_eq!(trace.passes().collect::<Vec<_>>(), [2, 1, 3, 1]);
+
+    trace.save(&path).unwrap();
+    assert_eq!(Trace::open(&path, model.catalog()).unwrap(), trace);
+    let saved = std::fs::read_to_string(&path).unwrap();
+    assert!(saved.starts_with("{\"experts\":[[1]]}\n{\"experts\":[[1]],\"same_pass\":true}\n"));
 }
