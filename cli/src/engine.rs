@@ -1,6 +1,6 @@
 //! The part of an inference engine that hostpin sees: a stream of its own, and a loop over layers.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use anyhow::Result;
 use crc32fast::Hasher;
@@ -13,6 +13,9 @@ use crate::{
     readback::Readback,
     terminal::{self, Counting},
 };
+
+/// A pass of more tokens than this evicts nothing.
+const SMALL_BATCH: usize = 16;
 
 pub struct Engine {
     pub device: DeviceInfo,
@@ -34,7 +37,7 @@ pub struct Verified {
 /// A finished replay.
 pub struct Played {
     pub seconds: f64,
-    /// The store's counts after each token.
+    /// The store's counts after each pass.
     pub history: Vec<Stats>,
 }
 
@@ -96,16 +99,32 @@ impl Engine {
         Ok(self.store.end_token()?)
     }
 
+    /// Decodes the tokens of one pass, fetching each layer's experts once for all of them.
+    fn decode_together<'a>(
+        &mut self,
+        tokens: impl ExactSizeIterator<Item = impl Iterator<Item = &'a [ExpertId]>>,
+    ) -> Result<()> {
+        if tokens.len() > SMALL_BATCH {
+            self.store.begin_batch()?;
+        }
+        let distinct: BTreeSet<ExpertId> = tokens.flatten().flatten().copied().collect();
+        self.decode(Vec::from_iter(distinct).chunk_by(|a, b| a.layer == b.layer))
+    }
+
     /// Decodes `trace`. Swaps land between tokens, so the counts do not depend on timing.
     pub fn replay(&mut self, trace: &Trace) -> Result<Played> {
         let bar = terminal::progress("Replaying", Counting::Steps, trace.tokens().len() as u64)?;
         bar.set_message("tokens");
         let (started, mut history) = (Instant::now(), Vec::new());
-        for layers in trace.tokens() {
-            self.decode(layers)?;
+        let mut tokens = trace.tokens();
+        for pass in trace.passes() {
+            match pass {
+                1 => tokens.next().map_or(Ok(()), |layers| self.decode(layers))?,
+                _ => self.decode_together(tokens.by_ref().take(pass))?,
+            }
             self.store.settle()?;
             history.push(self.store.stats());
-            bar.inc(1);
+            bar.inc(pass as u64);
         }
         Ok(Played { seconds: started.elapsed().as_secs_f64(), history })
     }
@@ -120,6 +139,7 @@ impl Engine {
         let experts = store.catalog().experts();
         let bar = terminal::progress("Verifying", Counting::Bytes, store.catalog().bytes())?;
         let mut crc = Hasher::new();
+        store.begin_batch()?;
         for batch in experts.chunks(self.ring_slots) {
             interrupt::check()?;
             let ids: Vec<_> = batch.iter().map(|expert| expert.id).collect();

@@ -104,6 +104,15 @@ pub struct Placement {
     /// How much of the cache is also kept in RAM, so that it can be lent
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
     lendable: u64,
+    /// Keep all of the cache in RAM too, so that nothing is written back
+    #[arg(long)]
+    mirror: bool,
+    /// Lay each layer's slots out as strided tensors, as an engine with fused kernels does
+    #[arg(long)]
+    banks: bool,
+    /// Shrink the cache when less VRAM is free than the reserve, and grow it back
+    #[arg(long)]
+    follow_free_vram: bool,
     /// Zero bytes after each part, for kernels that read past the end
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = padding)]
     tail_padding: usize,
@@ -127,6 +136,9 @@ impl Placement {
         config.vram_reserve = self.vram_reserve.unwrap_or(config.vram_reserve);
         config.ring_slots = self.ring_slots;
         config.lendable_bytes = self.lendable;
+        config.mirror = self.mirror;
+        config.banks = self.banks;
+        config.follow_free_vram = self.follow_free_vram;
         config.tail_padding = self.tail_padding;
         config.require_pinned = self.require_pinned;
         config.swaps.half_life = self.swapping.half_life;
@@ -143,11 +155,11 @@ struct Swapping {
     #[arg(long, value_name = "TOKENS", value_parser = positive)]
     #[arg(default_value_t = SwapPolicy::default().half_life)]
     half_life: f32,
-    /// Uses by which an expert must lead the one whose slot it takes
+    /// Uses by which an expert must lead the one whose slot it takes; one less for a miss
     #[arg(long, value_name = "USES", value_parser = not_negative)]
     #[arg(default_value_t = SwapPolicy::default().margin)]
     margin: f32,
-    /// The most swaps begun after one token; 0 fixes the cache
+    /// The most swaps begun after one token, beside misses that stay; 0 fixes the cache
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(0..=4096))]
     #[arg(default_value_t = SwapPolicy::default().per_round)]
     swaps_per_round: usize,

@@ -59,8 +59,8 @@ fn pinning(f: &mut fmt::Formatter, report: &Report) -> fmt::Result {
 fn ram(f: &mut fmt::Formatter, ram: &RamReport) -> fmt::Result {
     let uses = [
         (ram.complement_bytes, "complement"),
-        (ram.duplicate_bytes, "lendable duplicates"),
-        (ram.spare_bytes, "spares"),
+        (ram.duplicate_bytes, "held twice"),
+        (ram.spare_bytes, "standby"),
         (ram.staging_bytes, "staging ring"),
     ];
     let (held, budget) = (size(uses.iter().map(|it| it.0).sum::<u64>()), size(ram.budget_bytes));

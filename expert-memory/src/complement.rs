@@ -52,9 +52,13 @@ impl Complement {
         let order = inventory.ranking();
         let mut cells: Vec<_> = iter::repeat_with(|| None).take(inventory.capacity()).collect();
         let required = if config.require_pinned { order.len() } else { 0 };
-        for (&index, cell) in
-            order.iter().zip(placer.read(&inventory, order, required, &mut tracker)?)
-        {
+        for (&index, cell) in order.iter().zip(placer.read(
+            &inventory,
+            order,
+            &inventory.sizes(order),
+            required,
+            &mut tracker,
+        )?) {
             cells[index] = Some(cell);
         }
         tracker.finish()?;

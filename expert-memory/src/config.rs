@@ -8,6 +8,7 @@ use crate::{Error, ExpertId, Profile, Result};
 
 const MAX_THREADS: usize = 1024;
 const MAX_TAIL_PADDING: usize = 1 << 20;
+const MAX_STRIDE_MULTIPLE: usize = 1 << 24;
 const MAX_SWAPS_PER_ROUND: usize = 4096;
 
 /// How to place experts. Start from [`Config::default`]; sizes are in bytes.
@@ -45,13 +46,23 @@ pub struct Config {
     /// VRAM to leave for the engine: 700 MiB by default.
     pub vram_reserve: u64,
     /// Device slots for misses, which bounds the misses held at one time. By default about
-    /// 128 MiB of them, and at most two layers' worth.
+    /// 128 MiB of them, and at most two layers' worth. Each bank has this many of its own.
     pub ring_slots: Option<NonZeroUsize>,
     /// How much of the cache is also kept in RAM, so that lending it sends no expert to the file
     /// and the refill runs at link speed. None by default. An integrated GPU keeps nothing twice.
     pub lendable_bytes: u64,
     /// How the cache adapts.
     pub swaps: SwapPolicy,
+    /// Keep all of the cache in RAM too, as far as the budget goes, so that nothing is ever written
+    /// back. Off by default. An integrated GPU keeps nothing twice.
+    pub mirror: bool,
+    /// Lay each layer's slots out in a [`Bank`](crate::Bank), for fused kernels. Off by default.
+    pub banks: bool,
+    /// What the bytes from one slot to the next must be a multiple of, besides 256: 1 by default.
+    pub stride_multiple: usize,
+    /// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and
+    /// grow it back when there is room. Off by default.
+    pub follow_free_vram: bool,
 }
 
 impl Default for Config {
@@ -73,11 +84,18 @@ impl Default for Config {
             ring_slots: None,
             lendable_bytes: 0,
             swaps: SwapPolicy::default(),
+            mirror: false,
+            banks: false,
+            stride_multiple: 1,
+            follow_free_vram: false,
         }
     }
 }
 
 /// When an expert in RAM takes the slot of one in the cache.
+///
+/// A fetched miss crosses the link anyway. So it may stay whatever the round, and needs a lead of one
+/// use less than the margin.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SwapPolicy {
@@ -85,7 +103,8 @@ pub struct SwapPolicy {
     pub half_life: f32,
     /// Uses by which the newcomer must lead: 1.5 by default.
     pub margin: f32,
-    /// The most swaps begun after one token: 8 by default. Zero fixes the cache.
+    /// The most swaps begun after one token: 8 by default. Zero fixes the cache: no miss stays
+    /// either.
     pub per_round: usize,
 }
 
@@ -102,6 +121,10 @@ impl Config {
             (self.max_chunk != Some(0), "the largest chunk must be more than 0 bytes"),
             (self.threads() <= MAX_THREADS, "at most 1024 threads can be used"),
             (self.tail_padding <= MAX_TAIL_PADDING, "tail padding is at most 1 MiB"),
+            (
+                (1..=MAX_STRIDE_MULTIPLE).contains(&self.stride_multiple),
+                "the stride multiple must be from 1 byte to 16 MiB",
+            ),
             (half_life > 0.0 && half_life.is_finite(), "the half-life must be a positive number"),
             (margin >= 0.0 && margin.is_finite(), "the margin must be zero or a positive number"),
             (per_round <= MAX_SWAPS_PER_ROUND, "at most 4096 swaps fit in a round"),

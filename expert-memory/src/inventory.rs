@@ -8,7 +8,7 @@ use std::{ops::Range, sync::Arc};
 use crate::{Config, Error, Expert, ExpertId, ExpertSource, Result, Warning};
 
 /// Each part starts on a multiple of this, as GPU kernels expect of a tensor.
-const PART_ALIGNMENT: usize = 256;
+pub(crate) const PART_ALIGNMENT: usize = 256;
 
 /// Whether bytes read from the source will be asked for again.
 #[derive(Clone, Copy)]
@@ -22,6 +22,7 @@ pub(crate) struct Inventory {
     tail_padding: usize,
     /// Bytes in memory, padding included. Zero for an expert outside the chosen subset.
     sizes: Vec<usize>,
+    largest: usize,
     /// The chosen experts, hottest first.
     ranking: Vec<usize>,
     warnings: Vec<Warning>,
@@ -47,7 +48,8 @@ impl Inventory {
         let mut ranking = ranking.collect::<Result<Vec<_>>>()?;
         ranking.retain(|&index| sizes[index] > 0);
         let warnings = catalog.warnings.iter().chain(&config.profile.warning).cloned().collect();
-        Ok(Self { source, tail_padding: config.tail_padding, sizes, ranking, warnings })
+        let largest = sizes.iter().copied().max().unwrap_or(0);
+        Ok(Self { source, tail_padding: config.tail_padding, sizes, largest, ranking, warnings })
     }
 
     /// What was logged when the model and the profile were opened, for the load's report.
@@ -77,6 +79,10 @@ impl Inventory {
         &self.source.catalog().experts()[index]
     }
 
+    pub fn layer(&self, index: usize) -> u32 {
+        self.expert(index).id.layer
+    }
+
     pub fn size(&self, index: usize) -> usize {
         self.sizes[index]
     }
@@ -86,7 +92,7 @@ impl Inventory {
     }
 
     pub fn largest(&self) -> usize {
-        self.sizes.iter().copied().max().unwrap_or(0)
+        self.largest
     }
 
     pub fn total(&self) -> u64 {

@@ -74,7 +74,7 @@ pub use profile::Profile;
 pub use progress::Progress;
 pub use report::{RamReport, Refusal, Report, Stop, Tally, Tiers, VramReport};
 pub use source::ExpertSource;
-pub use store::{Lease, Loan, Stats, Store};
+pub use store::{Bank, Lease, Loan, Stats, Store, Waits};
 pub use synthetic::SyntheticModel;
 pub use trace::Trace;
 pub use view::{ExpertView, Tier};

@@ -125,11 +125,11 @@ pub enum Stop {
 pub struct RamReport {
     /// The most that the complement and the duplicates could take.
     pub budget_bytes: u64,
-    /// Experts that are not in the cache.
+    /// Experts that are not in the cache, or were not when it was smallest.
     pub complement_bytes: u64,
-    /// Experts in lendable slots, which are held twice.
+    /// Experts in lendable or mirrored slots, which are held twice.
     pub duplicate_bytes: u64,
-    /// Cells that swaps download into.
+    /// The standby: room for the coldest cached experts, which are written back ahead of need.
     pub spare_bytes: u64,
     /// The staging ring.
     pub staging_bytes: u64,
@@ -155,6 +155,6 @@ pub struct VramReport {
     pub shrunk_bytes: u64,
     /// The ring's slots, for misses.
     pub ring_bytes: u64,
-    /// Their number: the most misses that can be held at one time.
+    /// Their number, in each bank if there are banks: the most misses that can be held at one time.
     pub ring_slots: usize,
 }

@@ -73,7 +73,7 @@ impl<'a> ExpertView<'a> {
 
     /// Its bytes, if it is in RAM.
     pub fn host_bytes(&self) -> Option<&'a [u8]> {
-        self.host.map(|cell| &**cell)
+        self.host.map(|cell| &cell[..self.size()])
     }
 
     /// The address at which a kernel can read a pinned expert in place.

@@ -3,7 +3,7 @@
 use std::{fmt, path::PathBuf};
 
 use anyhow::Result;
-use expert_memory::{Profile, Stats, Trace};
+use expert_memory::{Profile, Stats, Trace, Waits};
 use serde::Serialize;
 
 use super::load::{self, Loaded};
@@ -31,6 +31,7 @@ pub struct Replayed {
     loaded: Loaded,
     #[serde(flatten)]
     stats: Stats,
+    waits: Waits,
     replay_seconds: f64,
     #[serde(skip)]
     history: Vec<Stats>,
@@ -53,8 +54,14 @@ pub fn run(args: &Args) -> Result<Replayed> {
 
 impl Replayed {
     pub fn conclude(engine: Engine, Played { seconds, history }: Played) -> Result<Self> {
-        let stats = engine.store.stats();
-        Ok(Self { loaded: Loaded::conclude(engine)?, stats, replay_seconds: seconds, history })
+        let (stats, waits) = (engine.store.stats(), engine.store.waits());
+        Ok(Self {
+            loaded: Loaded::conclude(engine)?,
+            stats,
+            waits,
+            replay_seconds: seconds,
+            history,
+        })
     }
 }
 
@@ -66,11 +73,27 @@ impl fmt::Display for Replayed {
         let (tokens, millis) = (count(tokens as usize, "token"), 1e3 * seconds * per_token);
         field(f, "Replayed", format!("{tokens} in {seconds:.2} s, {millis:.2} ms each"))?;
         field(f, "Hits", format!("{:.1}%, {hits} of {lookups} lookups", percent(hits, lookups)))?;
+        let Stats {
+            bytes_from_vram, bytes_from_pinned, bytes_from_pageable, bytes_from_file, ..
+        } = self.stats;
+        let [vram, pinned, pageable, file] =
+            [bytes_from_vram, bytes_from_pinned, bytes_from_pageable, bytes_from_file].map(size);
+        field(
+            f,
+            "Found",
+            format!("{vram} in VRAM, {pinned} pinned, {pageable} pageable, {file} on file"),
+        )?;
         field(f, "Swaps", format!("{swaps}, {:.1} a token", swaps as f64 * per_token))?;
         let [up, staged, down] =
             [self.stats.uploaded_bytes, self.stats.staged_bytes, self.stats.downloaded_bytes];
         let [up, staged, down] = [up, staged, down].map(size);
         field(f, "Link", format!("{up} up, {staged} of it staged; {down} down"))?;
+        let Waits { link_seconds: link, stager_seconds: stager, disk_seconds: disk, .. } =
+            self.waits;
+        let waits = format!(
+            "{link:.2} s for the link, {stager:.2} s for the stager, {disk:.2} s for the disk"
+        );
+        field(f, "Waited", waits)?;
         writeln!(f)?;
         plot::hit_rate(f, &self.history)
     }

@@ -24,25 +24,26 @@ fn the_real_model_verifies_with_the_crc_that_python_computes() {
 }
 
 #[test]
-#[ignore = "needs granite/trace.jsonl.gz under HOSTPIN_TEST_DATA"]
-fn the_real_trace_hits_more_than_stratas_defaults_with_few_swaps() {
+#[ignore = "needs qwen3/trace.jsonl.gz and granite/trace.jsonl.gz under HOSTPIN_TEST_DATA"]
+fn real_traces_hit_often_and_send_little_with_a_small_standby() {
     let data = fs::canonicalize(env::var_os("HOSTPIN_TEST_DATA").unwrap()).unwrap();
-    let folder = Folder::new();
-    let tiny = SyntheticModel::new(vec![vec![256]; 24], 32);
-    tiny.write(folder.path().join("model.safetensors")).unwrap();
-    for (share, least) in [(4, 0.530), (2, 0.825)] {
+    for (name, layers, experts, share, least_hit, most_sent) in [
+        ("qwen3", 48, 128, 4, 0.822, 0.19),
+        ("granite", 24, 32, 4, 0.525, 0.48),
+        ("granite", 24, 32, 2, 0.825, 0.18),
+    ] {
+        let (folder, tiny) = (Folder::new(), SyntheticModel::new(vec![vec![256]; layers], experts));
+        tiny.write(folder.path().join("model.safetensors")).unwrap();
         let budget = tiny.bytes() / share;
-        let args = format!("replay . --backend host --vram-budget {budget} --json");
-        let replay = json(folder.command(&args).arg(data.join("granite/trace.jsonl.gz")));
-        let [tokens, lookups, hits, swaps] =
-            ["tokens", "lookups", "hits", "swaps"].map(|field| number(&replay[field]) as f64);
-        println!(
-            "1/{share}: {:.2}% hit, {:.2} swaps a token",
-            100.0 * hits / lookups,
-            swaps / tokens
-        );
-        assert_eq!(replay["tiers"]["vram"]["experts"], 768 / share);
-        assert!(hits / lookups >= least && swaps / tokens <= 3.0);
+        let args = format!("replay . --backend host --vram-budget {budget} --ring-slots 16 --json");
+        let replay = json(folder.command(&args).arg(data.join(name).join("trace.jsonl.gz")));
+        let [lookups, hits, sent] =
+            ["lookups", "hits", "uploaded_bytes"].map(|field| number(&replay[field]) as f64);
+        let (hit, sent) = (hits / lookups, sent / 256.0 / lookups);
+        println!("{name}, 1/{share}: {:.2}% hit, {:.2}% sent", 100.0 * hit, 100.0 * sent);
+        assert_eq!(replay["vram"]["cache_bytes"], budget);
+        assert!(hit >= least_hit && sent <= most_sent);
+        assert!(number(&replay["ram"]["spare_bytes"]) <= budget / 8);
     }
 }
 

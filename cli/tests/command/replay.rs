@@ -19,8 +19,8 @@ fn verifying_changes_no_count_and_no_saved_profile() {
 #[test]
 fn a_layer_wider_than_the_ring_is_fetched_in_parts_and_counted_once() {
     let folder = Folder::new();
-    let (wide, narrow) =
-        (folder.json(REPLAY), folder.json(&format!("{REPLAY} --ring-slots 1 --verify")));
+    let run = |flags| folder.json(&format!("{REPLAY} --swaps-per-round 0 {flags}"));
+    let (wide, narrow) = (run(""), run("--ring-slots 1 --verify"));
     assert_eq!([&wide["lookups"], &wide["hits"]], [&narrow["lookups"], &narrow["hits"]]);
 }
 
@@ -33,6 +33,31 @@ fn swaps_and_a_saved_profile_each_beat_a_blind_fixed_cache() {
     for flags in ["", "--swaps-per-round 0 --profile hot.csv"] {
         assert!(number(&run(flags)["hits"]) > number(&blind["hits"]), "{flags}");
     }
+}
+
+#[test]
+fn a_marked_prompt_is_one_pass_that_sends_each_expert_once_and_evicts_nothing() {
+    let folder = Folder::new();
+    let plain = folder.json(REPLAY);
+    let trace = String::from_utf8(folder.read("trace.jsonl")).unwrap();
+    folder.write("trace.jsonl", trace.replace('}', r#","same_pass":true}"#));
+    let marked = folder.json(&format!("{REPLAY} --verify"));
+    assert_eq!([&marked["tokens"], &marked["swaps"]], [1, 0]);
+    assert!(number(&marked["lookups"]) <= number(&marked["experts"]));
+    assert!(number(&marked["uploaded_bytes"]) < number(&plain["uploaded_bytes"]));
+}
+
+#[test]
+fn a_mirror_and_banks_serve_the_same_bytes_and_say_where_they_came_from() {
+    let folder = Folder::new();
+    let report = folder.json(&format!("{REPLAY} --mirror --banks --follow-free-vram --verify"));
+    assert_eq!(report["verified"]["crc32"], folder.crc32("model.safetensors"));
+    assert_eq!([&report["downloaded_bytes"], &report["bytes_from_file"]], [0, 0]);
+    assert!(
+        ["swaps", "bytes_from_vram", "bytes_from_pinned"].iter().all(|it| number(&report[it]) > 0)
+    );
+    assert!(report["waits"]["link_seconds"].as_f64().unwrap() > 0.0);
+    assert_eq!(report["waits"]["disk_seconds"], 0.0);
 }
 
 #[test]

@@ -1,13 +1,17 @@
 //! Giving experts fresh RAM, hottest first: pinned, then locked, then pageable.
 
-use std::{ops::Range, thread, time::Instant};
+use std::{
+    ops::{ControlFlow, Range},
+    thread,
+    time::Instant,
+};
 
 use hostpin_hal::{self as hal, HostBuffer, HostMemory, Route, os};
 
 use super::{
     downgrades::Level,
     layout::Layout,
-    pinner::{Answer, Pinner},
+    pinner::{Answer, Pinner, touch},
     ram::Ram,
     readers::{Fill, Readers, Work},
 };
@@ -58,18 +62,40 @@ impl Placer {
         }
     }
 
-    /// Like [`place`](Self::place), reading the experts of `order` from their source.
+    /// Like [`place`](Self::place), reading the experts of `order` from their source into cells of
+    /// `sizes`.
     pub fn read(
         &mut self,
         inventory: &Inventory,
         order: &[usize],
+        sizes: &[usize],
         required: usize,
         tracker: &mut Tracker,
     ) -> Result<Vec<HostBuffer>> {
         let read = |position: usize, cell: &mut [u8]| {
             inventory.read(order[position], 0, cell, Reading::Once)
         };
-        self.place(&inventory.sizes(order), required, &read, tracker)
+        self.place(sizes, required, &read, tracker)
+    }
+
+    /// Like [`place`](Self::place), for cells that are written later.
+    pub fn blank(&mut self, sizes: &[usize]) -> Result<Vec<HostBuffer>> {
+        let fault_in = |_, cell: &mut [u8]| {
+            touch(cell, 1);
+            Ok(())
+        };
+        self.place(sizes, 0, &fault_in, &mut Tracker::new(0, &mut |_| ControlFlow::Continue(())))
+    }
+
+    /// The pinner, for what a load needs more than the engine needs its reserve.
+    pub fn first_pinner(&self) -> &Pinner {
+        &self.pinner
+    }
+
+    /// The pinner, once the engine's reserve is safe from it.
+    pub fn pinner(&mut self) -> Result<&Pinner> {
+        self.pinner.hold_reserve(self.ram.reserve, || Ok(()))?;
+        Ok(&self.pinner)
     }
 
     /// Returns a filled cell for each of `sizes` in the prefix that fits the budget. It fails
@@ -231,7 +257,7 @@ impl Placer {
     }
 
     /// What is left of the budget.
-    pub(super) fn left(&self) -> u64 {
+    pub fn left(&self) -> u64 {
         self.budget.saturating_sub(self.spent)
     }
 

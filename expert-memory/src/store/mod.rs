@@ -1,47 +1,43 @@
 //! The complement, plus a cache on the device that adapts to the routing.
 //!
-//! Locks, in the order in which they may nest: the mover, the staging ring, then the table or the
-//! ring. The last two are never held across I/O, a driver call or the release of memory.
+//! | Folder | Its job |
+//! |---|---|
+//! | `placement` | decides where every expert is; a pure state machine |
+//! | `memory` | owns the slots and cells that the placement numbers |
+//! | `moving` | makes the copies, retires their fences, and resizes the cache |
+//! | `serving` | leases, loans and banks |
+//! | `loading` | builds all that, in an order that survives a driver's refusals |
+//!
+//! Locks, in the order in which they may nest: the mover, the staging buffers, the retirement's
+//! lanes, the table.
 
-mod budget;
-mod choice;
-mod classes;
-mod crew;
-mod lease;
-mod link;
-mod load;
-mod loan;
-mod mover;
-mod retirement;
-mod review;
-mod ring;
-mod segments;
-mod sizing;
-mod spares;
-mod stager;
-mod table;
+mod cache;
+mod loading;
+mod memory;
+mod moving;
+mod placement;
+mod serving;
+mod stats;
 
 use std::{
     fmt, mem,
     ops::ControlFlow,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 use hostpin_hal::{self as hal, Backend, Timeline, os::Process};
-pub use lease::Lease;
-pub use loan::Loan;
 use parking_lot::Mutex;
-use serde::Serialize;
 
 use self::{
-    link::Link, mover::Mover, retirement::Retirement, ring::Ring, stager::Stager, table::Table,
+    cache::Cache,
+    moving::{Keeper, Mover},
+};
+pub use self::{
+    serving::{Bank, Lease, Loan},
+    stats::{Stats, Waits},
 };
 use crate::{
-    Catalog, Config, Error, ExpertId, ExpertSource, Profile, Progress, Report, Result, SwapPolicy,
-    Tiers, inventory::Inventory,
+    Catalog, Config, Error, ExpertId, ExpertSource, Profile, Progress, Report, Result, Tiers,
 };
 
 /// What the error in a forked child calls the store.
@@ -57,45 +53,24 @@ const NAME: &str = "the store";
 /// every later call fails with that error. So does every call in a forked child, where the report
 /// and the statistics are those of the load.
 #[derive(Clone)]
-pub struct Store(Arc<Shared>);
+pub struct Store {
+    /// Not shared with leases, so that its thread has ended when the last clone is gone.
+    _keeper: Option<Arc<Keeper>>,
+    shared: Arc<Shared>,
+}
 
-/// The fields may drop in any order: what the device still uses belongs to a hold, which waits.
 struct Shared {
-    retirement: Arc<Retirement>,
-    inventory: Arc<Inventory>,
-    table: Mutex<Table>,
-    ring: Mutex<Ring>,
+    cache: Cache,
     mover: Mutex<Mover>,
-    stager: Stager,
-    fetch_link: Link,
-    /// Apart from fetches, which must not queue behind a swap.
-    swap_link: Link,
-    swaps: SwapPolicy,
+    is_lending: AtomicBool,
+    /// The timeline of prefetches, which no work reads.
+    host: Arc<dyn Timeline>,
+    link_bytes_per_second: f64,
     /// The profile and the report as they were at the load.
     profile: Profile,
     report: Report,
     lost: OnceLock<(&'static str, i64)>,
     process: Process,
-}
-
-/// Counts since the load. Bytes include padding.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Tokens ended.
-    pub tokens: u64,
-    /// Experts leased or fetched.
-    pub lookups: u64,
-    /// Those that were in the cache when asked for.
-    pub hits: u64,
-    /// Experts that took another's slot.
-    pub swaps: u64,
-    /// Sent to the device for misses, swaps and refills.
-    pub uploaded_bytes: u64,
-    /// The part of that which went through the stager.
-    pub staged_bytes: u64,
-    /// Brought back by swaps.
-    pub downloaded_bytes: u64,
 }
 
 impl Store {
@@ -116,55 +91,73 @@ impl Store {
         config: &Config,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self> {
-        load::load(&backend, source, config, &mut progress).map(|shared| Self(Arc::new(shared)))
+        loading::load(backend, source, config, &mut progress)
     }
 
     /// Tells where `experts` are and keeps them there. Nothing is copied, so this suits an engine
     /// that computes misses on the CPU. `timeline` is where the engine's work on them runs.
     pub fn lease(&self, experts: &[ExpertId], timeline: &Arc<dyn Timeline>) -> Result<Lease> {
-        self.0.checked(|| Lease::new(&self.0, experts, timeline, |_| Ok(())))
+        self.shared.checked(|| Lease::where_they_are(&self.shared, experts, timeline))
     }
 
     /// Leases `experts` with all of them on the device, for work enqueued on `timeline` from now on.
+    ///
+    /// A miss that is clearly hotter than the coldest cached experts takes the slot of one, and stays. The
+    /// others pass through the ring.
     ///
     /// The timeline waits for the misses; the host waits only until unpinned ones are staged. More
     /// distinct misses than the ring has slots are [`Error::RingTooSmall`], and more than live
     /// leases leave free are [`Error::Busy`].
     pub fn fetch(&self, experts: &[ExpertId], timeline: &Arc<dyn Timeline>) -> Result<Lease> {
-        self.0.checked(|| Lease::new(&self.0, experts, timeline, Lease::fetch))
+        self.shared.checked(|| Lease::on_device(&self.shared, experts, timeline))
     }
 
     /// Starts the copies of a fetch to come. It counts no use, and fails as a fetch would.
     pub fn prefetch(&self, experts: &[ExpertId]) -> Result<()> {
-        self.0.checked(|| self.0.prefetch(experts))
+        self.shared.checked(|| Lease::prefetch(&self.shared, experts))
     }
 
-    /// Moves swaps and refills on as far as they can go now. Call it between layers: the sooner a
-    /// swap lands, the more it is worth. The host waits only while unpinned experts are staged.
+    /// Says that all until the next [`end_token`](Self::end_token) is a prompt or a large batch, so
+    /// that its misses evict nothing.
+    ///
+    /// The store sees that by itself once a step has used much of a layer: more than a third, and
+    /// more than 16 or half. An engine that fetches a prompt's experts in parts says it first.
+    pub fn begin_batch(&self) -> Result<()> {
+        self.shared.checked(|| {
+            self.shared.cache.table.lock().placement.mark_batch();
+            Ok(())
+        })
+    }
+
+    /// Moves swaps and refills on by a bounded step. Call it between layers: the sooner a refill
+    /// lands, the more it is worth. The host waits only while up to 32 MiB are staged.
     pub fn advance(&self) -> Result<()> {
-        self.0
-            .checked(|| self.0.mover.try_lock().map_or(Ok(()), |mut mover| mover.advance(&self.0)))
+        let Shared { cache, mover, .. } = &*self.shared;
+        self.shared
+            .checked(|| mover.try_lock().map_or(Ok(()), |mut it| it.advance(cache).map(drop)))
     }
 
-    /// Ages the use counts by one token, and begins the swaps that they call for.
+    /// Ages the use counts by one token, writes the coldest cached experts back to RAM so that the
+    /// next token's misses can have their slots, and begins the swaps that the counts call for.
+    ///
+    /// If use has moved far between experts of different sizes, it also divides the cache anew, and
+    /// waits for that.
     pub fn end_token(&self) -> Result<()> {
-        let store = &*self.0;
-        store.checked(|| {
-            let mover = store.mover.try_lock();
-            let mut table = store.table.lock();
+        let Shared { cache, mover, .. } = &*self.shared;
+        self.shared.checked(|| {
+            let mut table = cache.table.lock();
             table.stats.tokens += 1;
-            let swaps = mover.as_ref().map(|_| table.heat.choose(&store.swaps));
-            table.heat.decay(&store.swaps);
+            table.placement.begin_step();
             drop(table);
-            let Some((mut mover, swaps)) = mover.zip(swaps) else { return Ok(()) };
-            mover.begin(store, swaps)?;
-            mover.advance(store)
+            let upkeep = mover.try_lock().map_or(Ok(()), |mut mover| mover.end_token(cache));
+            cache.table.lock().placement.age();
+            upkeep
         })
     }
 
     /// Waits until every swap and refill has landed, but for those that live leases block.
     pub fn settle(&self) -> Result<()> {
-        self.0.checked(|| self.0.mover.lock().settle(&self.0))
+        self.shared.checked(|| self.shared.mover.lock().settle(&self.shared.cache))
     }
 
     /// Lends at least `bytes` from the cold end of the cache, for work on `timeline`.
@@ -172,48 +165,83 @@ impl Store {
     /// Waits for swaps to land and dropped leases to retire. A live lease on those slots, or
     /// another loan, is [`Error::Busy`].
     pub fn lend(&self, bytes: u64, timeline: &Arc<dyn Timeline>) -> Result<Loan> {
-        self.0.checked(|| Loan::new(&self.0, bytes, timeline))
+        self.shared.checked(|| Loan::new(&self.shared, bytes, timeline))
+    }
+
+    /// Makes the cache as large as `bytes` allow, and returns its size. Other threads are served
+    /// meanwhile, and afterwards it holds the hottest experts.
+    ///
+    /// Shrinking gives the memory back to the driver, and takes RAM for the experts that leave,
+    /// within the load's budget; that RAM stays with the store. Growing stops at the reserve. If
+    /// live leases or a loan keep the cache larger than `bytes`, it shrinks as far as they allow,
+    /// and the answer is [`Error::Busy`].
+    ///
+    /// With [`Config::follow_free_vram`], `bytes` is also the most that the cache grows back to.
+    pub fn resize(&self, bytes: u64) -> Result<u64> {
+        self.shared.checked(|| self.shared.mover.lock().resize(&self.shared.cache, bytes))
+    }
+
+    /// The slots of a layer's experts as strided tensors. It takes [`Config::banks`].
+    pub fn bank(&self, layer: u32) -> Result<Bank> {
+        self.shared.checked(|| Bank::new(&self.shared, layer))
     }
 
     /// The model's experts, those outside this store's subset too.
     pub fn catalog(&self) -> &Catalog {
-        self.0.inventory.source().catalog()
+        self.shared.cache.inventory.source().catalog()
     }
 
-    /// The report of the load, with the tiers as they are now.
+    /// The report of the load, with the tiers, the cache's size and the RAM held as they are now,
+    /// and with the latest warning of each kind since.
     pub fn report(&self) -> Report {
-        let Shared { inventory, table, report, .. } = &*self.0;
-        if self.0.is_forked() {
-            return report.clone();
+        let mut report = self.shared.report.clone();
+        if self.shared.is_forked() {
+            return report;
         }
+        let Cache { inventory, table, amendments, .. } = &self.shared.cache;
         let table = table.lock();
-        let tiers = inventory.ranking().iter().map(|&index| (index, table.entries[index].tier()));
-        Report { tiers: Tiers::count(inventory, tiers), ..report.clone() }
+        let tiers = inventory.ranking().iter().map(|&index| (index, table.placement.tier(index)));
+        report.tiers = Tiers::count(inventory, tiers);
+        drop(table);
+        let amendments = amendments.lock().clone();
+        report.ram.complement_bytes += amendments.added_ram;
+        report.warnings.extend(amendments.warnings);
+        if let Some(vram) = &mut report.vram {
+            vram.cache_bytes = amendments.cache_bytes;
+            vram.segments = amendments.segments;
+        }
+        report
     }
 
     /// The counts so far.
     pub fn stats(&self) -> Stats {
-        if self.0.is_forked() {
+        if self.shared.is_forked() {
             return Stats::default();
         }
-        let links = [&self.0.fetch_link, &self.0.swap_link];
-        let sum =
-            |of: fn(&Link) -> &AtomicU64| links.iter().map(|link| of(link).load(Relaxed)).sum();
+        let cache = &self.shared.cache;
         Stats {
-            uploaded_bytes: sum(|link| &link.uploaded),
-            staged_bytes: sum(|link| &link.staged),
-            downloaded_bytes: sum(|link| &link.downloaded),
-            ..self.0.table.lock().stats
+            uploaded_bytes: cache.fetches.bytes.get() + cache.background.bytes.get(),
+            staged_bytes: cache.meters.staged_bytes.get(),
+            downloaded_bytes: cache.write_backs.bytes.get(),
+            ..cache.table.lock().stats
         }
+    }
+
+    /// Where the time has gone so far.
+    pub fn waits(&self) -> Waits {
+        if self.shared.is_forked() {
+            return Waits::default();
+        }
+        self.shared.cache.meters.waits(self.shared.link_bytes_per_second)
     }
 
     /// The profile of the load plus every use since. Save it, and the next start is warm.
     pub fn profile(&self) -> Result<Profile> {
-        self.0.process.check(NAME)?;
-        let uses: Vec<u64> = self.0.table.lock().entries.iter().map(|entry| entry.uses).collect();
+        self.shared.process.check(NAME)?;
+        let uses = self.shared.cache.table.lock().placement.uses();
         let learned =
             self.catalog().experts().iter().zip(uses).map(|(it, uses)| (it.id, uses as f64));
-        Profile::from_counts(self.0.profile.counts().chain(learned))
+        Profile::from_counts(self.shared.profile.counts().chain(learned))
     }
 }
 
@@ -238,7 +266,9 @@ impl Shared {
         if let Some(&(call, code)) = self.lost.get() {
             return Err(hal::Error::DeviceLost { call, code }.into());
         }
-        call().inspect_err(|error| {
+        let outcome = call();
+        self.cache.retirement.drop_spent();
+        outcome.inspect_err(|error| {
             if let Error::Backend(hal::Error::DeviceLost { call, code }) = *error {
                 self.lost.get_or_init(|| (call, code));
             }
@@ -248,12 +278,14 @@ impl Shared {
 
 impl Drop for Store {
     fn drop(&mut self) {
-        self.0.leak_if_forked();
+        self.shared.leak_if_forked();
     }
 }
 
 impl fmt::Debug for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Store").field("experts", &self.0.report.experts).finish_non_exhaustive()
+        f.debug_struct("Store")
+            .field("experts", &self.shared.report.experts)
+            .finish_non_exhaustive()
     }
 }

@@ -15,13 +15,13 @@ use expert_memory::{
 };
 use hostpin_backends::sim::{Call, Sim};
 
-use crate::{loans::scribble, serving::four_tiers, support::*};
+use crate::{loans::scribble, serving::fixed_tiers, support::*};
 
 type Step<'a> = &'a dyn Fn() -> Result<()>;
 
-/// A load into all four tiers, a replay with swaps, and a loan. A step may fail, but only by
+/// A load into all four tiers, a replay with swaps, a loan and two changes of size. A step may fail, but only by
 /// naming the fault, and afterwards every expert must be right. Returns how many steps failed.
-fn run(sim: &Arc<Sim>, source: &Arc<Source>, route: Route) -> usize {
+fn run(sim: &Arc<Sim>, source: &Arc<Source>, (route, layout): (Route, Layout)) -> usize {
     let mut failures = 0;
     let mut note = |error: expert_memory::Error| {
         assert!(error.to_string().contains("injected"), "{error}");
@@ -33,6 +33,7 @@ fn run(sim: &Arc<Sim>, source: &Arc<Source>, route: Route) -> usize {
         (Some(route), Some(8 * KIB), Some(4 * KIB));
     (config.ram_budget, config.lendable_bytes) = (Some(40 << 10), 4 << 10);
     (config.threads, config.ring_slots) = (1.try_into().ok(), 3.try_into().ok());
+    layout.apply(sim, &mut config);
     (config.swaps.half_life, config.swaps.margin, config.swaps.per_round) = (1.0, 0.5, 2);
     let store = match Store::load(sim.clone(), source.clone(), &config) {
         Ok(store) => store,
@@ -52,6 +53,9 @@ fn run(sim: &Arc<Sim>, source: &Arc<Source>, route: Route) -> usize {
         token.iter().filter_map(|step| step().err()).for_each(&mut note);
     }
     lend().unwrap_or_else(&mut note);
+    for bytes in [8 << 10, 28 << 10] {
+        store.resize(bytes).map(drop).unwrap_or_else(&mut note);
+    }
     all.iter().filter_map(|&id| engine.layer(&store, &[id]).err()).for_each(&mut note);
     store.settle().unwrap_or_else(&mut note);
     assert!(engine.finish() >= all.len());
@@ -59,12 +63,13 @@ fn run(sim: &Arc<Sim>, source: &Arc<Source>, route: Route) -> usize {
 }
 
 fn scene() -> (Arc<Sim>, Arc<Source>) {
-    (sim(4 * KIB), Source::new(&[vec![3000, 900], vec![4096]], 9))
+    (sim(4 * KIB), Source::new(&[vec![3000, 900], vec![3500]], 9))
 }
 
 /// Runs once without a fault to count the chances for one, and then once for each.
 fn sweep(chances: fn(&Sim, &Source) -> u64, inject: fn(&Sim, &Source, u64)) {
-    for route in [Route::Allocate, Route::Register] {
+    let routes = [Route::Allocate, Route::Register].into_iter().cycle();
+    for route in routes.zip(Layout::ALL) {
         let (sim, source) = scene();
         assert_eq!(run(&sim, &source, route), 0);
         let (faults, mut reported) = (chances(&sim, &source), 0);
@@ -121,16 +126,16 @@ fn a_model_file_that_shrinks_is_named_and_the_rest_is_still_served() {
 
 #[test]
 fn a_source_that_panics_costs_no_slot() {
-    let (sim, source, store) = four_tiers();
+    let (sim, source, store) = fixed_tiers();
     let (engine, on_file) = (Engine::new(&sim), &source.ids()[12..]);
     let steps: [Step; 3] =
         [&|| engine.layer(&store, on_file), &|| store.prefetch(on_file), &|| {
             store.lend(1, &engine.timeline)?.give_back()
         }];
     for step in steps {
-        *source.trap.lock() = || panic!("a fault in the source");
+        *source.trap.lock() = |_| panic!("a fault in the source");
         assert!(panic::catch_unwind(AssertUnwindSafe(step)).is_err());
-        *source.trap.lock() = || Ok(());
+        *source.trap.lock() = |_| Ok(());
         store.settle().unwrap();
         assert_eq!(store.report().tiers.vram.experts, 4);
         // Four misses need the whole ring, and push the four on file out of it.

@@ -2,9 +2,13 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use expert_memory::{Error, Loan, Store, Tier, WarningKind};
+use expert_memory::{Error, Loan, Store, Tier, WarningKind, hal::HostTimeline};
+use hostpin_backends::sim::Call;
 
-use crate::{serving::four_tiers, support::*};
+use crate::{
+    serving::{fixed_tiers, four_tiers},
+    support::*,
+};
 
 /// Enqueues overwriting all of the loan and reading that back.
 pub fn scribble(engine: &Engine, loan: &Loan) {
@@ -63,7 +67,7 @@ fn a_loan_waits_for_kernels_that_read_its_slots() {
 
 #[test]
 fn a_dropped_loan_is_refilled_from_the_file_as_the_store_advances() {
-    let (sim, source, store) = four_tiers();
+    let (sim, source, store) = fixed_tiers();
     let engine = Engine::new(&sim);
     scribble(&engine, &store.lend(1, &engine.timeline).unwrap());
     assert_eq!(tier(&store, id(0, 3)), Tier::File);
@@ -95,4 +99,56 @@ fn lendable_experts_that_ram_cannot_hold_get_a_warning() {
     let report = Store::load(sim(KIB), Source::uniform(1, 16, 4 * KIB), &config).unwrap().report();
     assert_eq!((report.tiers.file.experts, kinds(&report)), (0, vec![WarningKind::OnFile]));
     assert!(report.warnings[0].message.starts_with("RAM holds 4.0 KiB of the lendable 16.0 KiB"));
+}
+
+#[test]
+fn a_loan_that_sends_experts_to_the_file_warns_and_each_advance_reads_a_bounded_part_back() {
+    let (sim, source) = (sim(32 * MIB), Source::hollow(&[4 * MIB], 64));
+    let store = Store::load(sim.clone(), source.clone(), &cache_of(160 * MIB)).unwrap();
+    assert_eq!(store.report().warnings, []);
+    drop(store.lend(160 << 20, &HostTimeline::shared()).unwrap());
+    assert_eq!(kinds(&store.report()), [WarningKind::OnFile]);
+
+    let steps = (0..6).map(|_| {
+        let before = store.stats().staged_bytes;
+        store.advance().unwrap();
+        (store.stats().staged_bytes - before) >> 20
+    });
+    // The other eight experts were on standby, and so in pinned RAM.
+    assert_eq!(steps.collect::<Vec<_>>(), [32, 32, 32, 32, 0, 0]);
+    assert_eq!(store.report().tiers.vram.experts, 40);
+}
+
+#[test]
+fn a_mirrored_cache_is_lent_and_adapts_without_a_download_or_a_read() {
+    let (sim, source, mut config) = (sim(KIB), Source::uniform(1, 16, 4 * KIB), cache_of(32 * KIB));
+    config.mirror = true;
+    let store = Store::load(sim.clone(), source.clone(), &config).unwrap();
+    let (engine, reads, ram) = (Engine::new(&sim), source.reads.load(Relaxed), store.report().ram);
+    assert_eq!((ram.duplicate_bytes, ram.spare_bytes), (32 << 10, 0));
+
+    engine.layer(&store, &source.ids()[12..]).unwrap();
+    store.end_token().unwrap();
+    engine.finish();
+    scribble(&engine, &store.lend(32 << 10, &engine.timeline).unwrap());
+    store.settle().unwrap();
+    assert_eq!(store.resize(16 << 10).unwrap(), 16 << 10);
+    assert!(source.ids()[12..].iter().all(|&id| tier(&store, id) == Tier::Vram));
+    engine.verify(&store, &source.ids());
+    assert_eq!((sim.calls_of(Call::Download), source.reads.load(Relaxed)), (0, reads));
+    assert_eq!((store.report().ram, store.report().warnings), (ram, vec![]));
+}
+
+#[test]
+fn a_mirror_that_ram_cannot_hold_gets_a_warning_and_the_rest_is_written_back() {
+    let (sim, source, mut config) = (sim(KIB), Source::uniform(1, 16, 4 * KIB), cache_of(32 * KIB));
+    (config.mirror, config.ram_budget) = (true, Some(40 << 10));
+    let store = Store::load(sim.clone(), source.clone(), &config).unwrap();
+    assert!(
+        store.report().warnings[0].message.starts_with("RAM mirrors 8.0 KiB of the cache's 32.0")
+    );
+    heat(&store, &source.ids()[8..]);
+    store.settle().unwrap();
+    assert_eq!((store.stats().swaps, store.report().tiers.file.experts), (8, 0));
+    Engine::new(&sim).verify(&store, &source.ids());
 }

@@ -2,16 +2,20 @@
 
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
 
+mod banks;
+mod classes;
 mod complement;
 mod faults;
 #[cfg(target_os = "linux")]
 mod fork;
+mod held_up;
 mod ladder;
 mod loans;
 mod machines;
 mod mixed;
 mod pins;
 mod racing;
+mod resizing;
 mod serving;
 mod sizing;
 mod support;

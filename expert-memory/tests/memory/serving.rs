@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use expert_memory::{Error, Store, Tier, WarningKind::*, hal};
+use expert_memory::{Config, Error, Store, Tier, WarningKind::*, hal};
 use hostpin_backends::sim::{Call, Sim};
 
 use crate::support::*;
@@ -10,12 +10,22 @@ use crate::support::*;
 const EXPERT: usize = 8 * KIB;
 
 /// One layer: experts 0 to 3 cached, 4 to 7 pinned, 8 to 11 pageable, 12 to 15 on file, and a
-/// ring of four slots. The staging ring has eight cells, and there are four spares.
+/// ring of four slots. The staging buffers have eight cells, and the standby has four.
 pub fn four_tiers() -> (Arc<Sim>, Arc<Source>, Store) {
+    four_tiers_with(|_| ())
+}
+
+/// The same, with a cache that keeps no miss.
+pub fn fixed_tiers() -> (Arc<Sim>, Arc<Source>, Store) {
+    four_tiers_with(|config| config.swaps.per_round = 0)
+}
+
+pub fn four_tiers_with(change: fn(&mut Config)) -> (Arc<Sim>, Arc<Source>, Store) {
     let (sim, source, mut config) =
         (sim(EXPERT), Source::uniform(1, 16, EXPERT), cache_of(4 * EXPERT));
-    limit_pins(&sim, 16 * EXPERT);
     (config.ram_budget, config.ring_slots) = (Some(8 * EXPERT as u64), 4.try_into().ok());
+    change(&mut config);
+    limit_pins(&sim, if config.swaps.per_round == 0 { 12 } else { 16 } * EXPERT);
     let store = Store::load(sim.clone(), source.clone(), &config).unwrap();
     (sim, source, store)
 }
@@ -50,7 +60,7 @@ fn pinned_misses_go_in_one_batch_and_the_host_does_not_wait() {
 
 #[test]
 fn no_slot_or_staging_buffer_is_reused_before_its_reader_has_run() {
-    let (sim, source, store) = four_tiers();
+    let (sim, source, store) = fixed_tiers();
     let engines = [Engine::new(&sim), Engine::new(&sim)];
     for (turn, ids) in source.ids().repeat(4).chunks(3).enumerate() {
         engines[turn % 2].layer(&store, ids).unwrap();
@@ -94,7 +104,7 @@ fn a_prefetched_expert_is_sent_once_and_is_no_hit() {
 
 #[test]
 fn a_bad_request_is_refused_counts_nothing_and_leaves_the_store_usable() {
-    let (sim, source, store) = four_tiers();
+    let (sim, source, store) = fixed_tiers();
     let (engine, ids) = (Engine::new(&sim), source.ids());
     let refusal = |ids: &[_]| engine.layer(&store, ids).unwrap_err();
     assert_eq!(refusal(&[id(0, 16)]).to_string(), "there is no expert 16 of layer 0 here");
@@ -132,6 +142,7 @@ fn after_the_device_is_lost_every_call_says_so() {
         store.end_token(),
         store.settle(),
         store.lend(1, &timeline).map(drop),
+        store.resize(0).map(drop),
     ];
     assert!(
         calls.iter().all(|call| matches!(call, Err(Error::Backend(hal::Error::DeviceLost { .. }))))
@@ -144,4 +155,32 @@ fn holds_on_old_leases_do_not_pile_up() {
     let engine = Engine::new(&sim);
     (0..5000).for_each(|_| drop(store.lease(&[id(0, 0)], &engine.timeline).unwrap()));
     assert!(Arc::strong_count(&engine.timeline) < 100);
+}
+
+#[test]
+fn lookups_are_counted_by_tier_and_time_by_what_was_waited_for() {
+    let (sim, _, store) = fixed_tiers();
+    let engine = Engine::new(&sim);
+    let waited = |ids: &[u32]| {
+        let before = store.waits();
+        engine.layer(&store, &Vec::from_iter(ids.iter().map(|&it| id(0, it)))).unwrap();
+        let now = store.waits();
+        [
+            now.link_seconds > before.link_seconds,
+            now.stager_seconds > before.stager_seconds,
+            now.disk_seconds > before.disk_seconds,
+        ]
+    };
+    assert_eq!(store.waits(), Default::default());
+    assert_eq!(waited(&[0, 1, 2, 3]), [false, false, false]);
+    assert_eq!(waited(&[4, 5, 6]), [true, false, false]);
+    assert_eq!(waited(&[8, 9]), [true, true, false]);
+    assert_eq!(waited(&[12]), [true, false, true]);
+    store.prefetch(&[id(0, 7)]).unwrap();
+    assert_eq!(waited(&[7]), [false, false, false]);
+
+    let it = store.stats();
+    let found =
+        [it.bytes_from_vram, it.bytes_from_pinned, it.bytes_from_pageable, it.bytes_from_file];
+    assert_eq!(found, [4, 4, 2, 1].map(|experts| experts * EXPERT as u64));
 }

@@ -3,6 +3,7 @@
 use std::{
     io,
     num::NonZeroUsize,
+    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -36,7 +37,7 @@ pub struct Source {
     /// The number of the one read that fails.
     pub failing_read: AtomicU64,
     /// Runs before every read, to fail or panic in its place.
-    pub trap: Mutex<fn() -> io::Result<()>>,
+    pub trap: Mutex<fn(ExpertId) -> io::Result<()>>,
 }
 
 impl Source {
@@ -64,7 +65,7 @@ impl Source {
             hollow,
             reads: 0.into(),
             failing_read: u64::MAX.into(),
-            trap: Mutex::new(|| Ok(())),
+            trap: Mutex::new(|_| Ok(())),
         })
     }
 
@@ -83,7 +84,7 @@ impl ExpertSource for Source {
     }
 
     fn read(&self, id: ExpertId, part: usize, offset: usize, into: &mut [u8]) -> io::Result<()> {
-        self.trap.lock()()?;
+        self.trap.lock()(id)?;
         if self.reads.fetch_add(1, Relaxed) == self.failing_read.load(Relaxed) {
             return Err(io::Error::other("injected"));
         }
@@ -126,6 +127,23 @@ pub fn cache_of(bytes: usize) -> Config {
     let mut config = config();
     config.vram_budget = Some(bytes as u64);
     config
+}
+
+/// The ways in which slots can lie on the device.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Layout {
+    Segments,
+    MappedBanks,
+    PlainBanks,
+}
+
+impl Layout {
+    pub const ALL: [Self; 3] = [Self::Segments, Self::MappedBanks, Self::PlainBanks];
+
+    pub fn apply(self, sim: &Sim, config: &mut Config) {
+        config.banks = self != Self::Segments;
+        sim.set_mapping(self != Self::PlainBanks);
+    }
 }
 
 /// A simulator with RAM to spare, whose smallest chunk is `min_chunk`.
@@ -225,4 +243,23 @@ pub fn heat(store: &Store, ids: &[ExpertId]) {
 
 pub fn tier(store: &Store, id: ExpertId) -> expert_memory::Tier {
     store.lease(&[id], &hal::HostTimeline::shared()).unwrap().get(0).unwrap().tier()
+}
+
+/// Decodes `tokens` that each use `ids`, a layer at a time. Returns the last one's share of hits.
+pub fn decode(store: &Store, ids: &[ExpertId], tokens: usize) -> f64 {
+    let (timeline, mut before) = (hal::HostTimeline::shared(), store.stats());
+    for _ in 0..tokens {
+        before = store.stats();
+        for layer in ids.chunk_by(|a, b| a.layer == b.layer) {
+            store.fetch(layer, &timeline).unwrap();
+            store.advance().unwrap();
+        }
+        store.end_token().unwrap();
+    }
+    (store.stats().hits - before.hits) as f64 / ids.len() as f64
+}
+
+/// The experts `range` of each of `layers`.
+pub fn block(layers: Range<u32>, range: Range<u32>) -> Vec<ExpertId> {
+    layers.flat_map(|layer| range.clone().map(move |expert| id(layer, expert))).collect()
 }

@@ -120,7 +120,10 @@ fn a_load_fails_if_the_file_is_overwritten_meanwhile() {
 fn the_cache_is_not_refilled_from_an_overwritten_file_after_a_loan() {
     let folder = Folder::new();
     let (model, path, other) = models(&folder);
-    let store = Store::load(Sim::new(), model, &half_cached()).unwrap();
+    // A fixed cache has no standby, from which the refill could come.
+    let mut config = half_cached();
+    config.swaps.per_round = 0;
+    let store = Store::load(Sim::new(), model, &config).unwrap();
     let loan = store.lend(BYTES as u64, &HostTimeline::shared()).unwrap();
     overwrite(&path, &other);
     assert_refused(loan.give_back(), &[CHANGED]);

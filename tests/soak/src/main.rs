@@ -1,8 +1,9 @@
 //! `hostpin-soak BACKEND FETCHES [THREADS]`
 //!
-//! Several threads fetch from one store, through its pinned, staged and file tiers, while it swaps
-//! and lends. Each drops its leases before its reads have run, as an engine does, and compares
-//! every byte that it reads back.
+//! Several threads fetch from one store, through its pinned, staged and file tiers, while it keeps
+//! misses, swaps, lends and changes size. Each drops its leases before its reads have run, as an
+//! engine does, and compares every byte that it reads back. The fetches are divided between a store
+//! without banks, one with banks and one with a mirror.
 
 mod reader;
 
@@ -17,7 +18,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use expert_memory::{Catalog, Config, Error, Expert, ExpertId, ExpertSource, Part, Stats, Store};
+use expert_memory::{
+    Catalog, Config, Error, Expert, ExpertId, ExpertSource, Lease, Part, Stats, Store,
+};
 use hostpin_backends::{DeviceSelector, machine::Machine};
 use hostpin_hal::Backend;
 use reader::Reader;
@@ -71,16 +74,33 @@ struct Soak {
     readers: Vec<Reader>,
     fetches: AtomicU64,
     loans: AtomicU64,
+    resizes: AtomicU64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Setting {
+    Plain,
+    Banks,
+    Mirror,
+}
+
+const SETTINGS: [Setting; 3] = [Setting::Plain, Setting::Banks, Setting::Mirror];
+
 impl Soak {
-    fn new(backend: &Arc<dyn Backend>, threads: usize) -> Result<Self> {
+    fn new(backend: &Arc<dyn Backend>, threads: usize, setting: Setting) -> Result<Self> {
         let readers =
             (0..threads).map(|_| Reader::new(backend, LAYERS as usize * TOP_K * SIZES[1]));
         let readers = readers.collect::<Result<_>>()?;
         let mut config = Config::default();
         (config.vram_budget, config.ram_budget) = (Some(7 << 20), Some(14 << 20));
         (config.max_chunk, config.pin_reserve) = (Some(512 << 10), Some(0));
+        // The thread that follows free VRAM finds nothing to do, but takes its locks all the same.
+        config.follow_free_vram = true;
+        config.banks = setting == Setting::Banks;
+        if setting == Setting::Mirror {
+            config.mirror = true;
+            config.ram_budget = None;
+        }
         (config.threads, config.ring_slots) =
             (4.try_into().ok(), (2 * threads * TOP_K).try_into().ok());
         let (source, limited) =
@@ -89,8 +109,9 @@ impl Soak {
         let tiers = store.report().tiers;
         let unpinned = tiers.locked.experts + tiers.pageable.experts;
         let counts = [tiers.vram.experts, tiers.pinned.experts, unpinned, tiers.file.experts];
+        let counts = &counts[..if config.mirror { 3 } else { 4 }];
         ensure!(counts.iter().all(|&experts| experts > 50), "a tier is nearly empty: {tiers:?}");
-        Ok(Self { source, store, readers, fetches: 0.into(), loans: 0.into() })
+        Ok(Self { source, store, readers, fetches: 0.into(), loans: 0.into(), resizes: 0.into() })
     }
 
     /// Runs until `fetches` have been checked in all.
@@ -126,21 +147,23 @@ impl Soak {
                 ExpertId::new(layer, (drift + rng.u32(..EXPERTS).min(rng.u32(..EXPERTS))) % EXPERTS)
             });
             if rng.u8(..8) == 0 {
-                self.store.prefetch(&ids[..1])?;
+                unless_busy(self.store.prefetch(&ids[..1]))?;
             }
-            reader.read(&self.store.fetch(&ids, &reader.timeline())?)?;
+            reader.read(&self.fetch(&ids, reader)?)?;
             expected.extend(ids);
             self.store.advance()?;
         }
         self.store.end_token()?;
-        if rng.u8(..32) == 0 {
-            match self.store.lend(rng.u64(1..1 << 20), &reader.timeline()) {
-                Err(Error::Busy(_)) => {}
-                loan => {
-                    reader.overwrite(&loan?)?;
-                    self.loans.fetch_add(1, Relaxed);
-                }
-            }
+        if rng.u8(..32) == 0
+            && let Some(loan) =
+                unless_busy(self.store.lend(rng.u64(1..1 << 20), &reader.timeline()))?
+        {
+            reader.overwrite(&loan)?;
+            self.loans.fetch_add(1, Relaxed);
+        }
+        if rng.u8(..48) == 0 && unless_busy(self.store.resize(rng.u64(3 << 20..9 << 20)))?.is_some()
+        {
+            self.resizes.fetch_add(1, Relaxed);
         }
         let mut found = reader.finish()?;
         for id in expected {
@@ -152,15 +175,33 @@ impl Soak {
         Ok(())
     }
 
+    /// A bank that cannot be resized in place serves nothing while it moves.
+    fn fetch(&self, ids: &[ExpertId], reader: &Reader) -> Result<Lease> {
+        loop {
+            match self.store.fetch(ids, &reader.timeline()) {
+                Err(Error::Busy(why)) if why.contains("resized") => thread::yield_now(),
+                lease => return Ok(lease?),
+            }
+        }
+    }
+
     fn stats(&self) -> Result<Stats> {
         let (stats, loans) = (self.store.stats(), self.loans.load(Relaxed));
         let pinned = stats.uploaded_bytes - stats.staged_bytes;
-        let paths = [stats.hits, stats.swaps, stats.staged_bytes, pinned, loans];
+        let resizes = self.resizes.load(Relaxed);
+        let paths = [stats.hits, stats.swaps, stats.staged_bytes, pinned, loans, resizes];
         ensure!(
             !paths.contains(&0),
-            "the run was too short to take every path: {stats:?}, {loans} loans"
+            "the run was too short to take every path: {stats:?}, {loans} loans, {resizes} resizes"
         );
         Ok(stats)
+    }
+}
+
+fn unless_busy<T>(outcome: expert_memory::Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(Error::Busy(_)) => Ok(None),
+        outcome => Ok(Some(outcome?)),
     }
 }
 
@@ -178,20 +219,27 @@ fn main() -> Result<()> {
     let (fetches, threads) =
         (fetches.parse::<u64>()?, threads.first().map_or(Ok(4), |n| n.parse())?);
     let backend = hostpin_backends::open(backend.parse()?, &DeviceSelector::default())?;
-    let (mut soak, started) = (Soak::new(&backend, threads)?, Instant::now());
+    let each = fetches.div_ceil(SETTINGS.len() as u64);
+    SETTINGS.into_iter().try_for_each(|setting| run(&backend, each, threads, setting))
+}
+
+fn run(backend: &Arc<dyn Backend>, fetches: u64, threads: usize, setting: Setting) -> Result<()> {
+    let (mut soak, started) = (Soak::new(backend, threads, setting)?, Instant::now());
     let memory = || anyhow::Ok((resident_bytes()?, backend.free_vram()?.runtime_free_bytes));
     soak.run_to(fetches / 4)?;
     let before = memory()?;
     soak.run_to(fetches)?;
     let (after, stats) = (memory()?, soak.stats()?);
     println!(
-        "{}: {} fetches of {} experts checked on {threads} threads in {:.1?}, with {} swaps and {} loans",
+        "{}, {setting:?}: {} fetches of {} experts checked on {threads} threads in {:.1?}, \
+         with {} swaps, {} loans and {} resizes",
         backend.info().name,
         soak.fetches.load(Relaxed),
         stats.lookups,
         started.elapsed(),
         stats.swaps,
         soak.loans.load(Relaxed),
+        soak.resizes.load(Relaxed),
     );
     println!("resident KiB: {} after a quarter, {} at the end", before.0 >> 10, after.0 >> 10);
     println!("free VRAM KiB: {} after a quarter, {} at the end", before.1 >> 10, after.1 >> 10);
@@ -201,11 +249,13 @@ fn main() -> Result<()> {
 
 #[test]
 fn several_threads_get_the_right_bytes_from_the_simulator() -> Result<()> {
-    let sim = hostpin_backends::sim::Sim::new();
-    let mut soak = Soak::new(&(sim.clone() as _), 3)?;
-    soak.run_to(4000)?;
-    soak.stats()?;
-    drop(soak);
-    assert!(sim.violations().is_empty() && sim.live().is_empty());
+    for setting in SETTINGS {
+        let sim = hostpin_backends::sim::Sim::new();
+        let mut soak = Soak::new(&(sim.clone() as _), 3, setting)?;
+        soak.run_to(4000)?;
+        soak.stats()?;
+        drop(soak);
+        assert!(sim.violations().is_empty() && sim.live().is_empty());
+    }
     Ok(())
 }

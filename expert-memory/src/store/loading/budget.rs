@@ -2,8 +2,7 @@
 
 use hostpin_hal::DeviceKind;
 
-use super::sizing;
-use crate::Config;
+use crate::{Config, store::moving::room};
 
 /// What is free once the ring is made.
 pub(super) struct Budget<'a> {
@@ -26,7 +25,7 @@ impl Budget<'_> {
         match self.kind {
             DeviceKind::Host => self.free_ram,
             DeviceKind::Integrated => self.shared_pool(ram_budget),
-            _ => sizing::room(self.free_vram, vram_reserve),
+            _ => room(self.free_vram, vram_reserve),
         }
     }
 

@@ -1,37 +1,38 @@
 //! Building a store.
 //!
-//! The order matters. Queues, events, the staging ring and the spares come before the ladder,
+//! The order matters. Queues, events, the staging buffers and the standby come before the ladder,
 //! which leaves nothing for them. Free VRAM is measured last, because pinning takes VRAM too, for
 //! page tables. Only then is the cache filled.
 
+mod budget;
+mod ram;
+mod shortfalls;
+mod sizing;
+
 use std::{
-    iter,
     ops::ControlFlow,
-    sync::{Arc, OnceLock, atomic::Ordering::Relaxed},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
     time::Instant,
 };
 
-use hostpin_hal::{Backend, DeviceKind, Transfer, os::Process};
+use hostpin_hal::{Backend, DeviceKind, HostTimeline, Transfer, os::Process};
 use parking_lot::Mutex;
 
-use super::{
-    Shared, Stats,
+use self::{
     budget::Budget,
-    classes::Classes,
-    link::Link,
-    mover::Mover,
-    review,
-    ring::{self, Ring},
-    segments::{self, Segment},
-    sizing::Sizer,
-    spares::Spares,
-    stager::{Delivery, Stager},
-    table::{CacheSlot, Entry, Table},
+    ram::RamFiller,
+    sizing::{Seating, Sizer},
+};
+use super::{
+    Shared, Stats, Store,
+    cache::{Cache, Table},
+    memory::{CellSupply, Classes, Handles, NewSlot, Vram},
+    moving::{Copier, Keeper, Mover, Retirement, Stager},
+    placement::Placement,
 };
 use crate::{
-    Config, Error, ExpertSource, Progress, Result, Tiers, VramReport, Warning,
+    Config, Error, ExpertSource, Progress, RamReport, Result, Tier, Tiers, VramReport, Warning,
     inventory::{Inventory, Reading},
-    ladder::Ladder,
     pins::{Level, Pinner, Placer, Ram},
     progress::Tracker,
     warning::human,
@@ -41,25 +42,25 @@ use crate::{
 const FILL_BATCH: usize = 256 << 20;
 
 pub(super) fn load(
-    backend: &Arc<dyn Backend>,
+    backend: Arc<dyn Backend>,
     source: Arc<dyn ExpertSource>,
     config: &Config,
     progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
-) -> Result<Shared> {
+) -> Result<Store> {
     let started = Instant::now();
     let inventory = Arc::new(Inventory::new(source, config)?);
-    let (ranking, kind) = (inventory.ranking(), backend.info().kind);
     let mut tracker = Tracker::new(inventory.total(), progress);
     let mut warnings = inventory.warnings();
+    let kind = backend.info().kind;
+    let (cache, pinner) = empty_cache(&backend, &inventory, config, &mut warnings)?;
+    let classes = cache.classes.clone();
 
-    let retirement = Arc::default();
-    let (fetch_link, swap_link) =
-        (Link::new(backend, &retirement)?, Link::new(backend, &retirement)?);
-    let pinner = Pinner::new(backend.clone(), config, &mut warnings)?;
-    let stager = Stager::new(&pinner, &inventory, config.threads(), &mut warnings)?;
     let (ram, free) = (Ram::read(backend.clone(), config)?, backend.free_vram()?);
-    let ring = make_ring(backend, &fetch_link, &inventory, config, &mut warnings)?;
-    let ring_bytes = (ring.len() * inventory.largest()) as u64;
+    let watched = (kind != DeviceKind::Discrete).then(|| ram.clone());
+    let vram = Vram::new(&backend, cache.background.queue.clone(), classes.clone(), watched)?;
+    let mut sizer = Sizer::new(&cache, vram)?;
+    check_rings(&cache, &sizer.vram)?;
+    let ring_bytes = classes.bytes(&sizer.vram.ring_slots());
     let ring_in_ram = if kind == DeviceKind::Discrete { 0 } else { ring_bytes };
     let budget = Budget {
         kind,
@@ -67,146 +68,187 @@ pub(super) fn load(
         free_vram: free.usable_bytes().saturating_sub(ring_bytes),
         free_ram: ram.room.saturating_sub(ring_in_ram),
     };
-
-    let sizes = inventory.sizes(ranking);
-    let watched = (kind != DeviceKind::Discrete).then(|| ram.clone());
-    let mut sizer = Sizer::new(backend, &swap_link.queue, &sizes, config.lendable_bytes, watched);
-    sizer.resize(budget.cache(&sizes))?;
+    let strides: Vec<usize> =
+        inventory.ranking().iter().map(|&it| classes.stride(classes.of(it))).collect();
+    sizer.fill_budget(budget.cache(&strides), config.lendable_bytes)?;
     sizer.keep_free(budget.measured_reserve())?;
-    let classes = Classes::new(&inventory);
-    let wanted = classes.spares_wanted(ranking, sizer.slots(), config.swaps.per_round);
-    let spares = Spares::new(&pinner, &classes.sizes, &wanted, &mut warnings)?;
 
-    let mut entries: Vec<Entry> =
-        iter::repeat_with(Entry::default).take(inventory.capacity()).collect();
-    let mut placer =
-        Placer::new(Level::Store, pinner, ram, budget.complement(sizer.bytes()), config, started);
-    let mut place = |complement: &[usize], duplicates: &[usize]| {
-        let is_missing = |&index: &usize| entries[index].cell.is_none();
-        let mut order: Vec<usize> = complement.iter().copied().filter(is_missing).collect();
-        let required = if config.require_pinned { order.len() } else { 0 };
-        if budget.allows_duplicates() {
-            order.extend(duplicates.iter().copied().filter(is_missing));
-        }
-        for (&index, cell) in
-            order.iter().zip(placer.read(&inventory, &order, required, &mut tracker)?)
-        {
-            entries[index].cell = Some(Arc::new(cell));
-        }
-        Ok::<_, Error>(())
+    let ram_budget = budget.complement(sizer.vram.cache_bytes());
+    let placer = Placer::new(Level::Store, pinner, ram, ram_budget, config, started);
+    let mut filler = RamFiller::new(&cache, config, placer);
+    let seat = |sizer: &Sizer| {
+        let mut seating = sizer.seating();
+        seating.duplicates.retain(|_| budget.allows_duplicates());
+        seating
     };
-    let planned = sizer.slots();
-    place(&ranking[planned..], &ranking[sizer.lendable()..planned])?;
+    let planned = seat(&sizer);
+    filler.fill(&planned, &mut tracker)?;
     let free_after_bytes = sizer.keep_free(budget.measured_reserve())?;
-    if sizer.slots() < planned {
-        place(&ranking[sizer.slots()..planned], &ranking[sizer.lendable()..sizer.slots()])?;
+    let seating = seat(&sizer);
+    if seating.slots != planned.slots {
+        filler.fill(&seating, &mut tracker)?;
     }
 
-    let vram = VramReport {
+    let Sizer { vram, mut slots, budget: cache_budget, shrunk_bytes, .. } = sizer;
+    let ring_slots = check_rings(&cache, &vram)?;
+    let vram_report = VramReport {
         runtime_free_bytes: free.runtime_free_bytes,
         card_free_bytes: free.card_free_bytes,
         free_after_bytes,
         reserve_bytes: config.vram_reserve,
-        cache_bytes: sizer.bytes(),
-        segments: sizer.segments.len(),
-        shrunk_bytes: sizer.shrunk_bytes,
-        ring_bytes,
-        ring_slots: ring.len(),
+        cache_bytes: vram.cache_bytes(),
+        segments: vram.segments(),
+        shrunk_bytes,
+        ring_bytes: classes.bytes(&vram.ring_slots()),
+        ring_slots,
     };
-    review::cache(&vram, &free, &budget, &sizes, &mut warnings);
-    let occupants = ranking[..sizer.slots()].to_vec();
-    let lendable: usize = sizes[sizer.lendable()..sizer.slots()].iter().sum();
-    fill_cache(&stager, &swap_link, &inventory, sizer.segments, &mut entries, &mut tracker)?;
+    shortfalls::ring(ring_slots, classes.ring_slots(), &mut warnings);
+    shortfalls::standby(&filler.wanted, &filler.pinned, &mut warnings);
+    shortfalls::cache(&vram_report, &free, &budget, &strides, &mut warnings);
+    let follows = config.follow_free_vram
+        && shortfalls::can_follow(kind, vram.has_plain_banks(), &mut warnings);
+    let link_bytes_per_second = measure_link(&cache, &mut slots)?;
+    cache.note_size(&vram);
+    fill_cache(&cache, slots, &seating, &mut tracker)?;
+
+    let supply = CellSupply::new(config, filler.placer.left().saturating_sub(filler.charged));
+    let (ram_report, wanted_twice) = count_ram(&cache, &seating, filler.standby_bytes());
+    prepare_standby(&cache, &seating)?;
     tracker.finish()?;
+    let table = cache.table.lock();
+    let tiers = inventory.ranking().iter().map(|&index| (index, table.placement.tier(index)));
+    let tiers = Tiers::count(&inventory, tiers);
+    drop(table);
+    let mut report = filler.placer.finish(tiers, warnings);
+    report.vram = Some(vram_report);
+    report.ram = RamReport { budget_bytes: report.ram.budget_bytes, ..ram_report };
+    shortfalls::duplicates(
+        ram_report.duplicate_bytes,
+        wanted_twice,
+        config.mirror,
+        &mut report.warnings,
+    );
 
-    let tiers =
-        Tiers::count(&inventory, ranking.iter().map(|&index| (index, entries[index].tier())));
-    let mut report = placer.finish(tiers, warnings);
-    let in_ram = |experts: &[usize]| {
-        experts
-            .iter()
-            .filter_map(|&index| entries[index].cell.as_ref())
-            .map(|cell| cell.len() as u64)
-            .sum()
-    };
-    report.vram = Some(vram);
-    report.ram.duplicate_bytes = in_ram(&occupants);
-    report.ram.complement_bytes = in_ram(&ranking[occupants.len()..]);
-    report.ram.spare_bytes = spares.bytes as u64;
-    report.ram.staging_bytes = stager.bytes as u64;
-    if budget.allows_duplicates() {
-        review::duplicates(report.ram.duplicate_bytes, lendable as u64, &mut report.warnings);
-    }
-
-    let heat = classes.initial_heat(&inventory, config, occupants.len())?;
-    Ok(Shared {
-        retirement,
-        table: Mutex::new(Table { entries, occupants, heat, stats: Stats::default() }),
-        inventory,
-        ring: Mutex::new(ring),
-        mover: Mutex::new(Mover::new(spares)),
-        stager,
-        fetch_link,
-        swap_link,
-        swaps: config.swaps,
+    let ceiling = config.vram_budget.unwrap_or(u64::MAX);
+    let shared = Arc::new(Shared {
+        cache,
+        mover: Mutex::new(Mover::new(vram, supply, cache_budget, ceiling)),
+        is_lending: AtomicBool::new(false),
+        host: HostTimeline::shared(),
+        link_bytes_per_second,
         profile: config.profile.clone(),
         report,
         lost: OnceLock::new(),
         process: Process::current(),
+    });
+    let keeper = follows.then(|| Keeper::start(shared.clone())).transpose()?;
+    Ok(Store { _keeper: keeper.map(Arc::new), shared })
+}
+
+/// The queues and the stager, with every expert still in the file.
+fn empty_cache(
+    backend: &Arc<dyn Backend>,
+    inventory: &Arc<Inventory>,
+    config: &Config,
+    warnings: &mut Vec<Warning>,
+) -> Result<(Cache, Pinner)> {
+    let info = backend.info();
+    let most_vram = config.vram_budget.unwrap_or(u64::MAX).min(info.total_bytes);
+    let classes = Classes::new(inventory, config, info.max_allocation_bytes, most_vram)?;
+    let placement =
+        Placement::new(&classes.members(inventory, config)?, config.banks, config.swaps);
+    let table = Table { placement, handles: Handles::default(), stats: Stats::default() };
+    let table = Arc::new(Mutex::new(table));
+    let retirement = Arc::new(Retirement::new(table.clone()));
+    let copier = || Copier::new(backend, &retirement);
+    let (fetches, background, write_backs) = (copier()?, copier()?, copier()?);
+    let pinner = Pinner::new(backend.clone(), config, warnings)?;
+    let meters = Arc::default();
+    let cache = Cache {
+        stager: Stager::new(&pinner, inventory, &meters, config.threads(), warnings)?,
+        retirement,
+        table,
+        backend: backend.clone(),
+        inventory: inventory.clone(),
+        classes: Arc::new(classes),
+        policy: config.swaps,
+        is_mirrored: config.mirror && info.kind != DeviceKind::Integrated,
+        fetches,
+        background,
+        write_backs,
+        meters,
+        amendments: Mutex::default(),
+    };
+    Ok((cache, pinner))
+}
+
+/// The slots of the smallest ring, which must have one.
+fn check_rings(cache: &Cache, vram: &Vram) -> Result<usize> {
+    let smallest = vram.ring_slots().into_iter().min().filter(|&slots| slots > 0);
+    smallest.ok_or_else(|| {
+        let expert = human(cache.inventory.largest());
+        Error::Invalid(format!("the device has no room for even one expert of {expert}"))
     })
 }
 
-fn make_ring(
-    backend: &Arc<dyn Backend>,
-    link: &Link,
-    inventory: &Inventory,
-    config: &Config,
-    warnings: &mut Vec<Warning>,
-) -> Result<Ring> {
-    let wanted = config.ring_slots.map_or_else(|| ring::default_slots(inventory), Into::into);
-    let sizes = vec![inventory.largest(); wanted.min(inventory.ranking().len())];
-    let segments = segments::allocate(backend, &link.queue, &sizes, u64::MAX, None)?;
-    let ring = Ring::new(segments.into_iter().flat_map(|segment| segment.slots))?;
-    if ring.len() == 0 {
-        let expert = human(inventory.largest());
-        return Err(Error::Invalid(format!(
-            "the device has no room for even one expert of {expert}"
-        )));
-    }
-    review::ring(ring.len(), sizes.len(), warnings);
-    Ok(ring)
+fn measure_link(cache: &Cache, slots: &mut Vec<NewSlot>) -> Result<f64> {
+    let slot = slots.remove(0);
+    let (len, mut memory) = (slot.memory.len(), Transfer::new(slot.memory));
+    let speed = cache.stager.measure_link(&cache.fetches.queue, &mut memory, len)?;
+    slots.insert(0, NewSlot { memory: memory.finish()?, ..slot });
+    Ok(speed)
 }
 
-/// Sends the hottest experts from the source to their slots, and publishes them.
+/// Sends the hottest experts to their slots.
 fn fill_cache(
-    stager: &Stager,
-    link: &Link,
-    inventory: &Inventory,
-    segments: Vec<Segment>,
-    entries: &mut [Entry],
+    cache: &Cache,
+    slots: Vec<NewSlot>,
+    seating: &Seating,
     tracker: &mut Tracker,
 ) -> Result<()> {
-    let mut slots: Vec<_> =
-        segments.into_iter().flat_map(|it| it.slots).map(Transfer::new).collect();
-    let experts = &inventory.ranking()[..slots.len()];
-    let (sizes, mut batches) = (inventory.sizes(experts), Ladder::new(FILL_BATCH, 0));
-    while let Some(run) = batches.next(&sizes) {
-        let batch = experts[run.units.clone()].iter().zip(&mut slots[run.units.clone()]);
-        let deliveries = batch.map(|(&expert, slot)| Delivery {
-            expert,
-            cell: entries[expert].cell.as_ref(),
-            slot,
+    cache.add_slots(slots, seating.cached.iter().copied());
+    loop {
+        let mut bytes = 0;
+        let mut table = cache.table.lock();
+        let loads = table.placement.fill_promised(|expert, _| {
+            let has_room = bytes < FILL_BATCH;
+            bytes += if has_room { cache.inventory.size(expert) } else { 0 };
+            has_room
         });
-        stager.deliver(link, Reading::Once, deliveries)?;
-        batches.pass(&run);
-        tracker.add(run.bytes)?;
+        let shipment = table.pack(loads);
+        drop(table);
+        if cache.send(shipment, &cache.background, Reading::Once)?.is_none() {
+            return cache.retirement.wait_for(|_| true);
+        }
+        tracker.add(bytes)?;
     }
-    for (number, slot) in slots.into_iter().enumerate() {
-        entries[experts[number]].slot =
-            Some(CacheSlot { number, memory: Arc::new(slot.finish()?) });
-    }
+}
+
+/// Writes the coldest back, so that the misses of the first token can stay too.
+fn prepare_standby(cache: &Cache, seating: &Seating) -> Result<()> {
+    cache.keep_standby_cells(&seating.slots);
+    cache.begin_swaps(f32::INFINITY, cache.policy.per_round)?;
+    cache.retirement.wait_for(|_| true)?;
     // The statistics are of serving, not of loading.
-    link.uploaded.store(0, Relaxed);
-    link.staged.store(0, Relaxed);
+    cache.background.bytes.reset();
+    cache.write_backs.bytes.reset();
+    cache.meters.reset();
     Ok(())
+}
+
+/// The RAM by use, and what was to be held twice.
+fn count_ram(cache: &Cache, seating: &Seating, spare_bytes: u64) -> (RamReport, u64) {
+    let placement = &cache.table.lock().placement;
+    let cell = |&expert: &usize| cache.classes.cell_size(cache.classes.of(expert)) as u64;
+    let in_ram = |experts: &[usize]| {
+        experts.iter().filter(|&&expert| placement.home(expert) != Tier::File).map(cell).sum()
+    };
+    let report = RamReport {
+        complement_bytes: in_ram(&seating.complement),
+        duplicate_bytes: in_ram(&seating.cached),
+        spare_bytes,
+        staging_bytes: cache.stager.bytes as u64,
+        ..RamReport::default()
+    };
+    (report, seating.duplicates.iter().map(cell).sum())
 }

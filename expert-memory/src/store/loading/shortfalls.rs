@@ -30,7 +30,7 @@ pub(super) fn cache(
     }
     let mut warn =
         |kind, message, remedy: &str| warnings.push(Warning::raise(kind, message, remedy));
-    let largest = vram.ring_bytes / vram.ring_slots as u64;
+    let largest = sizes.iter().copied().max().unwrap_or(0) as u64;
     let model: u64 = sizes.iter().map(|&size| size as u64).sum();
     let planned = budget.cache(sizes).min(model);
     let in_ram = budget.kind != DeviceKind::Discrete;
@@ -68,14 +68,56 @@ pub(super) fn ring(slots: usize, wanted: usize, warnings: &mut Vec<Warning>) {
     }
 }
 
-pub(super) fn duplicates(held: u64, lendable: u64, warnings: &mut Vec<Warning>) {
-    if held < lendable {
-        let message = format!(
-            "RAM holds {} of the lendable {}, so a loan sends the other experts to the file.",
-            human(held),
-            human(lendable),
-        );
-        let remedy = "Free some RAM, raise the budget, or make less of the cache lendable.";
-        warnings.push(Warning::raise(WarningKind::OnFile, message, remedy));
+pub(super) fn duplicates(held: u64, wanted: u64, is_mirror: bool, warnings: &mut Vec<Warning>) {
+    if held >= wanted {
+        return;
     }
+    let (held, wanted) = (human(held), human(wanted));
+    let (message, remedy) = match is_mirror {
+        true => (
+            format!(
+                "RAM mirrors {held} of the cache's {wanted}, so the other experts are \
+                 written back, and a loan sends them to the file."
+            ),
+            "Free some RAM, raise the budget, or do without the mirror.",
+        ),
+        false => (
+            format!(
+                "RAM holds {held} of the lendable {wanted}, so a loan sends the other experts to \
+                 the file."
+            ),
+            "Free some RAM, raise the budget, or make less of the cache lendable.",
+        ),
+    };
+    warnings.push(Warning::raise(WarningKind::OnFile, message, remedy));
+}
+
+/// `wanted` and `pinned` are the standby cells of each class.
+pub(super) fn standby(wanted: &[usize], pinned: &[usize], warnings: &mut Vec<Warning>) {
+    let without = wanted.iter().zip(pinned).filter(|&(&wanted, &pinned)| wanted > 0 && pinned == 0);
+    if let without @ 1.. = without.count() {
+        let message = format!(
+            "No spare cell is pinned for {without} of {} expert sizes, so the cache does not \
+             adapt for those experts.",
+            wanted.len()
+        );
+        let remedy = "Give a profile, so that the cache starts with the hottest experts.";
+        warnings.push(Warning::raise(WarningKind::NoSpares, message, remedy));
+    }
+}
+
+/// Whether the cache can follow free VRAM. If not, it says why.
+pub(super) fn can_follow(
+    kind: DeviceKind,
+    has_plain_banks: bool,
+    warnings: &mut Vec<Warning>,
+) -> bool {
+    let cause = match kind {
+        DeviceKind::Discrete if has_plain_banks => "this driver cannot resize a bank in place",
+        DeviceKind::Discrete => return true,
+        _ => "this device's memory is the host's RAM",
+    };
+    let message = format!("The cache does not follow free VRAM, because {cause}.");
+    warnings.push(Warning::raise(WarningKind::VramShort, message, "Resize it on request."));
+    false
 }

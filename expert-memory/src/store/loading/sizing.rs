@@ -1,105 +1,103 @@
-//! How much of the device the cache takes.
+//! How much of the device the cache takes at first.
 //!
 //! No figure for free VRAM can be trusted in advance: a runtime's may ignore other processes, and
 //! an allocation may cost more than its size, and only once it is written. So the cache is sized
 //! from the smaller figure, written, measured again, and shrunk by what is missing.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use hostpin_hal::{Backend, Queue};
+use crate::{
+    Result,
+    ladder::fitting,
+    store::{
+        cache::Cache,
+        memory::{NewSlot, Vram},
+        moving::SLACK,
+    },
+};
 
-use super::segments::{self, Segment};
-use crate::{Result, ladder::fitting, pins::Ram};
-
-/// Aimed for beyond the reserve, so that a driver's small overheads need no second pass.
-const SLACK: u64 = 32 << 20;
-/// Small enough that shrinking rewrites little.
-const MAX_SEGMENT: u64 = 1 << 30;
 /// A figure that stops at zero hides how much is missing, so one pass may not be enough. Another
 /// process that keeps growing must not keep us here.
 const MAX_PASSES: usize = 16;
 
-/// The VRAM that the cache may take, given what is `free` and must stay so.
-pub(super) fn room(free: u64, reserve: u64) -> u64 {
-    free.saturating_sub(reserve).saturating_sub(SLACK)
-}
-
-/// The first of the last slots that together hold at least `bytes`, or zero.
-pub(super) fn tail_start(sizes: &[usize], bytes: u64) -> usize {
-    let total: u64 = sizes.iter().map(|&size| size as u64).sum();
-    fitting(sizes, total.saturating_sub(bytes))
-}
-
-/// The cache while its size is being settled. Slot `n` is for the `n`th hottest expert.
+/// The device's memory while its size is being settled. No expert is in it yet.
 pub(super) struct Sizer<'a> {
-    backend: &'a Arc<dyn Backend>,
-    queue: &'a Queue,
-    sizes: &'a [usize],
-    lendable_bytes: u64,
-    /// The host's RAM, where that is what the cache takes.
-    ram: Option<Ram>,
-    pub segments: Vec<Segment>,
+    cache: &'a Cache,
+    pub vram: Vram,
+    pub slots: Vec<NewSlot>,
+    pub budget: u64,
     pub shrunk_bytes: u64,
 }
 
 impl<'a> Sizer<'a> {
-    pub fn new(
-        backend: &'a Arc<dyn Backend>,
-        queue: &'a Queue,
-        sizes: &'a [usize],
-        lendable_bytes: u64,
-        ram: Option<Ram>,
-    ) -> Self {
-        Self { backend, queue, sizes, lendable_bytes, ram, segments: Vec::new(), shrunk_bytes: 0 }
+    /// Makes the rings.
+    pub fn new(cache: &'a Cache, vram: Vram) -> Result<Self> {
+        let mut sizer = Self { cache, vram, slots: Vec::new(), budget: 0, shrunk_bytes: 0 };
+        sizer.resize(0)?;
+        Ok(sizer)
     }
 
-    pub fn slots(&self) -> usize {
-        self.segments.iter().map(|segment| segment.slots.len()).sum()
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.sizes[..self.slots()].iter().map(|&size| size as u64).sum()
-    }
-
-    /// The first lendable slot.
-    pub fn lendable(&self) -> usize {
-        tail_start(&self.sizes[..self.slots()], self.lendable_bytes)
-    }
-
-    /// Holds as many slots as fit `budget` and as the driver grants. The lendable ones get a
-    /// segment of their own, so that a loan of them is one range.
-    pub fn resize(&mut self, budget: u64) -> Result<()> {
-        let count = fitting(self.sizes, budget);
-        let lendable = tail_start(&self.sizes[..count], self.lendable_bytes);
-        while self.slots() > lendable {
-            self.segments.pop();
-        }
-        // RAM is watched between segments, so that loads which race each overshoot by one at most.
-        let ram = self.ram.as_ref();
-        let step = ram.map_or(MAX_SEGMENT, |ram| (ram.floor / 4).min(MAX_SEGMENT));
-        for (end, max_segment) in [(lendable, step), (count, u64::MAX)] {
-            let sizes = &self.sizes[self.slots()..end];
-            let segments = segments::allocate(self.backend, self.queue, sizes, max_segment, ram)?;
-            self.segments.extend(segments);
-            if self.slots() < end {
-                break;
-            }
-        }
-        Ok(())
+    /// Makes the cache. Its coldest `lendable_bytes` lie together.
+    pub fn fill_budget(&mut self, budget: u64, lendable_bytes: u64) -> Result<()> {
+        let Cache { classes, inventory, .. } = self.cache;
+        let planned = self.vram.divide(budget, inventory.ranking());
+        let (cached, _) = classes.split(&planned, inventory.ranking());
+        let strides: Vec<usize> = cached.iter().map(|&it| classes.stride(classes.of(it))).collect();
+        let kept = fitting(&strides, classes.bytes(&planned).saturating_sub(lendable_bytes));
+        let mut lendable = vec![0; classes.len()];
+        cached[kept..].iter().for_each(|&expert| lendable[classes.of(expert)] += 1);
+        self.vram.set_lendable(lendable);
+        self.resize(budget)
     }
 
     /// Gives back the measured deficit until `reserve` is free, and returns what is free then.
     pub fn keep_free(&mut self, reserve: u64) -> Result<u64> {
-        let mut free = self.backend.free_vram()?.usable_bytes();
+        let mut free = self.cache.backend.free_vram()?.usable_bytes();
         for _ in 0..MAX_PASSES {
-            let before = self.bytes();
+            let before = self.vram.cache_bytes();
             if free >= reserve || before == 0 {
                 break;
             }
             self.resize(before.saturating_sub((reserve - free).saturating_add(SLACK)))?;
-            self.shrunk_bytes += before - self.bytes();
-            free = self.backend.free_vram()?.usable_bytes();
+            self.shrunk_bytes += before - self.vram.cache_bytes();
+            free = self.cache.backend.free_vram()?.usable_bytes();
         }
         Ok(free)
     }
+
+    /// The experts as the slots now divide them.
+    pub fn seating(&self) -> Seating {
+        let Cache { classes, inventory, .. } = self.cache;
+        let slots = self.vram.slots();
+        let (cached, complement) = classes.split(&slots, inventory.ranking());
+        let lendable = self.vram.lendable_slots();
+        let others: Vec<usize> =
+            slots.iter().zip(lendable).map(|(all, lendable)| all - lendable).collect();
+        let (others, mut duplicates) = classes.split(&others, &cached);
+        if self.cache.is_mirrored {
+            duplicates.extend(others.into_iter().rev());
+        }
+        Seating { slots, cached, complement, duplicates }
+    }
+
+    /// Holds as many slots as fit `budget` and as the driver grants.
+    fn resize(&mut self, budget: u64) -> Result<()> {
+        let targets = self.vram.divide(budget, self.cache.inventory.ranking());
+        let (surplus, _) = self.vram.surplus(&targets, &BTreeSet::new());
+        self.slots.retain(|slot| !surplus.contains(&slot.id));
+        self.vram.remove(&Vec::from_iter(surplus));
+        self.vram.grow(&targets, budget, &mut self.slots)?;
+        self.budget = if self.vram.slots() == targets { budget } else { self.vram.cache_bytes() };
+        Ok(())
+    }
+}
+
+pub(super) struct Seating {
+    /// By class.
+    pub slots: Vec<usize>,
+    /// Hottest first, like the complement.
+    pub cached: Vec<usize>,
+    pub complement: Vec<usize>,
+    /// The cached experts that are to be in RAM too, in the order in which they need it.
+    pub duplicates: Vec<usize>,
 }

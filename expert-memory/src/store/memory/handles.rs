@@ -1,71 +1,137 @@
-//! Where every expert is now, and how much it is used.
-//!
-//! The table holds only memory whose bytes are complete. A lease clones a handle out of it, and a
-//! swap takes a handle out and waits for the clones to go.
+//! The buffer of each slot and cell. Whoever the placement lets write one takes it out meanwhile.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
-use hostpin_hal::{DeviceBuffer, HostBuffer};
+use hostpin_hal::{DeviceBuffer, Hold, HostBuffer, Transfer};
 
-use super::{Stats, choice::Heat};
-use crate::Tier;
+use crate::store::placement::{CellId, SlotId};
 
-pub(super) struct Table {
-    /// By expert.
-    pub entries: Vec<Entry>,
-    /// By cache slot: the expert that is in it or on its way there.
-    pub occupants: Vec<usize>,
-    pub heat: Heat,
-    pub stats: Stats,
-}
-
-/// An expert with neither a slot nor a cell is read from the source.
 #[derive(Default)]
-pub(super) struct Entry {
-    pub slot: Option<CacheSlot>,
-    pub cell: Option<Arc<HostBuffer>>,
-    /// Lookups since the load.
-    pub uses: u64,
+pub(in crate::store) struct Handles {
+    slots: Vec<Slot>,
+    cells: Vec<Cell>,
 }
 
-pub(super) struct CacheSlot {
-    pub number: usize,
-    pub memory: Arc<DeviceBuffer>,
+#[derive(Default)]
+struct Slot {
+    buffer: Option<Transfer<DeviceBuffer>>,
+    address: u64,
+    number: Option<u32>,
+    /// Passes when the expert has arrived.
+    arrival: Option<Hold>,
+    /// Dropped leases whose kernels may still be reading a ring slot. Each is in retirement too, so
+    /// none is dropped here for the last time.
+    readers: Vec<Hold>,
 }
 
-/// A handle on an expert's bytes.
-pub(super) enum Place {
-    Device(Arc<DeviceBuffer>),
-    Host(Arc<HostBuffer>),
-    File,
+enum Cell {
+    Whole(Arc<HostBuffer>),
+    /// Until the hold has passed.
+    Writing(Transfer<HostBuffer>, Hold),
+    Taken,
 }
 
-impl Entry {
-    fn place(&self) -> Place {
-        match (&self.slot, &self.cell) {
-            (Some(slot), _) => Place::Device(slot.memory.clone()),
-            (None, Some(cell)) => Place::Host(cell.clone()),
-            (None, None) => Place::File,
+const EXCLUSIVE: &str = "the placement lets one copy at a time have a buffer";
+
+impl Handles {
+    pub fn add_slot(&mut self, id: SlotId, number: Option<u32>, memory: DeviceBuffer) {
+        self.slots.resize_with(self.slots.len().max(id.0 + 1), Slot::default);
+        let address = memory.address();
+        self.slots[id] =
+            Slot { buffer: Some(Transfer::new(memory)), address, number, ..Slot::default() };
+    }
+
+    /// Cells are numbered in the order in which they are added.
+    pub fn add_cell(&mut self, memory: HostBuffer) {
+        self.cells.push(Cell::Whole(Arc::new(memory)));
+    }
+
+    pub fn address(&self, slot: SlotId) -> u64 {
+        self.slots[slot].address
+    }
+
+    /// The slot's place in its bank.
+    pub fn number(&self, slot: SlotId) -> Option<u32> {
+        self.slots[slot].number
+    }
+
+    pub fn take_slot(&mut self, slot: SlotId) -> Transfer<DeviceBuffer> {
+        self.slots[slot].arrival = None;
+        self.slots[slot].buffer.take().expect(EXCLUSIVE)
+    }
+
+    pub fn put_slot(&mut self, slot: SlotId, buffer: Transfer<DeviceBuffer>) {
+        self.slots[slot].buffer = Some(buffer);
+    }
+
+    pub fn arrival(&self, slot: SlotId) -> Option<&Hold> {
+        self.slots[slot].arrival.as_ref()
+    }
+
+    /// An upload is enqueued, after the slot's readers.
+    pub fn set_arrival(&mut self, slot: SlotId, arrival: &Hold) {
+        self.slots[slot].arrival = Some(arrival.clone());
+        self.slots[slot].readers.clear();
+    }
+
+    pub fn readers(&self, slot: SlotId) -> &[Hold] {
+        &self.slots[slot].readers
+    }
+
+    pub fn add_reader(&mut self, slot: SlotId, reader: &Hold) {
+        self.slots[slot].readers.push(reader.clone());
+    }
+
+    /// Forgets a hold that has passed.
+    pub fn forget(&mut self, slot: SlotId, passed: &Hold) {
+        let slot = &mut self.slots[slot];
+        slot.arrival.take_if(|arrival| arrival == passed);
+        slot.readers.retain(|reader| reader != passed);
+    }
+
+    /// The bytes of a cell that is not being written.
+    pub fn cell(&self, cell: CellId) -> Arc<HostBuffer> {
+        match &self.cells[cell] {
+            Cell::Whole(memory) => memory.clone(),
+            _ => unreachable!("the placement lets nobody read a cell that is being written"),
         }
     }
 
-    pub fn tier(&self) -> Tier {
-        if self.slot.is_some() { Tier::Vram } else { Tier::of(self.cell.as_deref()) }
-    }
-}
-
-impl Table {
-    pub fn places(&self, experts: &[usize]) -> Vec<Place> {
-        experts.iter().map(|&expert| self.entries[expert].place()).collect()
-    }
-
-    /// Counts a use of each of `experts`, of which `hits` were in the cache.
-    pub fn count(&mut self, experts: &[usize], hits: usize) {
-        self.stats.lookups += experts.len() as u64;
-        self.stats.hits += hits as u64;
-        for &expert in experts {
-            self.entries[expert].uses += 1;
-            self.heat.touch(expert);
+    /// Takes a cell that has no users, to write it.
+    pub fn take_cell(&mut self, cell: CellId) -> Transfer<HostBuffer> {
+        match mem::replace(&mut self.cells[cell], Cell::Taken) {
+            Cell::Whole(memory) => Transfer::new(Arc::into_inner(memory).expect(EXCLUSIVE)),
+            Cell::Writing(memory, _) => memory,
+            Cell::Taken => unreachable!("{EXCLUSIVE}"),
         }
+    }
+
+    /// Takes a cell that has no users and is not being written.
+    pub fn take_whole_cell(&mut self, cell: CellId) -> HostBuffer {
+        self.take_cell(cell).finish().expect("a whole cell has no copy to wait for")
+    }
+
+    pub fn put_cell(&mut self, cell: CellId, memory: HostBuffer) {
+        self.cells[cell] = Cell::Whole(Arc::new(memory));
+    }
+
+    /// Puts back a cell that is complete once `write` has passed.
+    pub fn put_writing_cell(&mut self, cell: CellId, memory: Transfer<HostBuffer>, write: &Hold) {
+        self.cells[cell] = Cell::Writing(memory, write.clone());
+    }
+
+    pub fn write_of(&self, cell: CellId) -> Option<&Hold> {
+        match &self.cells[cell] {
+            Cell::Writing(_, write) => Some(write),
+            _ => None,
+        }
+    }
+
+    /// Makes a cell whole if its last write has passed, and says whether it did. Calls no driver.
+    pub fn finish_cell(&mut self, cell: CellId) -> bool {
+        if !self.write_of(cell).is_some_and(Hold::is_released) {
+            return false;
+        }
+        self.take_cell(cell).finish().map(|memory| self.put_cell(cell, memory)).is_ok()
     }
 }

@@ -1,19 +1,13 @@
 //! A copy queue whose holds all retire, and whose bytes are counted.
 
-use std::{
-    ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::{ops::Range, sync::Arc};
 
-use hostpin_hal::{self as hal, Backend, CopyOp, DeviceBuffer, Hold, HostBuffer, Queue, Transfer};
+use hostpin_hal::{Backend, CopyOp, DeviceBuffer, Hold, HostBuffer, Queue, Transfer};
 
-use super::{retirement::Retirement, spares::Spare};
-use crate::Result;
+use super::Retirement;
+use crate::{Result, store::stats::Meter};
 
-/// A device slot that copies may be writing.
+/// A device slot that copies may be using.
 pub(super) type Target = Transfer<DeviceBuffer>;
 
 /// The bytes `part` of `from`, on their way to `offset` in `slot`.
@@ -24,50 +18,37 @@ pub(super) struct Upload<'a> {
     pub offset: usize,
 }
 
-pub(super) struct Link {
+pub(in crate::store) struct Copier {
     pub queue: Queue,
+    pub bytes: Meter,
     retirement: Arc<Retirement>,
-    pub uploaded: AtomicU64,
-    pub downloaded: AtomicU64,
-    pub staged: AtomicU64,
 }
 
-impl Link {
+impl Copier {
     pub fn new(backend: &Arc<dyn Backend>, retirement: &Arc<Retirement>) -> Result<Self> {
-        let (queue, retirement) = (Queue::new(backend)?, retirement.clone());
-        Ok(Self { queue, retirement, uploaded: 0.into(), downloaded: 0.into(), staged: 0.into() })
+        Ok(Self {
+            queue: Queue::new(backend)?,
+            bytes: Meter::default(),
+            retirement: retirement.clone(),
+        })
     }
 
     /// Enqueues one batch of uploads, which is not empty.
-    pub fn upload(&self, batch: &mut [Upload]) -> Result<()> {
-        let bytes = batch.iter().map(|upload| upload.part.len()).sum();
+    pub(super) fn upload(&self, batch: &mut [Upload]) -> Result<()> {
         let enqueued = self.queue.upload(batch.iter_mut().map(|upload| {
             CopyOp::new(upload.from, upload.slot).only(upload.part.clone()).at(upload.offset)
         }));
-        self.account(enqueued, batch[0].slot.last_write(), &self.uploaded, bytes)
-    }
-
-    /// Enqueues one batch of downloads, which is not empty.
-    pub fn download(&self, batch: &mut [(&Arc<DeviceBuffer>, &mut Spare)]) -> Result<()> {
-        let bytes = batch.iter().map(|(slot, _)| slot.len()).sum();
-        let enqueued =
-            self.queue.download(batch.iter_mut().map(|(slot, to)| CopyOp::new(slot, to)));
-        self.account(enqueued, batch[0].1.last_write(), &self.downloaded, bytes)
-    }
-
-    /// A failed copy leaves a hold too, found only in its destination.
-    fn account(
-        &self,
-        enqueued: hal::Result<Hold>,
-        write: Option<&Hold>,
-        counter: &AtomicU64,
-        bytes: usize,
-    ) -> Result<()> {
-        if let Some(write) = write {
-            self.retirement.push(write.clone());
+        // A failed copy leaves a hold too, found only in its destination.
+        if let Some(write) = batch[0].slot.last_write() {
+            self.retirement.push(write.clone(), Vec::new());
         }
         enqueued?;
-        counter.fetch_add(bytes as u64, Relaxed);
+        self.bytes.add(batch.iter().map(|upload| upload.part.len() as u64).sum());
         Ok(())
+    }
+
+    /// Passes when all that is enqueued so far is over, the rest of a failed batch too.
+    pub(super) fn end(&self) -> Hold {
+        Hold::new(self.queue.timeline().clone(), Vec::new())
     }
 }

@@ -1,227 +1,103 @@
-//! Moving experts into cache slots while every expert stays readable.
-//!
-//! A move passes through these lists in order, and skips those that it does not need:
-//!
-//! | List | Waits for | Then publishes |
-//! |---|---|---|
-//! | `evicting` | the cold expert's download into a spare | it is in that cell, and not in the slot |
-//! | `draining` | the slot's leases to retire | |
-//! | `empty` | the hot expert's upload to be enqueued | |
-//! | `filling` | that upload | it is in the slot; its old cell is the next spare |
-//! | `rehoming` | leases on an old cell that is not pinned | the cold expert is in that cell |
-//!
-//! Only handles move, so chunk boundaries do not matter. A step that fails leaves its move where
-//! it was, and the next advance tries again.
+//! The work between an engine's requests: write-backs, swaps and refills.
 
-use std::{mem, sync::Arc};
+use hostpin_hal::Hold;
 
-use hostpin_hal::{DeviceBuffer, HostBuffer, HostMemory, Transfer};
-
-use super::{
-    Shared,
-    choice::{Standing, Swap},
-    link::Target,
-    retirement::unique,
-    spares::{Spare, Spares},
-    stager::Delivery,
-    table::CacheSlot,
+use crate::{
+    Result, Tier,
+    inventory::Reading,
+    store::{
+        cache::Cache,
+        memory::{CellSupply, Vram},
+        placement::Passed,
+    },
 };
-use crate::{Result, inventory::Reading};
 
-pub(super) struct Mover {
-    spares: Spares,
-    evicting: Vec<(Move, Spare)>,
-    draining: Vec<(Move, Arc<DeviceBuffer>)>,
-    empty: Vec<(Move, Target)>,
-    filling: Vec<(Move, Target)>,
-    rehoming: Vec<(usize, Arc<HostBuffer>)>,
-}
+/// One advance stages at most this much, or one expert,
+const STAGED_BYTES: usize = 32 << 20;
+/// and enqueues at most this many uploads.
+const UPLOADS: usize = 256;
 
-/// Expert `hot` on its way into cache slot `slot`.
-#[derive(Clone, Copy)]
-struct Move {
-    slot: usize,
-    hot: usize,
-    /// The expert that gives the slot up. A refill after a loan has none.
-    cold: Option<usize>,
-    /// The cold expert took a spare, so the hot one owes its cell. Otherwise it keeps it, which is
-    /// how the experts in lendable slots stay duplicated.
-    owes_cell: bool,
-}
-
-impl Move {
-    /// Keeps both experts out of other swaps.
-    fn fix(&self, store: &Shared) {
-        let heat = &mut store.table.lock().heat;
-        self.cold
-            .into_iter()
-            .chain([self.hot])
-            .for_each(|expert| heat.set(expert, Standing::Fixed));
-    }
+/// Whoever has it is the only one to reclaim cells, lend slots or change the cache's size.
+pub(in crate::store) struct Mover {
+    pub vram: Vram,
+    pub(super) cells: CellSupply,
+    /// The VRAM that the classes divide.
+    pub(super) budget: u64,
+    /// The most that the engine lets the cache take.
+    pub(super) ceiling: u64,
+    /// The newest upload in the background.
+    last_upload: Option<Hold>,
 }
 
 impl Mover {
-    pub fn new(spares: Spares) -> Self {
-        let (evicting, draining, rehoming) = Default::default();
-        Self { spares, evicting, draining, empty: Vec::new(), filling: Vec::new(), rehoming }
+    pub fn new(vram: Vram, cells: CellSupply, budget: u64, ceiling: u64) -> Self {
+        Self { vram, cells, budget, ceiling, last_upload: None }
     }
 
-    /// Begins as many of `swaps` as a round and the spares allow.
-    pub fn begin(&mut self, store: &Shared, swaps: Vec<Swap>) -> Result<()> {
-        // Only a failed fill leaves slots here. Until it works, evicting would drain the cache.
-        if !self.empty.is_empty() {
-            return Ok(());
+    /// Takes a bounded step that needs no waiting for the device. True if it sent anything.
+    pub fn advance(&mut self, cache: &Cache) -> Result<bool> {
+        self.last_upload.take_if(|upload| upload.is_released());
+        let has_slots_to_fill = cache.table.lock().placement.has_slots_to_fill();
+        if has_slots_to_fill || self.last_upload.is_some() {
+            cache.retirement.poll()?;
         }
-        let (mut downloads, mut allowed) = (Vec::new(), store.swaps.per_round);
-        for Swap { hot, cold } in swaps {
-            let table = store.table.lock();
-            let (class, leaving) = (table.heat.class(hot), &table.entries[cold]);
-            let Some(slot) = leaving.slot.as_ref().filter(|_| allowed > 0) else { break };
-            // In place of a newcomer from the file, the cold expert drops to the file.
-            let owes_cell = leaving.cell.is_none() && table.entries[hot].cell.is_some();
-            let step = Move { slot: slot.number, hot, cold: Some(cold), owes_cell };
-            let memory = slot.memory.clone();
-            drop(table);
-            if owes_cell {
-                let Some(spare) = self.spares.take(class) else { continue };
-                downloads.push((step, class, memory, spare));
-            } else {
-                step.fix(store);
-                self.evict(store, step, None);
-            }
-            allowed -= 1;
-        }
-        let mut batch: Vec<_> =
-            downloads.iter_mut().map(|(.., slot, spare)| (&*slot, spare)).collect();
-        let enqueued = if batch.is_empty() { Ok(()) } else { store.swap_link.download(&mut batch) };
-        for (step, class, _, spare) in downloads {
-            if enqueued.is_ok() {
-                step.fix(store);
-                self.evicting.push((step, spare));
-            } else {
-                self.spares.put_back(class, spare);
-            }
-        }
-        enqueued
+        if has_slots_to_fill { self.fill(cache) } else { Ok(false) }
     }
 
-    /// Brings `expert` back into a slot that was lent.
-    pub fn refill(&mut self, expert: usize, CacheSlot { number, memory }: CacheSlot) {
-        let step = Move { slot: number, hot: expert, cold: None, owes_cell: false };
-        self.draining.push((step, memory));
+    /// Gets ready for the next token's misses, and begins the swaps that this one's counts call for.
+    pub fn end_token(&mut self, cache: &Cache) -> Result<()> {
+        // No step depends on the one before, so that one failure does not stop the cache adapting.
+        let retired = cache.retirement.poll();
+        let swapped = cache.begin_swaps(cache.policy.margin, cache.policy.per_round).map(drop);
+        let filled = self.fill(cache).map(drop);
+        retired.and(swapped).and(filled)?;
+        self.rebalance(cache)
     }
 
-    /// Takes every step that needs no waiting for the device.
-    pub fn advance(&mut self, store: &Shared) -> Result<()> {
-        for (step, cell) in landed(&mut self.evicting)? {
-            self.evict(store, step, Some(cell));
-        }
-        for (step, memory) in landed(&mut self.filling)? {
-            self.publish(store, step, memory);
-        }
-        if self.draining.len() + self.rehoming.len() > 0 || self.spares.await_readers() {
-            store.retirement.poll()?;
-            self.spares.collect();
-        }
-        for (cold, home) in unique(&mut self.rehoming) {
-            self.rehome(store, cold, home);
-        }
-        let drained = unique(&mut self.draining).into_iter();
-        self.empty.extend(drained.map(|(step, memory)| (step, Transfer::new(memory))));
-        self.fill(store)
+    /// Advances until all that is left is blocked by live leases or a loan. Write-backs go on.
+    pub fn settle(&mut self, cache: &Cache) -> Result<()> {
+        while self.advance(cache)? {}
+        let mut slots = cache.table.lock().placement.promised_slots();
+        slots.sort_unstable();
+        let blocks = |end: &Passed| match end {
+            // The cell of a promised expert may be the one that is being written.
+            Passed::Written { .. } => !slots.is_empty(),
+            _ => end.slot().is_some_and(|slot| slots.binary_search(&slot).is_ok()),
+        };
+        cache.retirement.wait_for(blocks)?;
+        while self.fill(cache)? {}
+        cache.retirement.wait_for(|end| matches!(end, Passed::Arrived(_)))?;
+        cache.rehome()
     }
 
-    /// Advances until all that is left is blocked by live leases.
-    pub fn settle(&mut self, store: &Shared) -> Result<()> {
-        let mut has_waited = false;
-        loop {
-            self.advance(store)?;
-            if self.evicting.len() + self.filling.len() > 0 {
-                let downloads = self.evicting.iter_mut().map(|(_, spare)| spare.wait().map(drop));
-                let uploads = self.filling.iter_mut().map(|(_, slot)| slot.wait().map(drop));
-                downloads.rev().chain(uploads.rev()).collect::<Result<(), _>>()?;
-                has_waited = false;
-            } else if self.is_idle() || mem::replace(&mut has_waited, true) {
-                return Ok(());
-            } else {
-                store.retirement.wait()?;
-            }
-        }
-    }
-
-    /// Whether a move has its eye on a slot from `first` on.
-    pub fn touches_slots_from(&self, first: usize) -> bool {
-        let evicting = self.evicting.iter().map(|(step, _)| step);
-        let draining = self.draining.iter().map(|(step, _)| step);
-        let written = self.empty.iter().chain(&self.filling).map(|(step, _)| step);
-        evicting.chain(draining).chain(written).any(|step| step.slot >= first)
-    }
-
-    fn is_idle(&self) -> bool {
-        self.rehoming.is_empty() && !self.spares.await_readers() && !self.touches_slots_from(0)
-    }
-
-    fn evict(&mut self, store: &Shared, step: Move, cell: Option<HostBuffer>) {
-        let mut table = store.table.lock();
-        let cold = mem::replace(&mut table.occupants[step.slot], step.hot);
-        let entry = &mut table.entries[cold];
-        if let Some(cell) = cell {
-            entry.cell = Some(Arc::new(cell));
-        }
-        self.draining.extend(entry.slot.take().map(|slot| (step, slot.memory)));
-    }
-
-    fn fill(&mut self, store: &Shared) -> Result<()> {
-        if self.empty.is_empty() {
-            return Ok(());
-        }
-        let table = store.table.lock();
-        let cells: Vec<_> =
-            self.empty.iter().map(|(step, _)| table.entries[step.hot].cell.clone()).collect();
-        drop(table);
-        let deliveries = self.empty.iter_mut().zip(&cells).map(|((step, slot), cell)| Delivery {
-            expert: step.hot,
-            cell: cell.as_ref(),
-            slot,
-        });
-        store.stager.deliver(&store.swap_link, Reading::Repeatedly, deliveries)?;
-        self.filling.append(&mut self.empty);
-        Ok(())
-    }
-
-    fn publish(&mut self, store: &Shared, step: Move, memory: DeviceBuffer) {
-        let mut table = store.table.lock();
-        let entry = &mut table.entries[step.hot];
-        entry.slot = Some(CacheSlot { number: step.slot, memory: Arc::new(memory) });
-        let owed = entry.cell.take_if(|_| step.owes_cell);
-        table.heat.set(step.hot, Standing::Cached);
-        let Some(cold) = step.cold else { return };
-        table.stats.swaps += 1;
-        match owed {
-            // Only a pinned cell can be a spare, so the cold expert has to give its one back.
-            Some(home) if home.memory() != HostMemory::Pinned => self.rehoming.push((cold, home)),
-            owed => {
-                table.heat.set(cold, Standing::Outside);
-                owed.into_iter().for_each(|cell| self.spares.recycle(table.heat.class(cold), cell));
-            }
-        }
-    }
-
-    fn rehome(&mut self, store: &Shared, cold: usize, mut home: HostBuffer) {
-        let Some(spare) = store.table.lock().entries[cold].cell.clone() else { return };
-        home.copy_from_slice(&spare);
-        let mut table = store.table.lock();
-        table.entries[cold].cell = Some(Arc::new(home));
-        table.heat.set(cold, Standing::Outside);
-        self.spares.recycle(table.heat.class(cold), spare);
+    fn fill(&mut self, cache: &Cache) -> Result<bool> {
+        let (mut uploads, mut staged) = (0, 0);
+        let takes = |expert: usize, tier: Tier| {
+            let has_room = uploads < UPLOADS && staged < STAGED_BYTES;
+            uploads += 1;
+            staged += if tier == Tier::Pinned { 0 } else { cache.inventory.size(expert) };
+            has_room
+        };
+        let mut table = cache.table.lock();
+        let loads = table.placement.fill_promised(takes);
+        let shipment = table.pack(loads);
+        cache.log_changes(table);
+        let upload = cache.send(shipment, &cache.background, Reading::Repeatedly)?;
+        Ok(upload.map(|upload| self.last_upload = Some(upload)).is_some())
     }
 }
 
-/// Takes out the leading transfers that are over. They share a queue, so they end in order.
-fn landed<B>(list: &mut Vec<(Move, Transfer<B>)>) -> Result<Vec<(Move, B)>> {
-    let mut count = 0;
-    while count < list.len() && list[count].1.poll()? {
-        count += 1;
+impl Cache {
+    /// Makes the standby lists, and promises up to `most` of their slots to experts that lead by
+    /// more than `margin`. Returns how many. The caller has the mover.
+    pub fn begin_swaps(&self, margin: f32, most: usize) -> Result<usize> {
+        let rehomed = self.rehome();
+        let mut table = self.table.lock();
+        let hot = table.placement.list_standby(margin, most);
+        let write_backs = table.placement.write_back_standby();
+        drop(table);
+        let written = self.write_back(&write_backs);
+        let swaps = self.table.lock().placement.swap(&hot, margin, most);
+        rehomed.and(written).map(|()| swaps)
     }
-    list.drain(..count).map(|(step, transfer)| Ok((step, transfer.finish()?))).collect()
 }

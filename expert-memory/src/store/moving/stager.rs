@@ -10,20 +10,22 @@ use std::{
     mem,
     ops::Range,
     panic,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-use hostpin_hal::{Hold, HostBuffer, HostMemory, os};
+use hostpin_hal::{CopyOp, Hold, HostBuffer, HostMemory, Queue, os};
 use parking_lot::Mutex;
 
 use super::{
-    crew::{Crew, Job},
-    link::{Link, Target, Upload},
+    copier::{Copier, Target, Upload},
+    crew::{Crew, Job, Outcome},
 };
 use crate::{
     Error, Result, Warning, WarningKind,
     inventory::{Inventory, Reading},
     pins::Pinner,
+    store::stats::Meters,
 };
 
 const BUFFERS: usize = 4;
@@ -45,13 +47,14 @@ pub(super) struct Delivery<'a> {
     pub slot: &'a mut Target,
 }
 
-pub(super) struct Stager {
+pub(in crate::store) struct Stager {
     inventory: Arc<Inventory>,
-    ring: Mutex<Ring>,
+    meters: Arc<Meters>,
+    staging: Mutex<Staging>,
     pub bytes: usize,
 }
 
-struct Ring {
+struct Staging {
     /// The one used longest ago is first.
     buffers: VecDeque<Buffer>,
     crew: Crew<Fill>,
@@ -70,14 +73,18 @@ struct Fill {
     cell: Option<Arc<HostBuffer>>,
     at: usize,
     into: HostBuffer,
+    took: Duration,
 }
 
 impl Job for Fill {
     fn run(&mut self) -> Result<()> {
-        let Self { inventory, reading, expert, cell, at, into } = self;
-        let Some(cell) = cell else { return inventory.read(*expert, *at, into, *reading) };
-        let len = into.len();
-        into.copy_from_slice(&cell[*at..][..len]);
+        let Self { inventory, reading, expert, cell, at, into, took } = self;
+        let (started, len) = (Instant::now(), into.len());
+        match cell {
+            Some(cell) => into.copy_from_slice(&cell[*at..][..len]),
+            None => inventory.read(*expert, *at, into, *reading)?,
+        }
+        *took = started.elapsed();
         Ok(())
     }
 }
@@ -90,6 +97,7 @@ impl Stager {
     pub fn new(
         pinner: &Pinner,
         inventory: &Arc<Inventory>,
+        meters: &Arc<Meters>,
         threads: usize,
         warnings: &mut Vec<Warning>,
     ) -> Result<Self> {
@@ -117,14 +125,14 @@ impl Stager {
         let buffer =
             |_| Ok(Buffer { memory: ring.split_front(bytes / BUFFERS)?.into(), upload: None });
         let buffers = (0..BUFFERS).map(buffer).collect::<Result<_>>()?;
-        let ring = Mutex::new(Ring { buffers, crew: Crew::new(threads)? });
-        Ok(Self { inventory: inventory.clone(), ring, bytes })
+        let staging = Mutex::new(Staging { buffers, crew: Crew::new(threads)? });
+        Ok(Self { inventory: inventory.clone(), meters: meters.clone(), staging, bytes })
     }
 
-    /// Returns once every copy is enqueued on `link`, with a hold that passes when all are over.
-    pub fn deliver<'a>(
+    /// Returns once every copy is enqueued on `copier`, with a hold that passes when all are over.
+    pub(super) fn deliver<'a>(
         &self,
-        link: &Link,
+        copier: &Copier,
         reading: Reading,
         deliveries: impl IntoIterator<Item = Delivery<'a>>,
     ) -> Result<Option<Hold>> {
@@ -134,7 +142,7 @@ impl Stager {
                 Some(from) if from.memory() == HostMemory::Pinned => {
                     pinned.push(Upload {
                         from,
-                        part: 0..from.len(),
+                        part: 0..self.inventory.size(delivery.expert),
                         slot: delivery.slot,
                         offset: 0,
                     });
@@ -143,15 +151,54 @@ impl Stager {
             }
         }
         if !pinned.is_empty() {
-            link.upload(&mut pinned)?;
+            copier.upload(&mut pinned)?;
         }
-        self.stage(link, reading, &mut staged)?;
+        self.stage(copier, reading, &mut staged)?;
         let last = staged.last().map(|it| &it.slot).or(pinned.last().map(|it| &it.slot));
         Ok(last.and_then(|slot| slot.last_write().cloned()))
     }
 
+    /// Copies each expert from one cell into another of its class, on all threads.
+    pub(super) fn copy_cells(
+        &self,
+        copies: Vec<(usize, Arc<HostBuffer>, HostBuffer)>,
+    ) -> Vec<HostBuffer> {
+        let job = |(expert, from, into)| Fill {
+            inventory: self.inventory.clone(),
+            reading: Reading::Repeatedly,
+            expert,
+            cell: Some(from),
+            at: 0,
+            into,
+            took: Duration::ZERO,
+        };
+        // Only a read of the source can fail.
+        let (jobs, _) =
+            self.run(&mut self.staging.lock().crew, copies.into_iter().map(job).collect());
+        jobs.into_iter().map(|job| job.into).collect()
+    }
+
+    /// The link's speed in bytes a second, by uploads of up to `len` bytes to `slot`.
+    pub fn measure_link(&self, queue: &Queue, slot: &mut Target, len: usize) -> Result<f64> {
+        const COPIES: usize = 8;
+        let staging = self.staging.lock();
+        let from = &staging.buffers[0].memory;
+        let len = len.min(from.len());
+        let mut time = |copies: usize| -> Result<Duration> {
+            let started = Instant::now();
+            for _ in 0..copies {
+                queue.upload([CopyOp::new(from, slot).only(0..len)])?;
+            }
+            slot.wait()?;
+            Ok(started.elapsed().max(Duration::from_nanos(1)))
+        };
+        // The first wakes the link.
+        time(1)?;
+        Ok((COPIES * len) as f64 / time(COPIES)?.as_secs_f64())
+    }
+
     /// Sends the experts, laid end to end, in waves of equal length.
-    fn stage(&self, link: &Link, reading: Reading, mut rest: &mut [Delivery]) -> Result<()> {
+    fn stage(&self, copier: &Copier, reading: Reading, mut rest: &mut [Delivery]) -> Result<()> {
         let total: usize = rest.iter().map(|it| self.inventory.size(it.expert)).sum();
         let waves = total.div_ceil(self.bytes / BUFFERS).max((total / MIN_WAVE).min(2));
         // The bytes of the first of `rest` that earlier waves took.
@@ -169,14 +216,14 @@ impl Stager {
                     break;
                 }
             }
-            self.send(link, reading, pieces)?;
+            self.send(copier, reading, pieces)?;
             rest = &mut rest[finished..];
         }
         Ok(())
     }
 
-    fn send(&self, link: &Link, reading: Reading, pieces: Vec<Piece>) -> Result<()> {
-        let Ring { buffers, crew } = &mut *self.ring.lock();
+    fn send(&self, copier: &Copier, reading: Reading, pieces: Vec<Piece>) -> Result<()> {
+        let Staging { buffers, crew } = &mut *self.staging.lock();
         buffers.rotate_left(1);
         let buffer = &mut buffers[BUFFERS - 1];
         buffer.upload.as_ref().map_or(Ok(()), Hold::wait)?;
@@ -196,10 +243,11 @@ impl Stager {
                     cell: cell.cloned(),
                     at,
                     into,
+                    took: Duration::ZERO,
                 });
             }
         }
-        let (jobs, outcome) = crew.run(jobs);
+        let (jobs, outcome) = self.run(crew, jobs);
         for Fill { into, .. } in jobs.into_iter().rev() {
             let rest = mem::replace(memory, into);
             memory.join(rest).ok().expect("the slices of a buffer come back in order");
@@ -212,8 +260,22 @@ impl Stager {
             batch.push(Upload { from, part: end..end + part.len(), slot, offset: part.start });
             end += part.len();
         }
-        let enqueued = link.upload(&mut batch);
+        let enqueued = copier.upload(&mut batch);
         buffer.upload = batch[0].slot.last_write().cloned();
-        enqueued.inspect(|()| _ = link.staged.fetch_add(end as u64, Relaxed))
+        enqueued.inspect(|()| self.meters.staged_bytes.add(end as u64))
+    }
+
+    /// Runs `jobs`, and divides the time between RAM and the source as their jobs took it.
+    fn run(&self, crew: &mut Crew<Fill>, jobs: Vec<Fill>) -> (Vec<Fill>, Outcome) {
+        let started = Instant::now();
+        let (jobs, outcome) = crew.run(jobs);
+        let waited = started.elapsed();
+        let all: Duration = jobs.iter().map(|job| job.took).sum();
+        let reads: Duration =
+            jobs.iter().filter(|job| job.cell.is_none()).map(|job| job.took).sum();
+        let reading = waited.mul_f64(reads.div_duration_f64(all.max(Duration::from_nanos(1))));
+        self.meters.disk_time.add_time(reading);
+        self.meters.stager_time.add_time(waited.saturating_sub(reading));
+        (jobs, outcome)
     }
 }

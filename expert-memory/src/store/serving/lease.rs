@@ -1,15 +1,19 @@
 //! Giving experts to an engine: where they are, or brought to the device.
 
-use std::{
-    fmt, mem,
-    panic::{self, AssertUnwindSafe},
-    sync::Arc,
+use std::{fmt, sync::Arc};
+
+use hostpin_hal::{Hold, HostBuffer, Timeline};
+use parking_lot::MutexGuard;
+
+use crate::{
+    ExpertId, ExpertView, Result, Tier,
+    inventory::Reading,
+    store::{
+        Shared,
+        cache::Table,
+        placement::{CellId, Claim, Need, Passed, Place, SlotId},
+    },
 };
-
-use hostpin_hal::{Hold, Timeline};
-
-use super::{Shared, ring::Claim, stager::Delivery, table::Place};
-use crate::{ExpertId, ExpertView, Result, inventory::Reading};
 
 /// Experts that stay where they are for as long as the engine uses them.
 ///
@@ -23,40 +27,60 @@ pub struct Lease {
     store: Arc<Shared>,
     timeline: Arc<dyn Timeline>,
     experts: Vec<usize>,
-    places: Vec<Place>,
-    ring_slots: Vec<usize>,
+    /// The lease is a user of each.
+    spots: Vec<Spot>,
+}
+
+enum Spot {
+    Device { slot: SlotId, address: u64, number: Option<u32>, is_in_ring: bool },
+    Host { cell: CellId, bytes: Arc<HostBuffer> },
+    File,
 }
 
 impl Lease {
-    /// Leases `ids` where they are, and then takes the step `then`. A request that fails counts no
-    /// use, so trying it again does not heat its experts twice.
-    pub(super) fn new(
+    pub(in crate::store) fn where_they_are(
         store: &Arc<Shared>,
         ids: &[ExpertId],
         timeline: &Arc<dyn Timeline>,
-        then: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<Self> {
-        timeline.check_not_capturing()?;
-        let experts = store.indices(ids)?;
-        let places = store.table.lock().places(&experts);
-        let hits = places.iter().filter(|place| matches!(place, Place::Device(_))).count();
-        let (timeline, ring_slots) = (timeline.clone(), Vec::new());
-        let mut lease = Self { store: store.clone(), timeline, experts, places, ring_slots };
-        then(&mut lease)?;
-        store.table.lock().count(&lease.experts, hits);
+        let experts = indices(store, ids, timeline)?;
+        let cache = &store.cache;
+        let mut table = cache.table_for(&experts)?;
+        if table.placement.any_is_arriving(&experts) {
+            drop(table);
+            cache.retirement.poll()?;
+            table = cache.table_for(&experts)?;
+        }
+        let lease = |&expert: &usize| {
+            let (place, tier) = table.placement.lease(expert);
+            table.count(expert, tier, cache.inventory.size(expert));
+            table.spot(place)
+        };
+        let spots = experts.iter().map(lease).collect();
+        drop(table);
+        Ok(Self { store: store.clone(), timeline: timeline.clone(), experts, spots })
+    }
+
+    /// Brings the misses to the device, and makes the timeline wait for them. A request that fails
+    /// counts no use.
+    pub(in crate::store) fn on_device(
+        store: &Arc<Shared>,
+        ids: &[ExpertId],
+        timeline: &Arc<dyn Timeline>,
+    ) -> Result<Self> {
+        let (lease, tiers, arrivals) = Self::bring(store, ids, timeline, Need::Now)?;
+        arrivals.iter().try_for_each(|arrival| arrival.order_before(timeline))?;
+        let mut table = store.cache.table.lock();
+        for (&expert, tier) in lease.experts.iter().zip(tiers) {
+            table.count(expert, tier, store.cache.inventory.size(expert));
+        }
+        drop(table);
         Ok(lease)
     }
 
-    /// Brings the misses into the ring, and makes the timeline wait for them.
-    pub(super) fn fetch(&mut self) -> Result<()> {
-        let claim = self.store.bring(&self.experts, &self.places)?;
-        self.ring_slots = claim.slots.values().map(|claimed| claimed.slot).collect();
-        for (expert, place) in self.experts.iter().zip(&mut self.places) {
-            if let Some(claimed) = claim.slots.get(expert) {
-                *place = Place::Device(claimed.anchor.clone());
-            }
-        }
-        Ok(claim.arrivals.iter().try_for_each(|arrival| arrival.order_before(&self.timeline))?)
+    /// Starts bringing the misses, for a fetch to come.
+    pub(in crate::store) fn prefetch(store: &Arc<Shared>, ids: &[ExpertId]) -> Result<()> {
+        Self::bring(store, ids, &store.host, Need::Soon).map(drop)
     }
 
     /// The experts, in the order in which they were asked for.
@@ -69,13 +93,50 @@ impl Lease {
         (position < self.experts.len()).then(|| self.view(position))
     }
 
+    /// Each expert's slot in the [`Bank`](super::Bank) of its layer, in the order in which they were
+    /// asked for. After a fetch from a store with banks, every expert has one.
+    pub fn slots(&self) -> impl ExactSizeIterator<Item = Option<u32>> {
+        self.spots.iter().map(|spot| match spot {
+            Spot::Device { number, .. } => *number,
+            _ => None,
+        })
+    }
+
+    /// Returns where each expert was found too, and what must pass before they are read.
+    fn bring(
+        store: &Arc<Shared>,
+        ids: &[ExpertId],
+        timeline: &Arc<dyn Timeline>,
+        need: Need,
+    ) -> Result<(Self, Vec<Tier>, Vec<Hold>)> {
+        let experts = indices(store, ids, timeline)?;
+        let cache = &store.cache;
+        let mut table = cache.table_for(&experts)?;
+        let Claim { slots, tiers, loads } = table.placement.claim(&experts, need)?;
+        let shipment = table.pack(loads);
+        let arrivals = slots.iter().filter_map(|&slot| table.handles.arrival(slot));
+        let mut arrivals: Vec<Hold> = arrivals.cloned().collect();
+        arrivals.dedup();
+        let spots = slots.into_iter().map(|slot| table.spot(Place::Slot(slot))).collect();
+        drop(table);
+
+        let lease = Self { store: store.clone(), timeline: timeline.clone(), experts, spots };
+        let bytes = shipment.experts().map(|expert| cache.inventory.size(expert) as u64).sum();
+        arrivals.extend(cache.send(shipment, &cache.fetches, Reading::Repeatedly)?);
+        if need == Need::Now {
+            cache.meters.awaited_bytes.add(bytes);
+        }
+        Ok((lease, tiers, arrivals))
+    }
+
     fn view(&self, position: usize) -> ExpertView<'_> {
-        let (device, host) = match &self.places[position] {
-            Place::Device(memory) => (Some(memory.address()), None),
-            Place::Host(cell) => (None, Some(&**cell)),
-            Place::File => (None, None),
+        let (device, host) = match &self.spots[position] {
+            Spot::Device { address, .. } => (Some(*address), None),
+            Spot::Host { bytes, .. } => (None, Some(&**bytes)),
+            Spot::File => (None, None),
         };
-        ExpertView { inventory: &self.store.inventory, index: self.experts[position], device, host }
+        let inventory = &self.store.cache.inventory;
+        ExpertView { inventory, index: self.experts[position], device, host }
     }
 }
 
@@ -84,78 +145,55 @@ impl Drop for Lease {
         if self.store.leak_if_forked() {
             return;
         }
-        let reader = Hold::new(self.timeline.clone(), vec![Arc::new(mem::take(&mut self.places))]);
-        if !self.ring_slots.is_empty() {
-            self.store.ring.lock().release(self.ring_slots.drain(..), Some(&reader));
-        }
-        self.store.retirement.push(reader);
+        let cache = &self.store.cache;
+        let reader = Hold::new(self.timeline.clone(), Vec::new());
+        let mut table: Option<MutexGuard<Table>> = None;
+        let end = |spot: Spot| match spot {
+            Spot::Device { slot, is_in_ring, .. } => {
+                if is_in_ring {
+                    let table = table.get_or_insert_with(|| cache.table.lock());
+                    table.handles.add_reader(slot, &reader);
+                    table.placement.unclaim(slot);
+                }
+                Passed::Left(Place::Slot(slot))
+            }
+            Spot::Host { cell, .. } => Passed::Left(Place::Cell(cell)),
+            Spot::File => Passed::Left(Place::File),
+        };
+        let ends = self.spots.drain(..).map(end).collect();
+        drop(table);
+        cache.retirement.push(reader, ends);
+        cache.retirement.drop_spent();
     }
 }
 
-impl Shared {
-    fn indices(&self, ids: &[ExpertId]) -> Result<Vec<usize>> {
-        let mut experts = Vec::with_capacity(ids.len());
-        for &id in ids {
-            experts.push(self.inventory.index_of(id)?);
-        }
-        Ok(experts)
+impl Table {
+    fn count(&mut self, expert: usize, found_in: Tier, bytes: usize) {
+        self.placement.count(expert);
+        self.stats.count(found_in, bytes);
     }
 
-    /// Starts bringing the misses among `ids` into the ring.
-    pub(super) fn prefetch(&self, ids: &[ExpertId]) -> Result<()> {
-        let experts = self.indices(ids)?;
-        let places = self.table.lock().places(&experts);
-        let claim = self.bring(&experts, &places)?;
-        self.ring.lock().release(claim.slots.values().map(|claimed| claimed.slot), None);
-        Ok(())
-    }
-
-    /// Claims a ring slot for each expert that is not on the device, and enqueues those that the
-    /// ring does not have yet. The caller releases the claim.
-    fn bring(&self, experts: &[usize], places: &[Place]) -> Result<Claim> {
-        let mut misses: Vec<_> = experts
-            .iter()
-            .zip(places)
-            .filter_map(|(&expert, place)| match place {
-                Place::Device(_) => None,
-                Place::Host(cell) => Some((expert, Some(cell))),
-                Place::File => Some((expert, None)),
-            })
-            .collect();
-        if misses.is_empty() {
-            return Ok(Claim::default());
+    fn spot(&self, place: Place) -> Spot {
+        match place {
+            Place::Slot(slot) => Spot::Device {
+                slot,
+                address: self.handles.address(slot),
+                number: self.handles.number(slot),
+                is_in_ring: self.placement.is_in_ring(slot),
+            },
+            Place::Cell(cell) => Spot::Host { cell, bytes: self.handles.cell(cell) },
+            Place::File => Spot::File,
         }
-        misses.sort_by_key(|miss| miss.0);
-        misses.dedup_by_key(|miss| miss.0);
-        let distinct: Vec<_> = misses.iter().map(|miss| miss.0).collect();
-        let mut claim = self.ring.lock().claim(&distinct)?;
-
-        let link = &self.fetch_link;
-        let deliveries = claim.vacancies.iter_mut().map(|vacancy| Delivery {
-            expert: vacancy.expert,
-            cell: misses[distinct.partition_point(|&other| other < vacancy.expert)].1,
-            slot: &mut vacancy.target,
-        });
-        // The source is the engine's code. If it panics, the ring must still get its slots back.
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            claim
-                .readers
-                .iter()
-                .try_for_each(|reader| reader.order_before(link.queue.timeline()))?;
-            self.stager.deliver(link, Reading::Repeatedly, deliveries)
-        }));
-
-        let (mut ring, vacancies) = (self.ring.lock(), mem::take(&mut claim.vacancies));
-        if let Ok(Ok(arrival)) = &outcome {
-            ring.restore(vacancies, arrival.as_ref());
-        } else {
-            ring.restore(vacancies, None);
-            ring.release(claim.slots.values().map(|claimed| claimed.slot), None);
-        }
-        drop(ring);
-        claim.arrivals.extend(outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))?);
-        Ok(claim)
     }
+}
+
+fn indices(store: &Shared, ids: &[ExpertId], timeline: &Arc<dyn Timeline>) -> Result<Vec<usize>> {
+    timeline.check_not_capturing()?;
+    let mut experts = Vec::with_capacity(ids.len());
+    for &id in ids {
+        experts.push(store.cache.inventory.index_of(id)?);
+    }
+    Ok(experts)
 }
 
 impl fmt::Debug for Lease {

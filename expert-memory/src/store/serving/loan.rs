@@ -1,81 +1,103 @@
 //! Lending the cold end of the cache as scratch VRAM.
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{
+    fmt,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
-use hostpin_hal::{Held, Hold, Timeline};
+use hostpin_hal::{Hold, Timeline};
 
-use super::{Shared, choice::Standing, sizing, table::CacheSlot};
-use crate::{Error, Result, warning::human};
+use crate::{
+    Error, Result, Tier, WarningKind,
+    store::{
+        Shared,
+        placement::{Passed, Place, SlotId},
+    },
+    warning::human,
+};
 
 /// Cache slots that the engine may use as it likes, such as for a prompt's activations.
 ///
 /// Their experts are misses meanwhile. Dropping the loan starts the refill, which follows the work
-/// enqueued on the engine's timeline and goes on with [`Store::advance`](super::Store::advance).
+/// enqueued on the engine's timeline and goes on with [`Store::advance`](crate::Store::advance).
 pub struct Loan {
     store: Arc<Shared>,
     timeline: Arc<dyn Timeline>,
-    slots: Vec<(usize, CacheSlot)>,
+    slots: Vec<SlotId>,
     ranges: Vec<Range<u64>>,
 }
 
 impl Loan {
-    pub(super) fn new(
+    pub(in crate::store) fn new(
         store: &Arc<Shared>,
         bytes: u64,
         timeline: &Arc<dyn Timeline>,
     ) -> Result<Self> {
         timeline.check_not_capturing()?;
+        let cache = &store.cache;
         let mut mover = store.mover.lock();
-        let occupants = store.table.lock().occupants.clone();
-        let sizes = store.inventory.sizes(&occupants);
-        let cache: u64 = sizes.iter().map(|&size| size as u64).sum();
-        if bytes == 0 || bytes > cache {
-            let (bytes, cache) = (human(bytes), human(cache));
-            return Err(Error::Invalid(format!("a cache of {cache} cannot lend {bytes}")));
+        let all = mover.vram.cache_bytes();
+        if bytes == 0 || bytes > all {
+            let (bytes, all) = (human(bytes), human(all));
+            return Err(Error::Invalid(format!("a cache of {all} cannot lend {bytes}")));
         }
-        let first = sizing::tail_start(&sizes, bytes);
-        mover.settle(store)?;
-        if mover.touches_slots_from(first) {
-            return Err(Error::Busy("a swap in the slots to lend waits for a live lease"));
-        }
-
-        // Out of the table first, so that no new lease can name them.
-        let mut table = store.table.lock();
-        let experts = table.occupants[first..].to_vec();
-        if experts.iter().any(|&expert| table.entries[expert].slot.is_none()) {
+        if store.is_lending.load(Relaxed) {
             return Err(Error::Busy("another loan is out"));
         }
-        let take = |expert: usize| Some((expert, table.entries[expert].slot.take()?));
-        let mut slots: Vec<_> = experts.into_iter().filter_map(take).collect();
-        drop(table);
-
-        let retired = store.retirement.wait();
-        let is_free = slots.iter_mut().all(|(_, slot)| Arc::get_mut(&mut slot.memory).is_some());
-        let mut table = store.table.lock();
-        if retired.is_err() || !is_free {
-            for (expert, slot) in slots {
-                table.entries[expert].slot = Some(slot);
-            }
-            return retired.and(Err(Error::Busy("a live lease names a slot to lend")));
+        // A swap that fails is no reason to refuse. What bears on these slots is met again below.
+        if let Err(error) = mover.settle(cache) {
+            tracing::debug!(%error, "not every swap landed before a loan");
         }
-        slots.iter().for_each(|&(expert, _)| table.heat.set(expert, Standing::Fixed));
-        drop(table);
 
-        let ranges = slots.chunk_by(|a, b| a.1.memory.precedes(&b.1.memory)).map(|run| {
-            let start = run[0].1.memory.address();
-            start..start + run.iter().map(|(_, slot)| slot.memory.len() as u64).sum::<u64>()
-        });
-        Ok(Self {
-            store: store.clone(),
-            timeline: timeline.clone(),
-            ranges: ranges.collect(),
-            slots,
-        })
+        let mut lent = 0;
+        let mut slots: Vec<_> = (mover.vram.lending_order())
+            .take_while(|slot| {
+                let is_short = lent < bytes;
+                lent += slot.bytes;
+                is_short
+            })
+            .collect();
+        let withdrawal =
+            cache.withdraw(slots.iter().map(|slot| slot.id).collect(), Duration::ZERO)?;
+        let withdrawal =
+            withdrawal.map_err(|_| Error::Busy("a live lease names a slot to lend"))?;
+        store.is_lending.store(true, Relaxed);
+
+        let mut table = cache.table.lock();
+        let mut occupants = slots.iter().filter_map(|slot| table.placement.occupant(slot.id));
+        let sends_to_file = occupants.any(|expert| table.placement.home(expert) == Tier::File);
+        slots.sort_by_key(|slot| table.handles.address(slot.id));
+        let mut ranges: Vec<Range<u64>> = Vec::new();
+        for piece in slots.chunk_by(|a, b| a.piece == b.piece) {
+            let first = ranges.len();
+            for slot in piece {
+                let start = table.handles.address(slot.id);
+                match ranges[first..].last_mut().filter(|range| range.end == start) {
+                    Some(range) => range.end += slot.bytes,
+                    None => ranges.push(start..start + slot.bytes),
+                }
+            }
+        }
+        let slots = table.placement.lend(withdrawal);
+        drop((table, mover));
+
+        let loan = Self { store: store.clone(), timeline: timeline.clone(), slots, ranges };
+        if sends_to_file {
+            cache.warn(
+                WarningKind::OnFile,
+                "A loan sends experts to the file, from which they are read at each use and for the \
+                 refill.".into(),
+                "Make that much of the cache lendable, or mirror it.",
+            );
+        }
+        Ok(loan)
     }
 
     /// The device addresses that are lent, one range for each segment of the cache. A loan within
-    /// [`Config::lendable_bytes`](crate::Config::lendable_bytes) is one range, unless the driver
-    /// refuses an allocation of that size.
+    /// [`Config::lendable_bytes`](crate::Config::lendable_bytes) is one range, or one for each bank,
+    /// unless the driver refuses an allocation of that size.
     pub fn ranges(&self) -> &[Range<u64>] {
         &self.ranges
     }
@@ -89,7 +111,7 @@ impl Loan {
     pub fn give_back(self) -> Result<()> {
         let store = self.store.clone();
         drop(self);
-        store.checked(|| store.mover.lock().settle(&store))
+        store.checked(|| store.mover.lock().settle(&store.cache))
     }
 }
 
@@ -98,10 +120,9 @@ impl Drop for Loan {
         if self.store.leak_if_forked() {
             return;
         }
-        let memory = self.slots.iter().map(|(_, slot)| slot.memory.clone() as Held).collect();
-        self.store.retirement.push(Hold::new(self.timeline.clone(), memory));
-        let mut mover = self.store.mover.lock();
-        self.slots.drain(..).for_each(|(expert, slot)| mover.refill(expert, slot));
+        let ends = self.slots.iter().map(|&slot| Passed::Left(Place::Slot(slot))).collect();
+        self.store.cache.retirement.push(Hold::new(self.timeline.clone(), Vec::new()), ends);
+        self.store.is_lending.store(false, Relaxed);
     }
 }
 

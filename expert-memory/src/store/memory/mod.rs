@@ -1,0 +1,13 @@
+//! The memory behind the placement's numbers. It outlives the load, and can grow and shrink.
+
+mod cells;
+mod classes;
+mod handles;
+mod vram;
+
+pub(super) use self::{
+    cells::{CellSupply, pin_cells},
+    classes::Classes,
+    handles::Handles,
+    vram::{BankShape, NewSlot, Vram},
+};

@@ -1,0 +1,19 @@
+//! Making the copies that the placement calls for, and telling it when they are over.
+
+mod copier;
+mod copies;
+mod crew;
+mod keeper;
+mod mover;
+mod resizing;
+mod retirement;
+mod stager;
+
+pub(super) use self::{
+    copier::Copier,
+    keeper::Keeper,
+    mover::Mover,
+    resizing::{SLACK, room},
+    retirement::Retirement,
+    stager::Stager,
+};

@@ -1,0 +1,372 @@
+//! Where every expert is, as one state machine. It calls no driver and owns no memory: a
+//! transition changes numbers, and returns the copies that its caller must make.
+//!
+//! ```text
+//!            promise              load              sent              arrived
+//!   Outside ---------> Promised --------> Filling --------> Arriving ---------> Cached
+//!      ^                 |   ^               |                                  |   |
+//!      |   unreadable    |   +--- not sent --+------------- withdraw -----------+   |
+//!      +-----------------+----------------------- evict ---------------------------+
+//! ```
+//!
+//! Two rules hold after every transition:
+//!
+//! - **Every expert has a complete copy.** It leaves its slot only if it has a cell, or if the
+//!   one that takes its place comes from the file, or if the engine asked for the memory.
+//! - **Nothing in use is overwritten.** Leases, loans and copies are *users* of a slot or cell until
+//!   their fence has passed. Only a ring slot is written while it has users, and then after them.
+
+mod heat;
+#[cfg(test)]
+mod model_check;
+mod requests;
+mod reshaping;
+mod ring;
+mod standby;
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    mem,
+    ops::{Index, IndexMut},
+};
+
+use self::heat::{Heat, Standing};
+pub(super) use self::{
+    requests::{Claim, Load, Need, WIDEST_ROUTE},
+    reshaping::Withdrawal,
+    standby::{Rehoming, WriteBack},
+};
+use crate::{SwapPolicy, Tier};
+
+/// Room for one expert on the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct SlotId(pub usize);
+
+/// Room for one expert in RAM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct CellId(pub usize);
+
+macro_rules! index_vectors_by {
+    ($($id:ty),*) => {$(
+        impl<T> Index<$id> for Vec<T> {
+            type Output = T;
+
+            fn index(&self, id: $id) -> &T {
+                &self[id.0]
+            }
+        }
+
+        impl<T> IndexMut<$id> for Vec<T> {
+            fn index_mut(&mut self, id: $id) -> &mut T {
+                &mut self[id.0]
+            }
+        }
+    )*};
+}
+index_vectors_by!(SlotId, CellId);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Place {
+    Slot(SlotId),
+    Cell(CellId),
+    File,
+}
+
+/// How an expert stands to the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Outside,
+    /// The slot is its own, and is filled once it has no users.
+    Promised(SlotId),
+    /// A thread is enqueueing its upload.
+    Filling(SlotId),
+    /// The upload is enqueued.
+    Arriving(SlotId),
+    Cached(SlotId),
+}
+
+impl State {
+    fn slot(self) -> Option<SlotId> {
+        match self {
+            Self::Outside => None,
+            Self::Promised(slot) | Self::Filling(slot) => Some(slot),
+            Self::Arriving(slot) | Self::Cached(slot) => Some(slot),
+        }
+    }
+
+    /// The slot that work can read, if it is ordered after the upload.
+    fn readable(self) -> Option<SlotId> {
+        match self {
+            Self::Arriving(slot) | Self::Cached(slot) => Some(slot),
+            _ => None,
+        }
+    }
+}
+
+/// One line of the log: where an expert is from now on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Change {
+    pub expert: usize,
+    pub state: State,
+    pub cell: Option<CellId>,
+}
+
+/// What the passing of a fence means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Passed {
+    /// A user is gone.
+    Left(Place),
+    /// An upload is over, and no longer uses the slot.
+    Arrived(SlotId),
+    /// A write-back is over.
+    Written { slot: SlotId, cell: CellId },
+}
+
+impl Passed {
+    /// The slot that was in use.
+    pub fn slot(&self) -> Option<SlotId> {
+        match *self {
+            Self::Left(Place::Slot(slot)) | Self::Arrived(slot) | Self::Written { slot, .. } => {
+                Some(slot)
+            }
+            Self::Left(_) => None,
+        }
+    }
+}
+
+/// What a slot is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    /// Misses pass through it.
+    Ring,
+    Cache,
+    /// A cache slot whose expert keeps its cell: it is lendable, or the cache is mirrored.
+    Mirrored,
+}
+
+/// An expert that the store holds, as the machine is first told of it.
+#[derive(Clone, Copy)]
+pub(super) struct Member {
+    pub class: usize,
+    /// Counted from zero without gaps.
+    pub layer: usize,
+    pub count: f32,
+}
+
+pub(super) struct Placement {
+    policy: SwapPolicy,
+    experts: Vec<Expert>,
+    slots: Vec<Slot>,
+    cells: Vec<Cell>,
+    classes: Vec<Class>,
+    /// One for all classes, or one for each. The slot whose turn it is comes first.
+    rings: Vec<VecDeque<SlotId>>,
+    promised: BTreeSet<usize>,
+    /// Experts that could not be read, and the step at which each may be tried again.
+    shunned: Vec<(usize, u64)>,
+    heat: Heat,
+    step: Step,
+    log: Vec<Change>,
+}
+
+struct Expert {
+    class: usize,
+    layer: usize,
+    state: State,
+    cell: Option<CellId>,
+    /// A ring slot that still has its bytes.
+    in_ring: Option<SlotId>,
+    last_step: u64,
+    /// Lookups since the load.
+    uses: u64,
+    /// A prefetch brought it into the cache, so its first lookup is no hit.
+    is_prefetched: bool,
+    is_shunned: bool,
+}
+
+#[derive(Clone)]
+struct Slot {
+    class: usize,
+    role: Role,
+    occupant: Option<usize>,
+    users: u32,
+    /// The users of a ring slot that have no fence yet, so that nothing can be ordered after them.
+    claims: u32,
+    /// A copy to this ring slot failed, perhaps over a user's fence. It is taken last.
+    is_suspect: bool,
+    /// Its occupant is still to be counted as a swap.
+    is_swapping: bool,
+}
+
+struct Cell {
+    class: usize,
+    tier: Tier,
+    users: u32,
+    /// A write-back to it is under way. It may be written again, but not read.
+    is_writing: bool,
+}
+
+/// Experts that can take each other's slots and cells.
+#[derive(Default)]
+struct Class {
+    /// Cache slots.
+    slots: usize,
+    vacant: Vec<SlotId>,
+    free_cells: Vec<CellId>,
+    /// Experts that have a slot and a cell, and may be asked for the cell.
+    held_twice: BTreeSet<usize>,
+    /// How many pinned cells are kept free or held twice.
+    standby_cells: usize,
+    /// The cached experts that leave first, coldest first.
+    standby: VecDeque<usize>,
+    /// Newcomers of this step that got a slot, or found the list used up.
+    newcomers: usize,
+    /// The most newcomers of recent steps.
+    demand: usize,
+}
+
+/// What lies between two ends of a token.
+struct Step {
+    number: u64,
+    /// By layer: how many more distinct experts make this step a batch.
+    room: Vec<usize>,
+    room_at_first: Vec<usize>,
+    is_batch: bool,
+    /// Counts up while one class has hotter experts outside than another has inside.
+    imbalance: i32,
+}
+
+impl Placement {
+    /// Every expert starts outside, in the file. `members` has a gap for each that is not held.
+    pub fn new(members: &[Option<Member>], ring_per_class: bool, policy: SwapPolicy) -> Self {
+        let held = || members.iter().flatten();
+        let classes = held().map(|member| member.class + 1).max().unwrap_or(0);
+        let mut layer_sizes = vec![0; held().map(|member| member.layer + 1).max().unwrap_or(0)];
+        held().for_each(|member| layer_sizes[member.layer] += 1);
+        let room: Vec<usize> = layer_sizes.into_iter().map(requests::widest_step).collect();
+        let expert = |member: &Option<Member>| Expert {
+            class: member.map_or(0, |member| member.class),
+            layer: member.map_or(0, |member| member.layer),
+            state: State::Outside,
+            cell: None,
+            in_ring: None,
+            last_step: 0,
+            uses: 0,
+            is_prefetched: false,
+            is_shunned: false,
+        };
+        Self {
+            policy,
+            experts: members.iter().map(expert).collect(),
+            slots: Vec::new(),
+            cells: Vec::new(),
+            classes: (0..classes).map(|_| Class::default()).collect(),
+            rings: vec![VecDeque::new(); if ring_per_class { classes } else { 1 }],
+            promised: BTreeSet::new(),
+            shunned: Vec::new(),
+            heat: Heat::new(members, classes),
+            step: Step {
+                number: 1,
+                room_at_first: room.clone(),
+                room,
+                is_batch: false,
+                imbalance: 0,
+            },
+            log: Vec::new(),
+        }
+    }
+
+    /// The fastest memory that has the expert, or will before any work can read it.
+    pub fn tier(&self, expert: usize) -> Tier {
+        match self.experts[expert].state.readable() {
+            Some(_) => Tier::Vram,
+            None => self.home(expert),
+        }
+    }
+
+    /// Where the expert is without the cache.
+    pub fn home(&self, expert: usize) -> Tier {
+        self.experts[expert].cell.map_or(Tier::File, |cell| self.cells[cell].tier)
+    }
+
+    pub fn uses(&self) -> Vec<u64> {
+        self.experts.iter().map(|expert| expert.uses).collect()
+    }
+
+    /// The changes since the last call, in order.
+    pub fn take_log(&mut self) -> Vec<Change> {
+        mem::take(&mut self.log)
+    }
+
+    pub fn pass(&mut self, passed: Passed) {
+        match passed {
+            Passed::Left(Place::Slot(slot)) => self.slots[slot].users -= 1,
+            Passed::Left(Place::Cell(cell)) => self.cells[cell].users -= 1,
+            Passed::Left(Place::File) => {}
+            Passed::Arrived(slot) => {
+                self.slots[slot].users -= 1;
+                if let Some(expert) = self.slots[slot].occupant
+                    && self.experts[expert].state == State::Arriving(slot)
+                {
+                    self.set_state(expert, State::Cached(slot));
+                }
+            }
+            Passed::Written { cell, .. } => self.cell_is_whole(cell),
+        }
+    }
+
+    /// The last write-back to the cell is over.
+    pub fn cell_is_whole(&mut self, cell: CellId) {
+        self.cells[cell].is_writing = false;
+    }
+
+    /// Gives an expert that is outside a slot that has no occupant.
+    fn promise(&mut self, expert: usize, slot: SlotId) {
+        self.slots[slot].occupant = Some(expert);
+        self.set_state(expert, State::Promised(slot));
+    }
+
+    /// Leaves `slot` without an occupant.
+    fn evict(&mut self, slot: SlotId) {
+        if let Some(expert) = self.slots[slot].occupant.take() {
+            self.experts[expert].is_prefetched = false;
+            self.set_state(expert, State::Outside);
+        }
+    }
+
+    fn set_state(&mut self, expert: usize, state: State) {
+        self.experts[expert].state = state;
+        self.note_change(expert);
+    }
+
+    /// Returns the cell that the expert had.
+    fn set_cell(&mut self, expert: usize, cell: Option<CellId>) -> Option<CellId> {
+        let old = mem::replace(&mut self.experts[expert].cell, cell);
+        self.note_change(expert);
+        old
+    }
+
+    /// Logs a change, and brings all that is derived from an expert's place up to date.
+    fn note_change(&mut self, expert: usize) {
+        let Expert { class, state, cell, is_shunned, .. } = self.experts[expert];
+        self.log.push(Change { expert, state, cell });
+        let standing = match state {
+            State::Outside if !is_shunned => Standing::Outside,
+            State::Cached(_) => Standing::Cached,
+            _ => Standing::Fixed,
+        };
+        self.heat.set_standing(expert, standing);
+        let role = state.slot().map(|slot| self.slots[slot].role);
+        let is_held_twice = cell.is_some() && role == Some(Role::Cache);
+        set_membership(&mut self.classes[class].held_twice, expert, is_held_twice);
+        set_membership(&mut self.promised, expert, matches!(state, State::Promised(_)));
+    }
+}
+
+fn set_membership(set: &mut BTreeSet<usize>, expert: usize, is_member: bool) {
+    if is_member {
+        set.insert(expert);
+    } else {
+        set.remove(&expert);
+    }
+}

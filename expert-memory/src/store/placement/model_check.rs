@@ -1,0 +1,428 @@
+//! Seeded walks over every transition, beside a model of what each slot and cell really holds.
+//!
+//! The model keeps its own list of who is using what, and never asks the placement about that.
+
+use fastrand::Rng;
+
+use super::*;
+
+const EXPERTS: usize = 48;
+const PER_LAYER: usize = 12;
+
+/// Each expert, and where it was said to be.
+type Lease = Vec<(usize, Place)>;
+
+/// Something that uses memory until its fence passes.
+struct Work {
+    reads: Vec<Place>,
+    writes: Option<Place>,
+    /// A later upload to what it reads is ordered after it on the device.
+    is_followed: bool,
+    ends: Vec<Passed>,
+}
+
+#[derive(Default)]
+struct Tally {
+    swaps: usize,
+    write_backs: usize,
+    rehomings: usize,
+    loans: usize,
+    removals: usize,
+}
+
+struct Model<'a> {
+    placement: Placement,
+    rng: Rng,
+    tally: &'a mut Tally,
+    /// RAM has room for all that is not cached, so no expert may ever be only in the file.
+    has_ram: bool,
+    /// What each will hold once the work so far is over.
+    slots: Vec<Option<usize>>,
+    cells: Vec<Option<usize>>,
+    cache_slots: Vec<(SlotId, usize)>,
+    ring_slots: Vec<SlotId>,
+    leases: Vec<Lease>,
+    loan: Vec<SlotId>,
+    /// Claimed by a thread that has not enqueued them yet.
+    unsent: Vec<(Vec<Load>, Lease)>,
+    work: Vec<Work>,
+    /// The log, replayed.
+    table: Vec<(State, Option<CellId>)>,
+}
+
+fn class_of(expert: usize) -> usize {
+    expert / PER_LAYER % 2
+}
+
+impl<'a> Model<'a> {
+    fn new(seed: u64, tally: &'a mut Tally) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let member = |it| Member { class: class_of(it), layer: it / PER_LAYER, count: 0.0 };
+        let members: Vec<_> = (0..EXPERTS).map(member).map(Some).collect();
+        let policy = SwapPolicy { half_life: 2.0, margin: 0.3, per_round: rng.usize(1..4) };
+        let rings = rng.usize(1..3);
+        let mut model = Self {
+            placement: Placement::new(&members, rings > 1, policy),
+            has_ram: rng.bool(),
+            rng,
+            tally,
+            slots: Vec::new(),
+            cells: Vec::new(),
+            cache_slots: Vec::new(),
+            ring_slots: Vec::new(),
+            leases: Vec::new(),
+            loan: Vec::new(),
+            unsent: Vec::new(),
+            work: Vec::new(),
+            table: vec![(State::Outside, None); EXPERTS],
+        };
+        // The first few start in the cache, and have no cell unless their slot is mirrored.
+        for expert in 0..EXPERTS {
+            let is_cached = expert % PER_LAYER < 3;
+            let wants_cell =
+                if is_cached { model.rng.u8(..4) == 0 } else { model.has_ram || model.rng.bool() };
+            if wants_cell {
+                let tier = model.rng.choice([Tier::Pinned, Tier::Pinned, Tier::Pageable]).unwrap();
+                model.add_cell(class_of(expert), tier, Some(expert));
+            }
+            if is_cached {
+                model.add_slot(class_of(expert), Role::Mirrored, Some(expert));
+            }
+        }
+        (0..4 * rings).for_each(|slot| model.add_slot(slot % rings, Role::Ring, None));
+        for class in 0..2 {
+            (0..2).for_each(|_| model.add_cell(class, Tier::Pinned, None));
+            model.placement.keep_standby_cells(class, 2);
+        }
+        let loads = model.placement.fill_promised(|_, _| true);
+        model.send(loads, false);
+        model.pass_all();
+        model
+    }
+
+    fn add_cell(&mut self, class: usize, tier: Tier, owner: Option<usize>) {
+        assert_eq!(self.placement.add_cell(class, tier, owner), CellId(self.cells.len()));
+        self.cells.push(owner);
+    }
+
+    fn add_slot(&mut self, class: usize, role: Role, occupant: Option<usize>) {
+        let slot = SlotId(self.slots.len());
+        self.placement.add_slot(slot, class, role, occupant);
+        self.slots.push(None);
+        match role {
+            Role::Ring => self.ring_slots.push(slot),
+            _ => self.cache_slots.push((slot, class)),
+        }
+    }
+
+    fn holds(&self, place: Place) -> Option<usize> {
+        match place {
+            Place::Slot(slot) => self.slots[slot],
+            Place::Cell(cell) => self.cells[cell],
+            Place::File => None,
+        }
+    }
+
+    fn is_being_written(&self, place: Place) -> bool {
+        self.work.iter().any(|work| work.writes == Some(place))
+    }
+
+    #[track_caller]
+    fn assert_is_readable(&self, expert: usize, place: Place) {
+        if place != Place::File {
+            assert_eq!(self.holds(place), Some(expert), "{place:?}");
+            assert!(!self.is_being_written(place), "{place:?} is read before it is complete");
+        }
+    }
+
+    /// `may_follow` says which earlier work the writer is ordered after.
+    #[track_caller]
+    fn assert_is_writable(&self, place: Place, may_follow: impl Fn(&Work) -> bool) {
+        assert!(self.leases.iter().flatten().all(|it| it.1 != place), "{place:?} is leased");
+        assert!(self.loan.iter().all(|&it| Place::Slot(it) != place), "{place:?} is lent");
+        let sources = self.unsent.iter().flat_map(|it| &it.0).filter_map(|load| load.cell);
+        assert!(sources.map(Place::Cell).all(|it| it != place), "{place:?} is to be sent");
+        let mut users =
+            self.work.iter().filter(|it| it.reads.contains(&place) || it.writes == Some(place));
+        assert!(users.all(may_follow), "{place:?} is in use");
+    }
+
+    fn pass(&mut self, at: usize) {
+        let work = self.work.remove(at);
+        for end in work.ends {
+            // As in the store, a cell is whole only after the last of its write-backs.
+            if !matches!(end, Passed::Written { cell, .. } if self.is_being_written(Place::Cell(cell)))
+            {
+                self.placement.pass(end);
+            }
+        }
+    }
+
+    fn pass_all(&mut self) {
+        while !self.work.is_empty() {
+            self.pass(0);
+        }
+    }
+
+    fn await_writes(&mut self, experts: &[usize]) {
+        while let Some(cell) = self.placement.unwritten(experts) {
+            self.pass(
+                self.work.iter().position(|it| it.writes == Some(Place::Cell(cell))).unwrap(),
+            );
+        }
+    }
+
+    /// False if the uploads failed.
+    fn send(&mut self, loads: Vec<Load>, may_fail: bool) -> bool {
+        let fails = may_fail && self.rng.u8(..8) == 0;
+        for load in loads {
+            let (slot, source) =
+                (Place::Slot(load.slot), load.cell.map_or(Place::File, Place::Cell));
+            self.assert_is_readable(load.expert, source);
+            let is_in_ring = self.ring_slots.contains(&load.slot);
+            self.assert_is_writable(slot, |work| is_in_ring || work.is_followed);
+            self.slots[load.slot] = (!fails).then_some(load.expert);
+            if fails {
+                self.placement.not_sent(&load, source == Place::File && self.rng.u8(..4) == 0);
+            } else {
+                self.tally.swaps += usize::from(self.placement.sent(&load));
+            }
+            let ends = load.ends().into();
+            self.work.push(Work {
+                reads: vec![source],
+                writes: Some(slot),
+                is_followed: false,
+                ends,
+            });
+        }
+        !fails
+    }
+
+    /// False if the downloads failed.
+    fn write_back(&mut self, write_backs: Vec<WriteBack>) -> bool {
+        let fails = self.rng.u8(..10) == 0;
+        for write_back @ WriteBack { expert, slot, cell } in write_backs {
+            self.assert_is_readable(expert, Place::Slot(slot));
+            self.assert_is_writable(Place::Cell(cell), |work| work.is_followed);
+            self.cells[cell] = (!fails).then_some(expert);
+            self.placement.written_back(&write_back, !fails);
+            self.tally.write_backs += 1;
+            self.work.push(Work {
+                reads: vec![Place::Slot(slot)],
+                writes: Some(Place::Cell(cell)),
+                is_followed: true,
+                ends: vec![Passed::Written { slot, cell }],
+            });
+        }
+        !fails
+    }
+
+    fn lease(&mut self, experts: &[usize]) {
+        self.await_writes(experts);
+        let lease: Vec<_> = experts.iter().map(|&it| (it, self.placement.lease(it).0)).collect();
+        for &(expert, place) in &lease {
+            self.assert_is_readable(expert, place);
+            self.placement.count(expert);
+        }
+        self.leases.push(lease);
+    }
+
+    fn claim(&mut self, experts: &[usize]) {
+        self.await_writes(experts);
+        let need = if self.rng.u8(..5) == 0 { Need::Soon } else { Need::Now };
+        if let Ok(Claim { slots, loads, .. }) = self.placement.claim(experts, need) {
+            let lease = experts.iter().copied().zip(slots.into_iter().map(Place::Slot)).collect();
+            self.unsent.push((loads, lease));
+        }
+    }
+
+    fn finish_fetch(&mut self) {
+        let (loads, lease) = self.unsent.swap_remove(self.rng.usize(..self.unsent.len()));
+        if self.send(loads, true) {
+            lease.iter().for_each(|&(expert, _)| self.placement.count(expert));
+            self.leases.push(lease);
+        } else {
+            self.drop_lease(lease);
+        }
+    }
+
+    fn drop_lease(&mut self, lease: Lease) {
+        let reads: Vec<Place> = lease.into_iter().map(|(_, place)| place).collect();
+        for place in &reads {
+            if let Place::Slot(slot) = *place
+                && self.ring_slots.contains(&slot)
+            {
+                self.placement.unclaim(slot);
+            }
+        }
+        let ends = reads.iter().copied().map(Passed::Left).collect();
+        self.work.push(Work { reads, writes: None, is_followed: false, ends });
+    }
+
+    fn end_token(&mut self) {
+        let SwapPolicy { margin, per_round, .. } = self.placement.policy;
+        self.placement.begin_step();
+        self.rehome();
+        let hot = self.placement.list_standby(margin, per_round);
+        let write_backs = self.placement.write_back_standby();
+        self.write_back(write_backs);
+        assert!(self.placement.swap(&hot, margin, per_round) <= per_round);
+        self.placement.age();
+    }
+
+    fn rehome(&mut self) {
+        for rehoming @ Rehoming { expert, from, to } in self.placement.begin_rehoming() {
+            let is_copied = self.rng.u8(..10) > 0;
+            if is_copied {
+                self.await_writes(&[expert]);
+                self.assert_is_readable(expert, Place::Cell(from));
+                self.assert_is_writable(Place::Cell(to), |_| false);
+                self.cells[to] = Some(expert);
+                self.tally.rehomings += 1;
+            }
+            self.placement.rehomed(&rehoming, is_copied);
+        }
+    }
+
+    /// Takes a few slots of one class out of service, as a loan and a smaller cache do.
+    fn withdraw(&mut self) -> Option<Withdrawal> {
+        let class = self.rng.usize(..2);
+        let slots = self.cache_slots.iter().filter(|it| it.1 == class).map(|it| it.0);
+        let slots = self.rng.choose_multiple(slots, 2);
+        let leavers: Vec<usize> =
+            slots.iter().filter_map(|&it| self.placement.occupant(it)).collect();
+        if self.has_ram {
+            leavers.iter().for_each(|_| self.add_cell(class, Tier::Pageable, None));
+        }
+        let write_backs = self.placement.write_back_leavers(class, &leavers);
+        if !self.write_back(write_backs) {
+            return None;
+        }
+        let withdrawal = self.placement.withdraw(slots);
+        self.check();
+        self.pass_all();
+        if !self.placement.still_used(&withdrawal).is_empty() {
+            self.placement.put_back(withdrawal);
+            return None;
+        }
+        for &slot in withdrawal.slots() {
+            self.assert_is_writable(Place::Slot(slot), |_| false);
+            self.slots[slot] = None;
+        }
+        Some(withdrawal)
+    }
+
+    fn lend_or_take_back(&mut self) {
+        if !self.loan.is_empty() {
+            let reads: Vec<Place> = self.loan.drain(..).map(Place::Slot).collect();
+            let ends = reads.iter().copied().map(Passed::Left).collect();
+            self.work.push(Work { reads, writes: None, is_followed: false, ends });
+        } else if let Some(withdrawal) = self.withdraw() {
+            self.loan = self.placement.lend(withdrawal);
+            self.tally.loans += 1;
+        }
+    }
+
+    fn resize(&mut self) {
+        if self.cache_slots.len() < self.rng.usize(6..16) {
+            let expert = self.rng.usize(..EXPERTS);
+            self.add_slot(class_of(expert), Role::Cache, Some(expert));
+        } else if let Some(withdrawal) = self.withdraw() {
+            self.cache_slots.retain(|it| !withdrawal.slots().contains(&it.0));
+            self.placement.remove(withdrawal);
+            self.tally.removals += 1;
+        }
+    }
+
+    fn step(&mut self, number: usize) {
+        // Popularity drifts, so that the cache never stops adapting.
+        let near = |rng: &mut Rng| (number / 16 + rng.usize(..20)) % EXPERTS;
+        let experts: Vec<usize> = (0..self.rng.usize(..5)).map(|_| near(&mut self.rng)).collect();
+        match self.rng.u8(..40) {
+            0..=7 => self.claim(&experts),
+            8..=16 if !self.unsent.is_empty() => self.finish_fetch(),
+            17 | 18 => self.lease(&experts),
+            8..=28 if !self.leases.is_empty() => {
+                let lease = self.leases.swap_remove(self.rng.usize(..self.leases.len()));
+                self.drop_lease(lease);
+            }
+            29..=32 => self.end_token(),
+            33 | 34 => {
+                let loads = self.placement.fill_promised(|_, _| true);
+                self.send(loads, true);
+            }
+            35 => self.lend_or_take_back(),
+            36 => self.resize(),
+            // Fences of different timelines pass in any order.
+            _ => (0..self.work.len() / 2 + 1).for_each(|_| {
+                if let Some(at) = self.rng.choice(0..self.work.len()) {
+                    self.pass(at);
+                }
+            }),
+        }
+    }
+
+    fn check(&mut self) {
+        for Change { expert, state, cell } in self.placement.take_log() {
+            self.table[expert] = (state, cell);
+        }
+        for (expert, it) in self.placement.experts.iter().enumerate() {
+            assert_eq!(self.table[expert], (it.state, it.cell), "the log");
+            let slots = it.state.readable().into_iter().chain(it.in_ring).map(Place::Slot);
+            for place in slots.chain(it.cell.map(Place::Cell)) {
+                assert_eq!(self.holds(place), Some(expert), "{place:?}");
+            }
+            let has_copy = it.cell.is_some() || it.state.readable().is_some();
+            assert!(has_copy || !self.has_ram, "expert {expert} is only in the file");
+        }
+        for &(expert, place) in self.leases.iter().flatten().filter(|it| it.1 != Place::File) {
+            assert_eq!(self.holds(place), Some(expert), "a lease on {place:?}");
+        }
+    }
+
+    /// With everyone gone, no user is left over, every slot is filled and no cell is lost.
+    fn finish(mut self) {
+        while !self.unsent.is_empty() {
+            self.finish_fetch();
+        }
+        mem::take(&mut self.leases).into_iter().for_each(|lease| self.drop_lease(lease));
+        if !self.loan.is_empty() {
+            self.lend_or_take_back();
+        }
+        self.pass_all();
+        (0..300).for_each(|_| self.placement.begin_step());
+        let loads = self.placement.fill_promised(|_, _| true);
+        self.send(loads, false);
+        self.pass_all();
+        self.check();
+
+        let Placement { experts, slots, cells, classes, .. } = &self.placement;
+        let in_service = self.cache_slots.iter().map(|it| it.0).chain(self.ring_slots);
+        assert!(in_service.map(|slot| &slots[slot]).all(|slot| slot.users + slot.claims == 0));
+        assert!(cells.iter().all(|cell| cell.users == 0 && !cell.is_writing));
+        let cached = experts.iter().filter(|it| matches!(it.state, State::Cached(_)));
+        assert_eq!(cached.count(), self.cache_slots.len());
+        let free = classes.iter().flat_map(|class| class.free_cells.iter().copied());
+        let mut all: Vec<usize> =
+            free.chain(experts.iter().filter_map(|it| it.cell)).map(|it| it.0).collect();
+        all.sort_unstable();
+        assert!(all.into_iter().eq(0..cells.len()));
+    }
+}
+
+#[test]
+fn every_expert_has_a_complete_copy_and_nothing_in_use_is_overwritten() {
+    let mut tally = Tally::default();
+    for seed in 0..300 {
+        println!("seed {seed}");
+        let mut model = Model::new(seed, &mut tally);
+        for number in 0..1000 {
+            model.step(number);
+            model.check();
+        }
+        model.finish();
+    }
+    let Tally { swaps, write_backs, rehomings, loans, removals } = tally;
+    let counts = [swaps, write_backs, rehomings, loans, removals];
+    assert!(counts.iter().all(|&count| count > 500), "too little was tried: {counts:?}");
+}

@@ -1,0 +1,253 @@
+//! The transitions of leases and fetches, and of the uploads that they and swaps call for.
+
+use std::mem;
+
+use super::{CellId, Passed, Place, Placement, Role, SlotId, State};
+use crate::{Result, Tier};
+
+/// More experts than any model routes one token to in one layer.
+pub(in crate::store) const WIDEST_ROUTE: usize = 16;
+/// Steps for which an expert that could not be read is kept out of the cache.
+const SHUNNED_STEPS: u64 = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::store) enum Need {
+    Now,
+    /// A prefetch.
+    Soon,
+}
+
+/// An upload to make. It uses its slot and cell until its [`ends`](Self::ends) have passed.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::store) struct Load {
+    pub expert: usize,
+    pub slot: SlotId,
+    /// Without one, the expert is read from the source.
+    pub cell: Option<CellId>,
+}
+
+/// A slot for each expert of a request, which the request now uses.
+pub(in crate::store) struct Claim {
+    pub slots: Vec<SlotId>,
+    /// Where each expert was found.
+    pub tiers: Vec<Tier>,
+    pub loads: Vec<Load>,
+}
+
+impl Load {
+    pub fn ends(&self) -> [Passed; 2] {
+        [Passed::Arrived(self.slot), Passed::Left(self.cell.map_or(Place::File, Place::Cell))]
+    }
+}
+
+/// The most distinct experts of a layer that a step can use and not be a batch.
+pub(super) fn widest_step(layer_size: usize) -> usize {
+    (layer_size / 3).max(WIDEST_ROUTE.min(layer_size.div_ceil(2)))
+}
+
+impl Placement {
+    /// A cell that has to be waited for before `experts` can be leased or claimed.
+    pub fn unwritten(&self, experts: &[usize]) -> Option<CellId> {
+        experts.iter().find_map(|&expert| {
+            let expert = &self.experts[expert];
+            let is_cached = matches!(expert.state, State::Cached(_));
+            expert.cell.filter(|&cell| !is_cached && self.cells[cell].is_writing)
+        })
+    }
+
+    pub fn any_is_arriving(&self, experts: &[usize]) -> bool {
+        experts.iter().any(|&expert| matches!(self.experts[expert].state, State::Arriving(_)))
+    }
+
+    /// Becomes a user of the fastest place that has all of the expert's bytes now.
+    pub fn lease(&mut self, expert: usize) -> (Place, Tier) {
+        self.use_in_step(expert);
+        if let State::Cached(slot) = self.experts[expert].state {
+            self.slots[slot].users += 1;
+            return (Place::Slot(slot), self.look_up(expert, Need::Now));
+        }
+        let cell = self.use_cell(expert);
+        (cell.map_or(Place::File, Place::Cell), self.home(expert))
+    }
+
+    /// Finds every one of `experts` a slot, or changes nothing.
+    pub fn claim(&mut self, experts: &[usize], need: Need) -> Result<Claim> {
+        let is_miss = |&expert: &usize| self.experts[expert].state.readable().is_none();
+        let mut misses: Vec<usize> = experts.iter().copied().filter(is_miss).collect();
+        misses.sort_unstable();
+        misses.dedup();
+        self.check_rings(&misses)?;
+        match need {
+            Need::Now => experts.iter().for_each(|&expert| self.use_in_step(expert)),
+            Need::Soon => self.step.is_batch |= self.are_too_many(&misses),
+        }
+
+        // Those on the device come first, so that none is overwritten to make room for the others.
+        let mut slots = Vec::with_capacity(experts.len());
+        let mut tiers = Vec::with_capacity(experts.len());
+        for &expert in experts {
+            tiers.push(self.look_up(expert, need));
+            let found = self.experts[expert].state.readable().or(self.experts[expert].in_ring);
+            slots.push(found.inspect(|&slot| self.use_slot(slot)));
+        }
+        misses.retain(|&expert| self.experts[expert].in_ring.is_none());
+        let mut loads = Vec::with_capacity(misses.len());
+        for &expert in &misses {
+            let slot = self.admit(expert, need).unwrap_or_else(|| self.next_ring_slot(expert));
+            self.use_slot(slot);
+            loads.push(self.load(expert, slot));
+        }
+
+        // A repeat is a user of its own.
+        let mut is_first = vec![true; misses.len()];
+        let slot_of = |(found, expert): (Option<SlotId>, &usize)| {
+            found.unwrap_or_else(|| {
+                let at = misses.partition_point(|other| other < expert);
+                if !mem::take(&mut is_first[at]) {
+                    self.use_slot(loads[at].slot);
+                }
+                loads[at].slot
+            })
+        };
+        let slots = slots.into_iter().zip(experts).map(slot_of).collect();
+        Ok(Claim { slots, tiers, loads })
+    }
+
+    /// Counts a use, once its request has succeeded. So trying again heats nothing twice.
+    pub fn count(&mut self, expert: usize) {
+        self.experts[expert].uses += 1;
+        self.heat.touch(expert);
+    }
+
+    /// Keeps the rest of this step from evicting anything.
+    pub fn mark_batch(&mut self) {
+        self.step.is_batch = true;
+    }
+
+    /// Whether an expert waits for a slot that it was promised, or a slot for an expert.
+    pub fn has_slots_to_fill(&self) -> bool {
+        !self.promised.is_empty() || self.classes.iter().any(|class| !class.vacant.is_empty())
+    }
+
+    /// The slots that are promised and not yet being filled.
+    pub fn promised_slots(&self) -> Vec<SlotId> {
+        self.promised.iter().filter_map(|&expert| self.experts[expert].state.slot()).collect()
+    }
+
+    /// Begins to fill the promised slots that have no users, for as long as `takes` agrees.
+    pub fn fill_promised(&mut self, mut takes: impl FnMut(usize, Tier) -> bool) -> Vec<Load> {
+        self.promise_vacancies();
+        let ready = self.promised.iter().filter_map(|&expert| {
+            let slot = self.idle_promise(expert)?;
+            self.unwritten(&[expert]).is_none().then_some((expert, slot))
+        });
+        let chosen: Vec<_> = ready.take_while(|&(it, _)| takes(it, self.home(it))).collect();
+        chosen.into_iter().map(|(expert, slot)| self.load(expert, slot)).collect()
+    }
+
+    /// The upload is enqueued. True if that makes a swap.
+    pub fn sent(&mut self, &Load { expert, slot, .. }: &Load) -> bool {
+        if self.slots[slot].role == Role::Ring {
+            self.enter_ring(expert, slot);
+        } else if self.experts[expert].state == State::Filling(slot) {
+            self.set_state(expert, State::Arriving(slot));
+        }
+        mem::take(&mut self.slots[slot].is_swapping)
+    }
+
+    /// The upload failed, and is tried again in the background unless the source is the cause.
+    pub fn not_sent(&mut self, &Load { expert, slot, .. }: &Load, is_unreadable: bool) {
+        if is_unreadable && !mem::replace(&mut self.experts[expert].is_shunned, true) {
+            self.shunned.push((expert, self.step.number + SHUNNED_STEPS));
+            self.note_change(expert);
+        }
+        if self.slots[slot].role == Role::Ring {
+            self.slots[slot].is_suspect = true;
+        } else if is_unreadable {
+            self.evict(slot);
+            self.classes[self.slots[slot].class].vacant.push(slot);
+        } else {
+            self.set_state(expert, State::Promised(slot));
+        }
+    }
+
+    /// The tier that a lookup counts for.
+    fn look_up(&mut self, expert: usize, need: Need) -> Tier {
+        let is_prefetched = &mut self.experts[expert].is_prefetched;
+        if need == Need::Now && mem::take(is_prefetched) {
+            self.home(expert)
+        } else {
+            self.tier(expert)
+        }
+    }
+
+    fn use_in_step(&mut self, expert: usize) {
+        let expert = &mut self.experts[expert];
+        if mem::replace(&mut expert.last_step, self.step.number) != self.step.number {
+            let room = &mut self.step.room[expert.layer];
+            self.step.is_batch |= *room == 0;
+            *room = room.saturating_sub(1);
+        }
+    }
+
+    /// Whether sorted, distinct `experts` alone would make a step a batch.
+    fn are_too_many(&self, experts: &[usize]) -> bool {
+        let layer = |expert: usize| self.experts[expert].layer;
+        let mut layers = experts.chunk_by(|&a, &b| layer(a) == layer(b));
+        layers.any(|run| run.len() > self.step.room_at_first[layer(run[0])])
+    }
+
+    fn use_slot(&mut self, slot: SlotId) {
+        let slot = &mut self.slots[slot];
+        slot.users += 1;
+        slot.claims += u32::from(slot.role == Role::Ring);
+    }
+
+    fn use_cell(&mut self, expert: usize) -> Option<CellId> {
+        self.experts[expert].cell.inspect(|&cell| self.cells[cell].users += 1)
+    }
+
+    fn load(&mut self, expert: usize, slot: SlotId) -> Load {
+        self.slots[slot].users += 1;
+        if self.slots[slot].role != Role::Ring {
+            self.set_state(expert, State::Filling(slot));
+        }
+        Load { expert, slot, cell: self.use_cell(expert) }
+    }
+
+    fn idle_promise(&self, expert: usize) -> Option<SlotId> {
+        match self.experts[expert].state {
+            State::Promised(slot) if self.slots[slot].users == 0 => Some(slot),
+            _ => None,
+        }
+    }
+
+    /// The cache slot that a miss may keep. The lookup under way is not in its count yet.
+    fn admit(&mut self, expert: usize, need: Need) -> Option<SlotId> {
+        let is_eligible =
+            self.experts[expert].state == State::Outside && !self.experts[expert].is_shunned;
+        if is_eligible && !self.step.is_batch {
+            // One use of the margin pays for a swap's upload, which a miss makes anyway.
+            let margin = (self.policy.margin - 1.0).max(0.0);
+            self.displace(expert, self.heat.count(expert) + 1.0 - margin);
+        }
+        let slot = self.idle_promise(expert)?;
+        self.experts[expert].is_prefetched = need == Need::Soon;
+        Some(slot)
+    }
+
+    /// Gives each vacant slot to the hottest expert that has none.
+    fn promise_vacancies(&mut self) {
+        for class in 0..self.classes.len() {
+            let vacancies = self.classes[class].vacant.len();
+            if vacancies == 0 {
+                continue;
+            }
+            for expert in self.heat.hottest(class, vacancies, -1.0) {
+                if let Some(slot) = self.classes[class].vacant.pop() {
+                    self.promise(expert, slot);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! The transitions that add memory and take it away: loading, lending and resizing.
+
+use super::{Cell, CellId, Placement, Role, Slot, SlotId, State, WriteBack, standby::is_pinned};
+use crate::Tier;
+
+/// Slots that no request can name any more. It is one user of each.
+#[must_use]
+pub(in crate::store) struct Withdrawal {
+    slots: Vec<SlotId>,
+    /// The experts whose bytes are still there, should the slots be put back untouched.
+    intact: Vec<(usize, SlotId)>,
+}
+
+/// What a class has.
+#[derive(Clone, Copy, Default)]
+pub(in crate::store) struct Census {
+    /// The slots whose experts need a write-back to leave.
+    pub unmirrored: usize,
+    /// Cells that are free or held twice.
+    pub spare_cells: usize,
+}
+
+impl Withdrawal {
+    pub fn slots(&self) -> &[SlotId] {
+        &self.slots
+    }
+}
+
+impl Placement {
+    /// Adds a cell, which is free unless it has the bytes of `owner`.
+    pub fn add_cell(&mut self, class: usize, tier: Tier, owner: Option<usize>) -> CellId {
+        let cell = CellId(self.cells.len());
+        self.cells.push(Cell { class, tier, users: 0, is_writing: false });
+        match owner {
+            Some(expert) => _ = self.set_cell(expert, Some(cell)),
+            None => self.free_cell(cell),
+        }
+        cell
+    }
+
+    /// Adds a slot, under a number that is new or was removed. A cache slot is promised to
+    /// `occupant` if that is still outside, and is mirrored only if that has a cell.
+    pub fn add_slot(&mut self, id: SlotId, class: usize, role: Role, occupant: Option<usize>) {
+        let occupant = occupant.filter(|&expert| self.experts[expert].state == State::Outside);
+        let has_cell = occupant.is_some_and(|expert| self.experts[expert].cell.is_some());
+        let role = if role == Role::Mirrored && !has_cell { Role::Cache } else { role };
+        let slot = Slot {
+            class,
+            role,
+            occupant: None,
+            users: 0,
+            claims: 0,
+            is_suspect: false,
+            is_swapping: false,
+        };
+        self.slots.resize(self.slots.len().max(id.0 + 1), slot.clone());
+        self.slots[id] = slot;
+        if role == Role::Ring {
+            let ring = self.ring_of(class);
+            return self.rings[ring].push_back(id);
+        }
+        self.classes[class].slots += 1;
+        match occupant {
+            Some(expert) => self.promise(expert, id),
+            None => self.classes[class].vacant.push(id),
+        }
+    }
+
+    /// Keeps up to `wanted` pinned cells for the standby list from now on.
+    pub fn keep_standby_cells(&mut self, class: usize, wanted: usize) {
+        let spare = self.spare_cells(class, is_pinned);
+        let class = &mut self.classes[class];
+        class.standby_cells = wanted.min(spare.max(class.standby_cells));
+        // The cache has just changed, so many newcomers are to be expected.
+        class.demand = if class.standby_cells > 0 { class.standby_cells } else { class.slots / 8 };
+    }
+
+    pub fn census(&self, class: usize) -> Census {
+        let is_mirrored = |slot: &&Slot| {
+            slot.class == class && slot.role == Role::Mirrored && slot.occupant.is_some()
+        };
+        let slots = self.classes[class].slots;
+        let unmirrored = slots - self.slots.iter().filter(is_mirrored).count();
+        Census { unmirrored, spare_cells: self.spare_cells(class, |_| true) }
+    }
+
+    /// `experts` with their counts, hottest first. Among equals the cached ones come first, and
+    /// then the order stays.
+    pub fn hottest_first(&self, experts: &[usize]) -> Vec<(usize, f32)> {
+        let is_outside = |expert: usize| self.experts[expert].state == State::Outside;
+        let mut ranked: Vec<_> = experts.iter().map(|&it| (it, self.heat.count(it))).collect();
+        ranked.sort_by(|a, b| b.1.total_cmp(&a.1).then(is_outside(a.0).cmp(&is_outside(b.0))));
+        ranked
+    }
+
+    /// Whether a new slot could go to the expert.
+    pub fn wants_slot(&self, expert: usize) -> bool {
+        self.experts[expert].state == State::Outside && !self.experts[expert].is_shunned
+    }
+
+    pub fn occupant(&self, slot: SlotId) -> Option<usize> {
+        self.slots[slot].occupant.filter(|_| !self.is_in_ring(slot))
+    }
+
+    pub fn has_users(&self, slot: SlotId) -> bool {
+        self.slots[slot].users > 0
+    }
+
+    /// Begins to write `experts` of one class back to cells of any kind. The first are served first.
+    pub fn write_back_leavers(&mut self, class: usize, experts: &[usize]) -> Vec<WriteBack> {
+        self.write_back(class, experts, |_| true)
+    }
+
+    /// Makes the experts in `slots` misses. Each keeps the promise of its slot.
+    pub fn withdraw(&mut self, slots: Vec<SlotId>) -> Withdrawal {
+        let mut intact = Vec::new();
+        for &slot in &slots {
+            self.slots[slot].users += 1;
+            if self.is_in_ring(slot) {
+                self.slots[slot].claims += 1;
+                self.leave_ring(slot);
+            } else if let Some(expert) = self.slots[slot].occupant {
+                if self.experts[expert].state == State::Cached(slot) {
+                    intact.push((expert, slot));
+                }
+                self.set_state(expert, State::Promised(slot));
+            }
+        }
+        Withdrawal { slots, intact }
+    }
+
+    /// The withdrawn slots that someone else still uses.
+    pub fn still_used(&self, withdrawal: &Withdrawal) -> Vec<SlotId> {
+        withdrawal.slots.iter().copied().filter(|&slot| self.slots[slot].users > 1).collect()
+    }
+
+    /// Undoes a withdrawal whose slots were not written.
+    pub fn put_back(&mut self, withdrawal: Withdrawal) {
+        for (expert, slot) in withdrawal.intact {
+            self.set_state(expert, State::Cached(slot));
+        }
+        for slot in withdrawal.slots {
+            self.slots[slot].users -= 1;
+            if self.is_in_ring(slot) {
+                self.unclaim(slot);
+            }
+        }
+    }
+
+    /// Hands the slots to a borrower, who is their user from now on. They are refilled when it has
+    /// left.
+    pub fn lend(&mut self, withdrawal: Withdrawal) -> Vec<SlotId> {
+        withdrawal.slots
+    }
+
+    /// Forgets slots that nobody else uses.
+    pub fn remove(&mut self, withdrawal: Withdrawal) {
+        for &slot in &withdrawal.slots {
+            if self.is_in_ring(slot) {
+                self.leave_ring(slot);
+                self.rings.iter_mut().for_each(|ring| ring.retain(|&other| other != slot));
+                continue;
+            }
+            self.evict(slot);
+            let class = &mut self.classes[self.slots[slot].class];
+            class.slots -= 1;
+            class.vacant.retain(|&other| other != slot);
+        }
+    }
+}

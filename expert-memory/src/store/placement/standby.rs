@@ -1,0 +1,284 @@
+//! Getting ready for misses, as a page cache does.
+//!
+//! After each token the coldest cached experts go on a class's *standby* list, and are written back
+//! to RAM. They still hit, but a hotter newcomer can take their slots at no cost. The newcomer's
+//! cell is then held twice, and is the home of a later write-back.
+
+use std::mem;
+
+use super::{Cell, CellId, Passed, Place, Placement, Role, SlotId, Standing, State};
+use crate::Tier;
+
+/// Steps of imbalance after which dividing the cache anew is worth a closer look.
+const IMBALANCED_STEPS: i32 = 16;
+/// Steps after one such look before the next.
+const BALANCING_PAUSE: i32 = 32;
+
+/// A download to make. It uses its slot until it is enqueued; later uploads are ordered after it.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::store) struct WriteBack {
+    pub expert: usize,
+    pub slot: SlotId,
+    pub cell: CellId,
+}
+
+/// A copy on the host that frees a pinned cell.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::store) struct Rehoming {
+    pub expert: usize,
+    pub from: CellId,
+    pub to: CellId,
+}
+
+impl Placement {
+    /// Ends a token. The standby lists hold until they are made anew.
+    pub fn begin_step(&mut self) {
+        self.step.number += 1;
+        self.step.is_batch = false;
+        self.step.room.clone_from(&self.step.room_at_first);
+        let due = self.shunned.partition_point(|&(_, until)| until <= self.step.number);
+        for (expert, _) in self.shunned.drain(..due).collect::<Vec<_>>() {
+            self.experts[expert].is_shunned = false;
+            self.note_change(expert);
+        }
+    }
+
+    /// Makes the standby lists. Returns the experts outside that lead a cached one by more than
+    /// `margin`, up to `most` of each class, the greatest lead first.
+    pub fn list_standby(&mut self, margin: f32, most: usize) -> Vec<usize> {
+        if most == 0 {
+            return Vec::new();
+        }
+
+        let mut leads = Vec::new();
+        // Over the classes: what one more slot would be worth at most, and what one is at least.
+        let (mut highest_bid, mut lowest_ask) = (0.0_f32, f32::INFINITY);
+        for class in 0..self.classes.len() {
+            let hot = self.list_standby_of(class, margin, most);
+            let count = |&expert: &usize| self.heat.count(expert);
+            let standby = &self.classes[class].standby;
+            let pairs = hot.iter().zip(standby).map(|(hot, cold)| (count(hot) - count(cold), *hot));
+            leads.extend(pairs.filter(|&(lead, _)| lead > margin));
+            let ask = standby.front().map_or(f32::INFINITY, count);
+            highest_bid = highest_bid.max(hot.first().map_or(0.0, count).min(ask));
+            lowest_ask = lowest_ask.min(ask);
+        }
+        let is_imbalanced = highest_bid > lowest_ask + margin;
+        self.step.imbalance += i32::from(is_imbalanced || self.step.imbalance < 0);
+        leads.sort_by(|a, b| b.0.total_cmp(&a.0));
+        leads.into_iter().map(|(_, expert)| expert).collect()
+    }
+
+    /// Promises up to `most` of `hot` the slots of experts that they lead by more than `margin`.
+    /// Returns how many.
+    pub fn swap(&mut self, hot: &[usize], margin: f32, most: usize) -> usize {
+        let gets_slot = |&&expert: &&usize| {
+            self.experts[expert].state == State::Outside
+                && self.displace(expert, self.heat.count(expert) - margin)
+        };
+        hot.iter().filter(gets_slot).take(most).count()
+    }
+
+    /// Lets one token pass for the counts.
+    pub fn age(&mut self) {
+        self.heat.age(self.policy.half_life);
+    }
+
+    /// Whether to see if the classes should have other shares of the cache.
+    pub fn take_imbalance(&mut self) -> bool {
+        let is_due = self.step.imbalance >= IMBALANCED_STEPS;
+        if is_due {
+            self.step.imbalance = -BALANCING_PAUSE;
+        }
+        is_due
+    }
+
+    /// Begins the write-backs that the standby lists need, as far as there are pinned cells.
+    pub fn write_back_standby(&mut self) -> Vec<WriteBack> {
+        let mut write_backs = Vec::new();
+        for class in 0..self.classes.len() {
+            let standby = Vec::from(self.classes[class].standby.clone());
+            write_backs.extend(self.write_back(class, &standby, is_pinned));
+        }
+        write_backs
+    }
+
+    /// The download is enqueued, or has failed. Either way its cell is being written.
+    pub fn written_back(&mut self, &WriteBack { expert, slot, cell }: &WriteBack, is_sent: bool) {
+        self.slots[slot].users -= 1;
+        if is_sent {
+            self.set_cell(expert, Some(cell));
+        } else {
+            self.free_cell(cell);
+        }
+    }
+
+    /// Wins back the standby's pinned cells from the coldest experts outside.
+    ///
+    /// A newcomer from slower memory leaves no pinned cell behind for the one that it used up. So an
+    /// expert moves to the newcomer's old cell, or to the file if it came from there.
+    pub fn begin_rehoming(&mut self) -> Vec<Rehoming> {
+        let mut moves = Vec::new();
+        for class in 0..self.classes.len() {
+            let have = self.spare_cells(class, is_pinned) + self.classes[class].vacant.len();
+            let missing = self.classes[class].standby_cells.saturating_sub(have);
+            if missing == 0 {
+                continue;
+            }
+            let may_go = |expert: usize| {
+                let cell = self.experts[expert].cell.map(|cell| &self.cells[cell]);
+                cell.is_some_and(|cell| is_pinned(cell.tier) && cell.users == 0)
+            };
+            let coldest = self.heat.coldest(class, Standing::Outside, missing, may_go);
+            let homeless = missing.saturating_sub(self.spare_cells(class, is_unpinned));
+            let (to_file, to_ram) = coldest.split_at(homeless.min(coldest.len()));
+            for &expert in to_file {
+                self.set_cell(expert, None).into_iter().for_each(|cell| self.free_cell(cell));
+            }
+            let homes = self.take_cells(
+                class,
+                to_ram.len(),
+                |it| is_unpinned(it.tier) && !it.is_writing,
+                &[],
+            );
+            for (&expert, to) in to_ram.iter().zip(homes) {
+                let Some(from) = self.experts[expert].cell else { continue };
+                self.cells[from].users += 1;
+                moves.push(Rehoming { expert, from, to });
+            }
+        }
+        moves
+    }
+
+    pub fn rehomed(&mut self, &Rehoming { expert, from, to }: &Rehoming, is_copied: bool) {
+        self.pass(Passed::Left(Place::Cell(from)));
+        if is_copied {
+            self.set_cell(expert, Some(to));
+        }
+        self.free_cell(if is_copied { from } else { to });
+    }
+
+    /// Promises `newcomer` a vacant slot, or that of a standby expert that counts less than `bid`.
+    pub(super) fn displace(&mut self, newcomer: usize, bid: f32) -> bool {
+        let class = self.experts[newcomer].class;
+        let vacant = &mut self.classes[class].vacant;
+        if let Some(at) = vacant.iter().position(|&slot| self.slots[slot].users == 0) {
+            let slot = vacant.swap_remove(at);
+            self.promise(newcomer, slot);
+            return true;
+        }
+        let mut standby = self.classes[class].standby.iter().enumerate();
+        let found = standby.find_map(|(at, &it)| Some((at, it, self.slot_to_yield(it, newcomer)?)));
+        let is_colder = found.is_none_or(|(_, victim, _)| self.heat.count(victim) < bid);
+        self.classes[class].newcomers += usize::from(is_colder);
+        let Some((at, _, slot)) = found.filter(|_| is_colder) else { return false };
+        self.classes[class].standby.remove(at);
+        self.evict(slot);
+        self.promise(newcomer, slot);
+        self.slots[slot].is_swapping = true;
+        true
+    }
+
+    /// Begins write-backs for those of `experts` that have no cell. Where cells of a `kind` are too
+    /// few for all, the first keep or get them.
+    pub(super) fn write_back(
+        &mut self,
+        class: usize,
+        experts: &[usize],
+        kind: fn(Tier) -> bool,
+    ) -> Vec<WriteBack> {
+        let cached = experts.iter().filter_map(|&expert| match self.experts[expert].state {
+            State::Cached(slot) => Some((expert, slot)),
+            _ => None,
+        });
+        let takes_spare = |&(expert, slot): &(usize, SlotId)| match self.home(expert) {
+            Tier::File => true,
+            tier => kind(tier) && self.slots[slot].role == Role::Cache,
+        };
+        let served = cached.filter(takes_spare).take(self.spare_cells(class, kind));
+        let (needy, keepers): (Vec<_>, Vec<_>) =
+            served.partition(|&(expert, _)| self.experts[expert].cell.is_none());
+        let mut keepers: Vec<usize> = keepers.into_iter().map(|(expert, _)| expert).collect();
+        keepers.sort_unstable();
+
+        let cells = self.take_cells(class, needy.len(), |cell| kind(cell.tier), &keepers);
+        let begin = |((expert, slot), cell): ((usize, SlotId), CellId)| {
+            self.slots[slot].users += 1;
+            self.cells[cell].is_writing = true;
+            WriteBack { expert, slot, cell }
+        };
+        needy.into_iter().zip(cells).map(begin).collect()
+    }
+
+    /// The cells of a `kind` that no expert needs: the free ones, and those that are held twice.
+    pub(super) fn spare_cells(&self, class: usize, kind: fn(Tier) -> bool) -> usize {
+        let class = &self.classes[class];
+        let free = class.free_cells.iter().map(|&cell| self.cells[cell].tier);
+        let held_twice = class.held_twice.iter().map(|&expert| self.home(expert));
+        free.chain(held_twice).filter(|&tier| kind(tier)).count()
+    }
+
+    pub(super) fn free_cell(&mut self, cell: CellId) {
+        self.classes[self.cells[cell].class].free_cells.push(cell);
+    }
+
+    /// Makes the list, about twice as long as recent steps needed. Returns the hottest outside.
+    fn list_standby_of(&mut self, class: usize, margin: f32, most: usize) -> Vec<usize> {
+        let state = &mut self.classes[class];
+        state.demand = mem::take(&mut state.newcomers).max(state.demand * 7 / 8);
+        let length = (2 * state.demand + most).min(state.slots);
+        let is_idle = |expert: usize| {
+            self.experts[expert].state.slot().is_some_and(|slot| self.slots[slot].users == 0)
+        };
+        let (hot, cold) =
+            self.heat.extremes(class, (most, margin), (Standing::Cached, length), is_idle);
+        self.classes[class].standby = cold.into();
+        hot
+    }
+
+    /// The slot of a standby expert, if it can go to `newcomer` now.
+    fn slot_to_yield(&self, victim: usize, newcomer: usize) -> Option<SlotId> {
+        let victim = &self.experts[victim];
+        let State::Cached(slot) = victim.state else { return None };
+        let is_unused = victim.last_step != self.step.number && self.slots[slot].users == 0;
+        // In place of a newcomer from the file, the victim may drop to the file.
+        let has_home = victim.cell.is_some() || self.experts[newcomer].cell.is_none();
+        (is_unused && has_home).then_some(slot)
+    }
+
+    /// Takes up to `count` cells without users: free ones, and then those of the hottest experts that
+    /// are held twice, but for the sorted `keepers`.
+    fn take_cells(
+        &mut self,
+        class: usize,
+        count: usize,
+        is_fit: impl Fn(&Cell) -> bool,
+        keepers: &[usize],
+    ) -> Vec<CellId> {
+        let suits = |cell: CellId| is_fit(&self.cells[cell]) && self.cells[cell].users == 0;
+        let free = self.classes[class].free_cells.extract_if(.., |&mut cell| suits(cell));
+        let mut cells: Vec<CellId> = free.take(count).collect();
+        if cells.len() == count {
+            return cells;
+        }
+        let can_give = |&expert: &usize| {
+            matches!(self.experts[expert].state, State::Cached(_))
+                && self.experts[expert].cell.is_some_and(suits)
+                && keepers.binary_search(&expert).is_err()
+        };
+        let mut donors: Vec<usize> =
+            self.classes[class].held_twice.iter().copied().filter(can_give).collect();
+        donors.sort_by(|&a, &b| self.heat.count(b).total_cmp(&self.heat.count(a)));
+        donors.truncate(count - cells.len());
+        cells.extend(donors.into_iter().filter_map(|donor| self.set_cell(donor, None)));
+        cells
+    }
+}
+
+pub(super) fn is_pinned(tier: Tier) -> bool {
+    tier == Tier::Pinned
+}
+
+fn is_unpinned(tier: Tier) -> bool {
+    tier != Tier::Pinned
+}

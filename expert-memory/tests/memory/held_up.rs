@@ -1,0 +1,155 @@
+//! What is stuck holds up only itself.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use expert_memory::{
+    Store, Tier,
+    hal::{self, Fence, HostTimeline, Timeline},
+};
+
+use crate::{serving::four_tiers, support::*};
+
+/// A timeline with no work, whose fences fail for as long as it says so.
+struct Faulty(Arc<AtomicBool>);
+
+// SAFETY: nothing is ever pending on it.
+unsafe impl Timeline for Faulty {
+    fn record(&self) -> hal::Result<Arc<dyn Fence>> {
+        Ok(Arc::new(Self(self.0.clone())))
+    }
+
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> hal::Result<()> {
+        fence.wait()
+    }
+}
+
+// SAFETY: no work is ahead of it.
+unsafe impl Fence for Faulty {
+    fn is_done(&self) -> hal::Result<bool> {
+        self.wait().map(|()| true)
+    }
+
+    fn wait(&self) -> hal::Result<()> {
+        if self.0.load(Relaxed) { Err(driver_error()) } else { Ok(()) }
+    }
+}
+
+/// A timeline whose destructor calls the store, as an engine's keep-alive may.
+struct Reentrant(Store, Arc<AtomicU32>);
+
+// SAFETY: nothing is ever pending on it.
+unsafe impl Timeline for Reentrant {
+    fn record(&self) -> hal::Result<Arc<dyn Fence>> {
+        HostTimeline::shared().record()
+    }
+
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> hal::Result<()> {
+        fence.wait()
+    }
+}
+
+impl Drop for Reentrant {
+    /// Between them these take every lock, so under any of them this would never return.
+    fn drop(&mut self) {
+        self.0.fetch(&[id(0, 15)], &HostTimeline::shared()).unwrap();
+        self.0.settle().unwrap();
+        self.1.fetch_add(1, Relaxed);
+    }
+}
+
+fn store_of_32_slots() -> Store {
+    let mut config = cache_of(32 * KIB);
+    (config.swaps.half_life, config.ring_slots) = (4.0, 12.try_into().ok());
+    Store::load(sim(KIB), Source::uniform(4, 64, KIB), &config).unwrap()
+}
+
+#[test]
+fn a_long_lease_costs_only_its_own_slots() {
+    let store = store_of_32_slots();
+    let _forgotten = store.fetch(&block(0..4, 0..2), &HostTimeline::shared()).unwrap();
+    for first in [10, 20, 30] {
+        assert_eq!(decode(&store, &block(0..4, first..first + 6), 30), 1.0);
+    }
+}
+
+#[test]
+fn a_fence_that_keeps_failing_is_reported_once_and_costs_only_its_own_slots() {
+    let (store, is_failing) = (store_of_32_slots(), Arc::new(AtomicBool::new(true)));
+    let faulty: Arc<dyn Timeline> = Arc::new(Faulty(is_failing.clone()));
+    store.begin_batch().unwrap();
+    // Eight slots of the cache and one of the ring.
+    store.fetch(&[block(0..4, 0..2), vec![id(0, 63)]].concat(), &faulty).unwrap();
+    let through_the_ring =
+        block(1..2, 30..60).into_iter().map(|id| store.fetch(&[id], &HostTimeline::shared()));
+    assert_eq!(through_the_ring.filter(Result::is_err).count(), 1);
+    assert_eq!(store.end_token().unwrap_err().to_string(), "injected failed (code 999)");
+
+    assert_eq!(decode(&store, &block(0..4, 10..16), 30), 1.0);
+    assert!(decode(&store, &block(0..4, 20..28), 30) <= 0.75);
+    is_failing.store(false, Relaxed);
+    assert_eq!(decode(&store, &block(0..4, 20..28), 30), 1.0);
+}
+
+#[test]
+fn an_unreadable_expert_fails_one_call_and_its_own_fetches() {
+    let (sim, source, store) = four_tiers();
+    let (engine, unreadable) = (Engine::new(&sim), id(0, 12));
+    *source.trap.lock() = |id| match id.expert {
+        12 => Err(io::Error::other("a bad sector")),
+        _ => Ok(()),
+    };
+    let hot = [unreadable, id(0, 13), id(0, 5)];
+    let token = || {
+        store.lease(&hot, &HostTimeline::shared())?;
+        store.end_token().and_then(|()| store.advance()).and_then(|()| store.settle())
+    };
+    let errors: Vec<_> = (0..50).filter_map(|_| Some(token().err()?.to_string())).collect();
+    assert_eq!(errors, ["reading expert 12 of layer 0: a bad sector"]);
+    assert_eq!(hot.map(|id| tier(&store, id)), [Tier::File, Tier::Vram, Tier::Vram]);
+    assert_eq!(store.report().tiers.vram.experts, 4);
+    assert!(engine.layer(&store, &[unreadable]).is_err());
+    store.lend(1, &engine.timeline).unwrap().give_back().unwrap();
+
+    *source.trap.lock() = |_| Ok(());
+    (0..300).for_each(|_| token().unwrap());
+    assert_eq!(tier(&store, unreadable), Tier::Vram);
+    engine.verify(&store, &source.ids());
+}
+
+#[test]
+fn a_source_that_keeps_failing_does_not_drain_the_cache() {
+    let (sim, source, store) = four_tiers();
+    *source.trap.lock() = |_| Err(io::Error::other("the disk is gone"));
+    for _ in 0..20 {
+        store.lease(&source.ids()[12..], &HostTimeline::shared()).unwrap();
+        let _ = store.end_token().and_then(|()| store.settle());
+    }
+    assert_eq!(store.report().tiers.vram.experts, 4);
+    *source.trap.lock() = |_| Ok(());
+    Engine::new(&sim).verify(&store, &source.ids());
+}
+
+#[test]
+fn an_engines_timeline_is_dropped_under_no_lock() {
+    let (_, source, store) = four_tiers();
+    let dropped = Arc::new(AtomicU32::new(0));
+    for (turn, &id) in source.ids().repeat(8).iter().enumerate() {
+        let timeline: Arc<dyn Timeline> = Arc::new(Reentrant(store.clone(), dropped.clone()));
+        store.fetch(&[id], &timeline).unwrap();
+        if turn % 40 == 0 {
+            store.lend(1, &timeline).unwrap();
+        }
+        drop(timeline);
+        if turn % 7 == 0 {
+            store.end_token().unwrap();
+        }
+    }
+    store.end_token().unwrap();
+    assert_eq!(dropped.load(Relaxed), 128);
+}
