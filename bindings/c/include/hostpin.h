@@ -30,7 +30,7 @@
 #include <stdint.h>
 
 // The revision of this header. It rises when something is added; nothing is changed or removed.
-#define HOSTPIN_API_VERSION 2
+#define HOSTPIN_API_VERSION 3
 
 // For `hostpin_source_open`: read through the page cache, which is slower from a cold disk and
 // leaves the files cached for the next start.
@@ -44,6 +44,17 @@
 
 // Do not advise huge pages, for a host that stalls to compact memory.
 #define HOSTPIN_CONFIG_NO_HUGE_PAGES 4
+
+// Keep all of a store's cache in RAM too, as far as the budget goes, so that nothing is ever
+// written back.
+#define HOSTPIN_CONFIG_MIRROR 8
+
+// Lay each layer's slots out in a `HostpinBank`, for fused kernels.
+#define HOSTPIN_CONFIG_BANKS 16
+
+// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and grow
+// it back when there is room.
+#define HOSTPIN_CONFIG_FOLLOW_FREE_VRAM 32
 
 // In place of a part's number: all of the expert, with its padding, as one copy would move it.
 #define HOSTPIN_WHOLE 4294967295
@@ -228,6 +239,13 @@ typedef uint32_t HostpinWarningKind;
 // One device of one vendor.
 typedef struct HostpinBackend HostpinBackend;
 
+// Where a layer's experts are in VRAM: its cached ones and its misses alike.
+//
+// Each part is one tensor over slots, so a fused kernel takes the numbers from
+// `hostpin_lease_slots` for expert ids. Read only the slots that a lease names: the others hold
+// other experts, or have no memory behind them.
+typedef struct HostpinBank HostpinBank;
+
 // The blocks of one call, in the order in which they were listed. They outlive their pins.
 typedef struct HostpinBlocks HostpinBlocks;
 
@@ -372,7 +390,7 @@ typedef struct {
 } HostpinOptional;
 
 // How to place experts. A sized struct in which zero is every field's default. Sizes are in
-// bytes. A complement alone ignores the fields from `vram_budget` to `swap_margin`.
+// bytes. A complement alone ignores the fields from `vram_budget` to `stride_multiple`.
 typedef struct {
     // Set by `HOSTPIN_INIT`.
     size_t struct_size;
@@ -406,7 +424,7 @@ typedef struct {
     // VRAM to leave for the engine: 700 MiB by default.
     HostpinOptional vram_reserve;
     // Device slots for misses, which bounds the misses held at one time. By default about 128 MiB
-    // of them, and at most two layers' worth.
+    // of them, and at most two layers' worth. Each bank has this many of its own.
     uint64_t ring_slots;
     // How much of the cache is also kept in RAM, so that a loan of it is refilled at link speed.
     uint64_t lendable_bytes;
@@ -414,8 +432,11 @@ typedef struct {
     HostpinOptional swaps_per_round;
     // Tokens after which a use counts half: 32 by default.
     float swap_half_life;
-    // Uses by which a newcomer must lead: 1.5 by default. `FLT_MIN` is as good as none.
+    // Uses by which a newcomer must lead: 1.5 by default, and one less for a fetched miss.
+    // `FLT_MIN` is as good as none.
     float swap_margin;
+    // What the bytes from one slot to the next must be a multiple of, besides 256. At most 16 MiB.
+    uint64_t stride_multiple;
 } HostpinConfig;
 
 // Where an expert, or one part of it, is. A sized struct.
@@ -451,14 +472,29 @@ typedef struct {
     uint64_t lookups;
     // Those that were in the cache when asked for.
     uint64_t hits;
-    // Experts that took another's slot.
+    // Experts that took another's slot: misses that kept theirs, and swaps in the background.
     uint64_t swaps;
     // Sent to the device for misses, swaps and refills.
     uint64_t uploaded_bytes;
     // The part of that which was not pinned, and was staged.
     uint64_t staged_bytes;
-    // Brought back by swaps.
+    // Written back to RAM.
     uint64_t downloaded_bytes;
+    // The bytes of the lookups that hit.
+    uint64_t bytes_from_vram;
+    // The bytes of those that found their expert in pinned RAM.
+    uint64_t bytes_from_pinned;
+    // The bytes of those that found it in other RAM, locked or not.
+    uint64_t bytes_from_pageable;
+    // The bytes of those that found it only in the source.
+    uint64_t bytes_from_file;
+    // Waited for the link: what fetches sent, at the speed that was measured at the load, plus the
+    // host's waits for write-backs. The three times can overlap.
+    double link_seconds;
+    // Spent by calling threads while experts in RAM that is not pinned were copied.
+    double stager_seconds;
+    // Spent by calling threads while experts were read from the source.
+    double disk_seconds;
 } HostpinStats;
 
 // Contiguous device memory.
@@ -468,6 +504,26 @@ typedef struct {
     // Its length.
     uint64_t bytes;
 } HostpinRange;
+
+// One part of a layer's experts, over all slots. A sized struct.
+typedef struct {
+    // Set by `HOSTPIN_INIT`.
+    size_t struct_size;
+    // The part in slot 0.
+    uint64_t device_address;
+    // The bytes from one slot to the next: a multiple of 256 and of the config's
+    // `stride_multiple`.
+    uint64_t stride;
+    // One more than the highest slot number that a lease can give.
+    uint64_t slots;
+    // The part's length in each slot.
+    uint64_t bytes;
+    // An expert's number of parts.
+    uint32_t part_count;
+    // 1 if the bank changes size in place, so that these figures never change. With 0,
+    // `hostpin_store_resize` moves it, and leaves it as it is until every handle is released.
+    uint32_t is_mapped;
+} HostpinBankView;
 
 // A number of experts and their bytes, without padding.
 typedef struct {
@@ -743,25 +799,39 @@ HostpinStatus hostpin_store_load(const HostpinBackend *backend,
                                  const HostpinConfig *config,
                                  HostpinStore **out);
 
-// Moves swaps and refills on as far as they go without waiting. Call it between layers.
+// Says that all until the next `hostpin_store_end_token` is a prompt or a large batch, so that its
+// misses evict nothing. The store sees that by itself once a step has used much of a layer; an
+// engine that fetches a prompt's experts in parts says it first.
+HostpinStatus hostpin_store_begin_batch(const HostpinStore *store);
+
+// Moves swaps and refills on by a bounded step. Call it between layers.
 HostpinStatus hostpin_store_advance(const HostpinStore *store);
 
-// Ages the use counts by one token, and begins the swaps that they call for.
+// Ages the use counts by one token, writes the coldest cached experts back so that the next token's
+// misses can have their slots, and begins the swaps that the counts call for.
 HostpinStatus hostpin_store_end_token(const HostpinStore *store);
 
 // Waits until every swap and refill has landed, but for those that live leases block.
 HostpinStatus hostpin_store_settle(const HostpinStore *store);
 
+// Makes the cache as large as `bytes` allow, and gives its size in `out`, which may be NULL.
+//
+// Other threads are served meanwhile, and afterwards it holds the hottest experts. Shrinking gives
+// the memory back to the driver, and takes RAM for the experts that leave. Growing stops at the
+// reserve. If live leases, a loan or a bank that is not mapped keep the cache larger than `bytes`,
+// it shrinks as far as they allow, and the answer is `HOSTPIN_STATUS_BUSY`.
+HostpinStatus hostpin_store_resize(const HostpinStore *store, uint64_t bytes, uint64_t *out);
+
 // Gives the counts so far.
 HostpinStatus hostpin_store_stats(const HostpinStore *store, HostpinStats *out);
 
-// Tells what the load did, with the tiers as they are now.
+// Tells what the load did, with the tiers and the cache's size as they are now.
 HostpinStatus hostpin_store_report(const HostpinStore *store, HostpinReport **out);
 
 // Gives the profile of the load plus every use since. Save it, and the next start is warm.
 HostpinStatus hostpin_store_profile(const HostpinStore *store, HostpinProfile **out);
 
-// Releases a store. Whichever of it, its leases and its loan goes last waits for the device and
+// Releases a store. Whichever of it, its leases, banks and loan goes last waits for the device and
 // frees the memory.
 void hostpin_store_release(HostpinStore *store);
 
@@ -795,6 +865,10 @@ HostpinStatus hostpin_lease_view(const HostpinLease *lease,
                                  uint32_t part,
                                  HostpinView *out);
 
+// Writes each expert's slot in the bank of its layer to `out`, in the order of the lease's ids, or
+// -1 for one that is in no bank. `count` must be the number of those ids.
+HostpinStatus hostpin_lease_slots(const HostpinLease *lease, int32_t *out, size_t count);
+
 // Releases a lease, once the work that reads its experts is enqueued on its timeline and any
 // other reading is over. Nothing that it named is reused before that work has run.
 void hostpin_lease_release(HostpinLease *lease);
@@ -807,7 +881,8 @@ HostpinStatus hostpin_store_lend(const HostpinStore *store,
                                  HostpinLoan **out);
 
 // Lists what is lent, in an array that lives as long as the handle. A loan within the config's
-// `lendable_bytes` is one range, unless the driver refuses an allocation of that size.
+// `lendable_bytes` is one range, or one for each bank, unless the driver refuses an allocation of
+// that size.
 HostpinStatus hostpin_loan_ranges(const HostpinLoan *loan,
                                   const HostpinRange **out,
                                   size_t *out_count);
@@ -815,6 +890,15 @@ HostpinStatus hostpin_loan_ranges(const HostpinLoan *loan,
 // Ends a loan, once the work that uses it is enqueued. The refill follows that work and goes on
 // with `hostpin_store_advance`; `hostpin_store_settle` waits for it.
 void hostpin_loan_release(HostpinLoan *loan);
+
+// Gives the bank of a layer. The store must be loaded with `HOSTPIN_CONFIG_BANKS`.
+HostpinStatus hostpin_store_bank(const HostpinStore *store, uint32_t layer, HostpinBank **out);
+
+// Tells where a part lies. That holds until the handle is released.
+HostpinStatus hostpin_bank_view(const HostpinBank *bank, uint32_t part, HostpinBankView *out);
+
+// Releases a bank.
+void hostpin_bank_release(HostpinBank *bank);
 
 // Gives the key figures.
 HostpinStatus hostpin_report_figures(const HostpinReport *report, HostpinFigures *out);

@@ -22,6 +22,14 @@ pub const HOSTPIN_CONFIG_REQUIRE_PINNED: u32 = 1;
 pub const HOSTPIN_CONFIG_NO_LOCK: u32 = 2;
 /// Do not advise huge pages, for a host that stalls to compact memory.
 pub const HOSTPIN_CONFIG_NO_HUGE_PAGES: u32 = 4;
+/// Keep all of a store's cache in RAM too, as far as the budget goes, so that nothing is ever
+/// written back.
+pub const HOSTPIN_CONFIG_MIRROR: u32 = 8;
+/// Lay each layer's slots out in a `HostpinBank`, for fused kernels.
+pub const HOSTPIN_CONFIG_BANKS: u32 = 16;
+/// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and grow
+/// it back when there is room.
+pub const HOSTPIN_CONFIG_FOLLOW_FREE_VRAM: u32 = 32;
 
 /// The way memory becomes pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +71,7 @@ pub type HostpinProgressFn = Option<
 >;
 
 /// How to place experts. A sized struct in which zero is every field's default. Sizes are in
-/// bytes. A complement alone ignores the fields from `vram_budget` to `swap_margin`.
+/// bytes. A complement alone ignores the fields from `vram_budget` to `stride_multiple`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct HostpinConfig {
@@ -99,7 +107,7 @@ pub struct HostpinConfig {
     /// VRAM to leave for the engine: 700 MiB by default.
     pub vram_reserve: HostpinOptional,
     /// Device slots for misses, which bounds the misses held at one time. By default about 128 MiB
-    /// of them, and at most two layers' worth.
+    /// of them, and at most two layers' worth. Each bank has this many of its own.
     pub ring_slots: u64,
     /// How much of the cache is also kept in RAM, so that a loan of it is refilled at link speed.
     pub lendable_bytes: u64,
@@ -107,8 +115,11 @@ pub struct HostpinConfig {
     pub swaps_per_round: HostpinOptional,
     /// Tokens after which a use counts half: 32 by default.
     pub swap_half_life: f32,
-    /// Uses by which a newcomer must lead: 1.5 by default. `FLT_MIN` is as good as none.
+    /// Uses by which a newcomer must lead: 1.5 by default, and one less for a fetched miss.
+    /// `FLT_MIN` is as good as none.
     pub swap_margin: f32,
+    /// What the bytes from one slot to the next must be a multiple of, besides 256. At most 16 MiB.
+    pub stride_multiple: u64,
 }
 
 // SAFETY: it is laid out as the trait asks, which `.ci/c` checks.
@@ -154,14 +165,22 @@ impl HostpinConfig {
     }
 
     fn numbers(&self) -> Result<Config> {
-        let known =
-            HOSTPIN_CONFIG_REQUIRE_PINNED | HOSTPIN_CONFIG_NO_LOCK | HOSTPIN_CONFIG_NO_HUGE_PAGES;
+        let known = HOSTPIN_CONFIG_REQUIRE_PINNED
+            | HOSTPIN_CONFIG_NO_LOCK
+            | HOSTPIN_CONFIG_NO_HUGE_PAGES
+            | HOSTPIN_CONFIG_MIRROR
+            | HOSTPIN_CONFIG_BANKS
+            | HOSTPIN_CONFIG_FOLLOW_FREE_VRAM;
         check_flags(self.flags, known)?;
         let or = |value: f32, default| if value == 0.0 { default } else { value };
         let mut config = Config::default();
         config.require_pinned = self.flags & HOSTPIN_CONFIG_REQUIRE_PINNED != 0;
         config.lock = self.flags & HOSTPIN_CONFIG_NO_LOCK == 0;
         config.huge_pages = self.flags & HOSTPIN_CONFIG_NO_HUGE_PAGES == 0;
+        config.mirror = self.flags & HOSTPIN_CONFIG_MIRROR != 0;
+        config.banks = self.flags & HOSTPIN_CONFIG_BANKS != 0;
+        config.follow_free_vram = self.flags & HOSTPIN_CONFIG_FOLLOW_FREE_VRAM != 0;
+        config.stride_multiple = to_usize(self.stride_multiple, "stride_multiple")?.max(1);
         config.route = match self.route {
             0 => None,
             1 => Some(Route::Allocate),

@@ -5,7 +5,7 @@ use hostpin_hal::os::Process;
 
 use crate::{
     HostpinExpertId, HostpinStatus, HostpinStore, HostpinTimeline, HostpinView,
-    arguments::{array, out_of_range, required},
+    arguments::{array, null, out_of_range, required},
     sized,
     status::{Result, create, guard, release},
 };
@@ -131,6 +131,31 @@ pub unsafe extern "C" fn hostpin_lease_view(
     })
 }
 
+/// Writes each expert's slot in the bank of its layer to `out`, in the order of the lease's ids, or
+/// -1 for one that is in no bank. `count` must be the number of those ids.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hostpin_lease_slots(
+    lease: Option<&HostpinLease>,
+    out: *mut i32,
+    count: usize,
+) -> HostpinStatus {
+    guard(|| {
+        let HostpinLease { lease, process } = required(lease, "lease")?;
+        process.check("the lease")?;
+        let slots = lease.slots();
+        if count != slots.len() {
+            return Err(out_of_range("count", count, slots.len()));
+        } else if out.is_null() && count > 0 {
+            return Err(null("out"));
+        }
+        for (position, slot) in slots.enumerate() {
+            // SAFETY: by the header's rules `out` has `count` elements.
+            unsafe { out.add(position).write(slot.map_or(-1, u32::cast_signed)) };
+        }
+        Ok(())
+    })
+}
+
 /// Releases a lease, once the work that reads its experts is enqueued on its timeline and any
 /// other reading is over. Nothing that it named is reused before that work has run.
 #[unsafe(no_mangle)]
@@ -158,7 +183,8 @@ pub extern "C" fn hostpin_store_lend(
 }
 
 /// Lists what is lent, in an array that lives as long as the handle. A loan within the config's
-/// `lendable_bytes` is one range, unless the driver refuses an allocation of that size.
+/// `lendable_bytes` is one range, or one for each bank, unless the driver refuses an allocation of
+/// that size.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_loan_ranges(
     loan: Option<&HostpinLoan>,

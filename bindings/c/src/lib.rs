@@ -31,6 +31,8 @@ mod complement;
 mod store;
 
 mod lease;
+
+mod bank;
 mod report;
 
 mod pins;
@@ -38,8 +40,8 @@ mod pins;
 mod blocks;
 
 pub use self::{
-    backend::*, blocks::*, complement::*, config::*, lease::*, log::*, pins::*, profile::*,
-    report::*, source::*, status::*, store::*, view::*,
+    backend::*, bank::*, blocks::*, complement::*, config::*, lease::*, log::*, pins::*,
+    profile::*, report::*, source::*, status::*, store::*, view::*,
 };
 
 /// Runs the Rust of the manual, which lies outside every published crate.

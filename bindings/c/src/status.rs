@@ -16,7 +16,7 @@ use hostpin_hal as hal;
 use crate::arguments::{c_string, required};
 
 /// The revision of this header. It rises when something is added; nothing is changed or removed.
-pub const HOSTPIN_API_VERSION: u32 = 2;
+pub const HOSTPIN_API_VERSION: u32 = 3;
 
 /// How a call ended. Anything but `HOSTPIN_STATUS_OK` is a failure, whose cause is in
 /// `hostpin_last_error()`.

@@ -28,14 +28,29 @@ pub struct HostpinStats {
     pub lookups: u64,
     /// Those that were in the cache when asked for.
     pub hits: u64,
-    /// Experts that took another's slot.
+    /// Experts that took another's slot: misses that kept theirs, and swaps in the background.
     pub swaps: u64,
     /// Sent to the device for misses, swaps and refills.
     pub uploaded_bytes: u64,
     /// The part of that which was not pinned, and was staged.
     pub staged_bytes: u64,
-    /// Brought back by swaps.
+    /// Written back to RAM.
     pub downloaded_bytes: u64,
+    /// The bytes of the lookups that hit.
+    pub bytes_from_vram: u64,
+    /// The bytes of those that found their expert in pinned RAM.
+    pub bytes_from_pinned: u64,
+    /// The bytes of those that found it in other RAM, locked or not.
+    pub bytes_from_pageable: u64,
+    /// The bytes of those that found it only in the source.
+    pub bytes_from_file: u64,
+    /// Waited for the link: what fetches sent, at the speed that was measured at the load, plus the
+    /// host's waits for write-backs. The three times can overlap.
+    pub link_seconds: f64,
+    /// Spent by calling threads while experts in RAM that is not pinned were copied.
+    pub stager_seconds: f64,
+    /// Spent by calling threads while experts were read from the source.
+    pub disk_seconds: f64,
 }
 
 // SAFETY: it is laid out as the trait asks, which `.ci/c` checks.
@@ -59,13 +74,22 @@ pub unsafe extern "C" fn hostpin_store_load(
     })
 }
 
-/// Moves swaps and refills on as far as they go without waiting. Call it between layers.
+/// Says that all until the next `hostpin_store_end_token` is a prompt or a large batch, so that its
+/// misses evict nothing. The store sees that by itself once a step has used much of a layer; an
+/// engine that fetches a prompt's experts in parts says it first.
+#[unsafe(no_mangle)]
+pub extern "C" fn hostpin_store_begin_batch(store: Option<&HostpinStore>) -> HostpinStatus {
+    guard(|| Ok(required(store, "store")?.0.begin_batch()?))
+}
+
+/// Moves swaps and refills on by a bounded step. Call it between layers.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_store_advance(store: Option<&HostpinStore>) -> HostpinStatus {
     guard(|| Ok(required(store, "store")?.0.advance()?))
 }
 
-/// Ages the use counts by one token, and begins the swaps that they call for.
+/// Ages the use counts by one token, writes the coldest cached experts back so that the next token's
+/// misses can have their slots, and begins the swaps that the counts call for.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_store_end_token(store: Option<&HostpinStore>) -> HostpinStatus {
     guard(|| Ok(required(store, "store")?.0.end_token()?))
@@ -77,6 +101,25 @@ pub extern "C" fn hostpin_store_settle(store: Option<&HostpinStore>) -> HostpinS
     guard(|| Ok(required(store, "store")?.0.settle()?))
 }
 
+/// Makes the cache as large as `bytes` allow, and gives its size in `out`, which may be NULL.
+///
+/// Other threads are served meanwhile, and afterwards it holds the hottest experts. Shrinking gives
+/// the memory back to the driver, and takes RAM for the experts that leave. Growing stops at the
+/// reserve. If live leases, a loan or a bank that is not mapped keep the cache larger than `bytes`,
+/// it shrinks as far as they allow, and the answer is `HOSTPIN_STATUS_BUSY`.
+#[unsafe(no_mangle)]
+pub extern "C" fn hostpin_store_resize(
+    store: Option<&HostpinStore>,
+    bytes: u64,
+    out: Option<&mut u64>,
+) -> HostpinStatus {
+    guard(|| {
+        let size = required(store, "store")?.0.resize(bytes)?;
+        out.into_iter().for_each(|out| *out = size);
+        Ok(())
+    })
+}
+
 /// Gives the counts so far.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_store_stats(
@@ -84,7 +127,8 @@ pub unsafe extern "C" fn hostpin_store_stats(
     out: *mut HostpinStats,
 ) -> HostpinStatus {
     guard(|| {
-        let stats = required(store, "store")?.0.stats();
+        let store = &required(store, "store")?.0;
+        let (stats, waits) = (store.stats(), store.waits());
         let stats = HostpinStats {
             struct_size: 0,
             tokens: stats.tokens,
@@ -94,13 +138,20 @@ pub unsafe extern "C" fn hostpin_store_stats(
             uploaded_bytes: stats.uploaded_bytes,
             staged_bytes: stats.staged_bytes,
             downloaded_bytes: stats.downloaded_bytes,
+            bytes_from_vram: stats.bytes_from_vram,
+            bytes_from_pinned: stats.bytes_from_pinned,
+            bytes_from_pageable: stats.bytes_from_pageable,
+            bytes_from_file: stats.bytes_from_file,
+            link_seconds: waits.link_seconds,
+            stager_seconds: waits.stager_seconds,
+            disk_seconds: waits.disk_seconds,
         };
         // SAFETY: the header's rules.
         unsafe { sized::write(out, stats) }
     })
 }
 
-/// Tells what the load did, with the tiers as they are now.
+/// Tells what the load did, with the tiers and the cache's size as they are now.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_store_report(
     store: Option<&HostpinStore>,
@@ -118,7 +169,7 @@ pub extern "C" fn hostpin_store_profile(
     create(out, || Ok(HostpinProfile(required(store, "store")?.0.profile()?)))
 }
 
-/// Releases a store. Whichever of it, its leases and its loan goes last waits for the device and
+/// Releases a store. Whichever of it, its leases, banks and loan goes last waits for the device and
 /// frees the memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_store_release(store: *mut HostpinStore) {

@@ -151,6 +151,22 @@ void hostpin_pins_release(HostpinPins *);
 HostpinStatus hostpin_blocks_view(const HostpinBlocks *, size_t, HostpinBlockView *);
 void hostpin_blocks_release(HostpinBlocks *);
 
+// Version 3.
+IS(CONFIG_MIRROR, 8) IS(CONFIG_BANKS, 16) IS(CONFIG_FOLLOW_FREE_VRAM, 32)
+AT(Config, stride_multiple, 176, 8)
+AT(Stats, bytes_from_vram, 64, 8) AT(Stats, bytes_from_pinned, 72, 8)
+AT(Stats, bytes_from_pageable, 80, 8) AT(Stats, bytes_from_file, 88, 8)
+AT(Stats, link_seconds, 96, 8) AT(Stats, stager_seconds, 104, 8) AT(Stats, disk_seconds, 112, 8)
+AT(BankView, struct_size, 0, 8) AT(BankView, device_address, 8, 8) AT(BankView, stride, 16, 8)
+AT(BankView, slots, 24, 8) AT(BankView, bytes, 32, 8) AT(BankView, part_count, 40, 4)
+AT(BankView, is_mapped, 44, 4)
+HostpinStatus hostpin_store_begin_batch(const HostpinStore *);
+HostpinStatus hostpin_store_resize(const HostpinStore *, uint64_t, uint64_t *);
+HostpinStatus hostpin_store_bank(const HostpinStore *, uint32_t, HostpinBank **);
+HostpinStatus hostpin_bank_view(const HostpinBank *, uint32_t, HostpinBankView *);
+void hostpin_bank_release(HostpinBank *);
+HostpinStatus hostpin_lease_slots(const HostpinLease *, int32_t *, size_t);
+
 int main(void) {
     HostpinBackend *backend = NULL;
     HostpinDeviceInfo info = HOSTPIN_INIT(HostpinDeviceInfo);

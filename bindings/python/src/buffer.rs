@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use expert_memory::{Part, hal::Held};
-use pyo3::{exceptions::PyBufferError, prelude::*, types::PyTuple};
+use pyo3::{
+    exceptions::{PyBufferError, PyKeyError},
+    prelude::*,
+    types::PyTuple,
+};
 
 use crate::{
     dlpack,
@@ -14,7 +18,7 @@ use crate::{
 /// The `stream` with which a consumer says that it needs no ordering.
 const UNORDERED: isize = -1;
 
-/// One part of a leased expert, or one range of a loan.
+/// One part of a leased expert or of a bank, or one range of a loan.
 ///
 /// Pass it to `from_dlpack` of PyTorch, NumPy, CuPy or JAX. The tensor is no copy, and keeps the
 /// memory valid for as long as it lives. Never write to an expert.
@@ -23,6 +27,12 @@ pub struct Buffer {
     pub grant: Arc<Slot<Grant>>,
     pub part: Part,
     pub place: Place,
+}
+
+impl Buffer {
+    pub fn of(grant: &Arc<Slot<Grant>>, (part, place): &(Part, Place)) -> Self {
+        Self { grant: grant.clone(), part: part.clone(), place: *place }
+    }
 }
 
 #[pymethods]
@@ -104,6 +114,17 @@ impl Buffer {
         let Part { name, dtype, shape, .. } = &self.part;
         format!("<hostpin.Buffer {name} {dtype}{shape:?}>")
     }
+}
+
+/// The one of `parts` whose dotted name contains `name`.
+pub fn named<'a>(parts: &'a [(Part, Place)], name: &str) -> PyResult<&'a (Part, Place)> {
+    let steps = format!(".{name}.");
+    let mut found = parts.iter().filter(|it| format!(".{}.", it.0.name).contains(&steps));
+    if let (Some(part), None) = (found.next(), found.next()) {
+        return Ok(part);
+    }
+    let names: Vec<_> = parts.iter().map(|(part, _)| part.name.as_str()).collect();
+    Err(PyKeyError::new_err(format!("{name} is not exactly one of {}", names.join(", "))))
 }
 
 pub fn untyped(name: &str, bytes: usize) -> Part {

@@ -60,10 +60,12 @@ impl DataType {
     }
 }
 
-/// How a range of bytes reads as a row-major array.
+/// How a range of bytes reads as an array.
 pub struct Layout {
     dtype: DataType,
     shape: Vec<i64>,
+    /// In elements.
+    strides: Vec<i64>,
 }
 
 impl Layout {
@@ -76,13 +78,22 @@ impl Layout {
             // From the inside, so that no stride overflows either.
             let element = i64::from(dtype.bits / 8);
             let bytes = shape.iter().rev().try_fold(element, |sum, &n| sum.checked_mul(n))?;
-            (bytes == part.bytes as i64).then_some(Self { dtype, shape })
+            (bytes == part.bytes as i64).then(|| Self::row_major(dtype, shape))
         };
-        typed().unwrap_or_else(|| Self { dtype: DataType::BYTE, shape: vec![part.bytes as i64] })
+        typed().unwrap_or_else(|| Self::row_major(DataType::BYTE, vec![part.bytes as i64]))
     }
 
-    fn strides(&self) -> Vec<i64> {
-        (1..=self.shape.len()).map(|inner| self.shape[inner..].iter().rev().product()).collect()
+    /// `count` such arrays as one, each `stride` bytes after the last: a multiple of any element.
+    pub fn repeated(mut self, count: usize, stride: usize) -> Self {
+        self.shape.insert(0, count as i64);
+        self.strides.insert(0, stride as i64 / i64::from(self.dtype.bits / 8));
+        self
+    }
+
+    fn row_major(dtype: DataType, shape: Vec<i64>) -> Self {
+        let strides =
+            (1..=shape.len()).map(|inner| shape[inner..].iter().rev().product()).collect();
+        Self { dtype, shape, strides }
     }
 }
 
@@ -167,7 +178,7 @@ impl Managed for Unversioned {
 
 fn capsule<M: Managed>(py: Python<'_>, export: Export) -> PyResult<Bound<'_, PyAny>> {
     let Export { device, address, layout, writable, owner } = export;
-    let (mut strides, dtype, mut shape) = (layout.strides(), layout.dtype, layout.shape);
+    let Layout { dtype, mut shape, mut strides } = layout;
     let tensor = Tensor {
         data: address,
         device,

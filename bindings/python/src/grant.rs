@@ -15,8 +15,8 @@ use crate::{
     interpreter,
 };
 
-/// A lease or a loan. It ends, and so records its fence, when the last tensor and the Python
-/// object have both let go.
+/// A lease, a loan or a bank. It ends, and the first two so record their fence, when the last
+/// tensor and the Python object have both let go.
 pub struct Grant {
     pub terms: Terms,
     pub device: Arc<Device>,
@@ -26,6 +26,7 @@ pub struct Grant {
 pub enum Terms {
     Lease(expert_memory::Lease),
     Loan(expert_memory::Loan),
+    Bank(expert_memory::Bank),
 }
 
 /// Where some granted bytes are.
@@ -50,18 +51,21 @@ impl Place {
 }
 
 impl Grant {
-    pub fn experts(&self) -> impl Iterator<Item = ExpertView<'_>> {
-        let lease = match &self.terms {
+    pub fn lease(&self) -> Option<&expert_memory::Lease> {
+        match &self.terms {
             Terms::Lease(lease) => Some(lease),
-            Terms::Loan(_) => None,
-        };
-        lease.into_iter().flat_map(expert_memory::Lease::experts)
+            _ => None,
+        }
+    }
+
+    pub fn experts(&self) -> impl Iterator<Item = ExpertView<'_>> {
+        self.lease().into_iter().flat_map(expert_memory::Lease::experts)
     }
 
     pub fn lent(&self) -> &[Range<u64>] {
         match &self.terms {
-            Terms::Lease(_) => &[],
             Terms::Loan(loan) => loan.ranges(),
+            _ => &[],
         }
     }
 
@@ -77,7 +81,8 @@ impl Grant {
 
     /// A share for tensors that are used on `stream`, which is put in order with the grant's own.
     pub fn share(self: &Arc<Self>, stream: Stream) -> PyResult<Held> {
-        if Arc::ptr_eq(&stream.timeline, &self.timeline) {
+        // Work on a bank is put in order by the leases on its slots.
+        if Arc::ptr_eq(&stream.timeline, &self.timeline) || matches!(self.terms, Terms::Bank(_)) {
             return Ok(self.clone());
         }
         order(&self.timeline, &stream.timeline).or_raise()?;
@@ -89,7 +94,11 @@ impl Grant {
     pub fn export(&self, part: &Part, place: Place, owner: Held) -> PyResult<Export> {
         let (device, address) = self.locate(place)?;
         let writable = matches!(self.terms, Terms::Loan(_));
-        Ok(Export { device, address, layout: Layout::of(part), writable, owner })
+        let layout = match &self.terms {
+            Terms::Bank(bank) => Layout::of(part).repeated(bank.slots(), bank.stride()),
+            _ => Layout::of(part),
+        };
+        Ok(Export { device, address, layout, writable, owner })
     }
 
     /// A maker of PyTorch tensors for the current stream. It skips the negotiation of

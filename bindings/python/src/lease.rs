@@ -7,14 +7,14 @@ use std::{ops::Range, sync::Arc};
 
 use expert_memory::{ExpertId, ExpertView, Part, Tier};
 use pyo3::{
-    exceptions::{PyIndexError, PyKeyError},
+    exceptions::PyIndexError,
     prelude::*,
     types::{PyIterator, PyList, PyTuple},
 };
 use pythonize::pythonize;
 
 use crate::{
-    buffer::{Buffer, untyped},
+    buffer::{self, Buffer, untyped},
     grant::{Grant, Place},
     slot::Slot,
 };
@@ -50,6 +50,13 @@ impl Lease {
         let tensor = grant.torch(py)?;
         let parts = |view| Place::of_parts(view).map(|(part, place)| tensor(part, place)).collect();
         grant.experts().map(parts).collect()
+    }
+
+    /// Each expert's slot in the `Bank` of its layer, or `None` for one that is in no bank. The
+    /// numbers do not keep the lease alive.
+    #[getter]
+    fn slots(&self) -> PyResult<Vec<Option<u32>>> {
+        Ok(self.grant.get()?.lease().into_iter().flat_map(expert_memory::Lease::slots).collect())
     }
 
     /// Gives up the lease. Tensors made from it stay valid.
@@ -93,12 +100,6 @@ pub struct Expert {
     parts: Vec<(Part, Place)>,
 }
 
-impl Expert {
-    fn buffer(&self, (part, place): &(Part, Place)) -> Buffer {
-        Buffer { grant: self.grant.clone(), part: part.clone(), place: *place }
-    }
-}
-
 #[pymethods]
 impl Expert {
     /// The model's number for the layer.
@@ -122,18 +123,12 @@ impl Expert {
     /// Its tensors, in the order of their names.
     #[getter]
     fn parts(&self) -> Vec<Buffer> {
-        self.parts.iter().map(|part| self.buffer(part)).collect()
+        self.parts.iter().map(|part| Buffer::of(&self.grant, part)).collect()
     }
 
     /// The one part whose dotted name contains `name`, such as `"down_proj"` or `"w2.weight"`.
     fn __getitem__(&self, name: &str) -> PyResult<Buffer> {
-        let steps = format!(".{name}.");
-        let mut found = self.parts.iter().filter(|it| format!(".{}.", it.0.name).contains(&steps));
-        if let (Some(part), None) = (found.next(), found.next()) {
-            return Ok(self.buffer(part));
-        }
-        let names: Vec<_> = self.parts.iter().map(|(part, _)| part.name.as_str()).collect();
-        Err(PyKeyError::new_err(format!("{name} is not exactly one of {}", names.join(", "))))
+        Ok(Buffer::of(&self.grant, buffer::named(&self.parts, name)?))
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {

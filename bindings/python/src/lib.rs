@@ -9,6 +9,7 @@
 
 #![cfg(feature = "module")]
 
+mod bank;
 mod block;
 mod buffer;
 mod device;
@@ -32,6 +33,7 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::{
+        bank::Bank,
         block::Block,
         buffer::Buffer,
         device::{devices, machines},

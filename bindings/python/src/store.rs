@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use expert_memory::hal::Timeline;
+use expert_memory::hal::{HostTimeline, Timeline};
 use pyo3::{
     prelude::*,
     types::{PyDict, PyTuple},
@@ -10,6 +10,7 @@ use pyo3::{
 use pythonize::pythonize;
 
 use crate::{
+    bank::Bank,
     device::{self, Device},
     events,
     grant::{Grant, Terms},
@@ -123,12 +124,20 @@ impl Store {
         self.call(py, |store| store.prefetch(&ids))
     }
 
-    /// Moves swaps and refills on as far as they go without waiting. Call it between layers.
+    /// Says that all until the next `end_token` is a prompt or a large batch, which evicts nothing.
+    ///
+    /// The store sees that by itself once a step has used much of a layer. Say it first if you fetch
+    /// a prompt's experts in parts.
+    fn begin_batch(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, expert_memory::Store::begin_batch)
+    }
+
+    /// Moves swaps and refills on by a bounded step. Call it between layers.
     fn advance(&self, py: Python<'_>) -> PyResult<()> {
         self.call(py, expert_memory::Store::advance)
     }
 
-    /// Ages the use counts by one token, and begins the swaps that they call for.
+    /// Ages the use counts by one token, and gets the cache ready for the next one's misses.
     fn end_token(&self, py: Python<'_>) -> PyResult<()> {
         self.call(py, expert_memory::Store::end_token)
     }
@@ -148,6 +157,25 @@ impl Store {
     ) -> PyResult<Loan> {
         let bytes = settings::size(size)?;
         self.grant(py, stream, |store, on| store.lend(bytes, on).map(Terms::Loan)).map(Loan::new)
+    }
+
+    /// Makes the cache as large as `size` allows, and returns its bytes. It keeps the hottest
+    /// experts, and what it gives up goes back to the driver.
+    fn resize(&self, py: Python<'_>, size: &Bound<'_, PyAny>) -> PyResult<u64> {
+        let bytes = settings::size(size)?;
+        self.call(py, |store| store.resize(bytes))
+    }
+
+    /// A layer's slots as strided tensors, for fused kernels. It takes the setting `banks=True`.
+    fn bank(&self, py: Python<'_>, layer: Number) -> PyResult<Bank> {
+        let bank = self.call(py, |store| store.bank(layer.0))?;
+        let (terms, device) = (Terms::Bank(bank.clone()), self.open.get()?.device.clone());
+        Ok(Bank::new(&bank, Grant { terms, device, timeline: HostTimeline::shared() }))
+    }
+
+    /// The seconds waited for the link, the stager and the disk since the load.
+    fn waits<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(pythonize(py, &self.call(py, |store| Ok(store.waits()))?)?)
     }
 
     /// The counts since the load.
@@ -171,7 +199,7 @@ impl Store {
         self.call(py, |store| store.profile()?.save(path.0))
     }
 
-    /// Frees the memory, as soon as no lease, loan or tensor needs it.
+    /// Frees the memory, as soon as no lease, loan, bank or tensor needs it.
     fn close(&self, py: Python<'_>) {
         self.open.clear(py);
     }

@@ -37,8 +37,10 @@ impl Trace {
         Ok(Self { model, trace })
     }
 
-    /// Adds a token. It may leave out a draft layer.
-    fn append(&mut self, token: &Bound<'_, PyAny>) -> PyResult<()> {
+    /// Adds a token. It may leave out a draft layer. `same_pass` says that it went through the
+    /// model together with the one before, as in a prompt or a batch.
+    #[pyo3(signature = (token, *, same_pass=false))]
+    fn append(&mut self, token: &Bound<'_, PyAny>, same_pass: bool) -> PyResult<()> {
         let catalog = self.model.catalog();
         let (given, layers) = (token.len()?, catalog.layers());
         let are_drafts = catalog.layers().skip(given).all(|it| catalog.is_draft(it[0].id.layer));
@@ -50,7 +52,11 @@ impl Trace {
         for (layer, experts) in layers.zip(interpreter::list(token)?) {
             routed.extend(model::ids(layer[0].id.layer, &experts)?);
         }
-        self.trace.push_token(&routed).or_raise()
+        self.trace.push_token(&routed).or_raise()?;
+        if same_pass {
+            self.trace.join_pass();
+        }
+        Ok(())
     }
 
     /// How often each `(layer, expert)` was chosen.

@@ -365,3 +365,28 @@ assert "torch" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=False)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_bank_is_a_strided_array_that_outlives_its_store(path, weights):
+    with hostpin.Store(path, backend="host", banks=True) as store:
+        down = np.from_dlpack(store.bank(3)["down_proj"])
+        lease = store.fetch(3, [7, 0])
+        assert store.lease(1, [6]).slots == [None]
+    assert not down.flags.writeable
+    expected = [weights[name(3, expert, "down_proj")] for expert in (7, 0)]
+    assert np.array_equal(down[lease.slots], expected)
+
+
+def test_a_store_says_what_it_needs_for_a_bank(store):
+    with pytest.raises(hostpin.ArgumentError, match="without banks"):
+        store.bank(1)
+
+
+def test_resizing_and_the_time_waited(store):
+    assert store.resize(EXPERT_BYTES) == EXPERT_BYTES
+    assert store.report()["tiers"]["vram"]["experts"] == 1
+    store.begin_batch()
+    store.fetch(1, [7])
+    assert (store.stats()["bytes_from_pinned"], store.stats()["swaps"]) == (EXPERT_BYTES, 0)
+    assert store.waits()["link_seconds"] > store.waits()["disk_seconds"] == 0
+    assert store.resize("1 GiB") == 16 * EXPERT_BYTES

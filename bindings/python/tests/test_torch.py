@@ -35,6 +35,48 @@ def test_a_view_holds_the_slots_of_its_tensor(store):
     assert len(store.fetch(3, [5])) == 1
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("mirror", [False, True])
+def test_multiplying_from_a_bank_by_slot_numbers_is_multiplying_by_the_experts(
+    tmp_path, device, mirror
+):
+    random = torch.Generator().manual_seed(0)
+    # Whole numbers, so that every order of adding gives the same sum.
+    weights = torch.randint(-4, 5, (2, 32, 2, 384, 512), generator=random).bfloat16()
+    parts = {"down": 0, "up": 1}
+    named = {
+        name(layer, expert, part): weights[layer, expert, at].clone()
+        for layer in range(2)
+        for expert in range(32)
+        for part, at in parts.items()
+    }
+    save_file(named, tmp_path / "model.safetensors")
+    settings = {"backend": "host" if device == "cpu" else "cuda", "banks": True, "mirror": mirror}
+    store = hostpin.Store(tmp_path, vram_budget="12 MiB", stride_multiple=210, **settings)
+    rows = torch.randint(-1, 2, (4, 512, 1), generator=random).bfloat16().to(device)
+    banks, found, expected = [], [], []
+    for token in range(60):
+        if token % 20 == 0:
+            # The host backend maps no pages, so its banks move.
+            if not store.bank(0).is_mapped:
+                banks = []
+            store.resize(["12 MiB", "3 MiB", "40 MiB"][token // 20])
+            banks = banks or [store.bank(layer).tensors() for layer in range(2)]
+        for layer in range(2):
+            experts = (torch.randperm(12, generator=random)[:4] + token // 3).tolist()
+            with store.fetch(layer, experts) as lease:
+                slots = torch.tensor(lease.slots, device=device)
+                found += [torch.bmm(part[slots], rows) for part in banks[layer]]
+            expected += [torch.bmm(weights[layer, experts, at].to(device), rows) for at in (0, 1)]
+        store.end_token()
+    assert torch.equal(torch.stack(found), torch.stack(expected))
+    assert 0 < store.stats()["hits"] < store.stats()["lookups"]
+    bank = store.bank(0)
+    assert bank.is_mapped == (device == "cuda")
+    assert bank.stride % 210 == 0
+    assert bank["up"].tensor().shape == (bank.slots, 384, 512)
+
+
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     """Expert n is all n + 1."""

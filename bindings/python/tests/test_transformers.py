@@ -144,6 +144,8 @@ def test_a_trace_has_each_real_tokens_routing_and_warms_the_next_load(folder, tm
     lines = (tmp_path / "trace.jsonl").read_text().splitlines()
     assert [json.loads(line)["experts"] for line in lines] == list(trace)
     assert len(trace) == 7 + 2 * 2
+    starts = [number for number, line in enumerate(lines) if "same_pass" not in json.loads(line)]
+    assert starts == [0, 7, 9]
     logits = plain(folder)(PADDED[1:], output_router_logits=True).router_logits
     assert list(trace)[2:7] == torch.stack(logits, 1).topk(2).indices.tolist()
 

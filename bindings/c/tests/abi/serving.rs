@@ -53,7 +53,8 @@ fn kernels_read_the_right_bytes_while_the_cache_adapts_unless_it_is_fixed() {
 
         let stats = stats(&store);
         assert_eq!((stats.tokens, stats.lookups, stats.staged_bytes), (20, 80, 0));
-        assert_eq!((stats.swaps > 0, stats.downloaded_bytes), (adapts, stats.swaps * SIZE));
+        assert_eq!((stats.swaps > 0, stats.link_seconds > 0.0), (adapts, true));
+        assert_eq!(stats.bytes_from_vram + stats.bytes_from_pinned, 80 * SIZE);
         assert!(stats.uploaded_bytes > stats.downloaded_bytes);
         assert_eq!(tiers(&rig, &store, &[id(0, 7)]) == [HostpinTier::Vram], adapts);
         drop(store);
@@ -94,7 +95,8 @@ fn a_lease_outlives_its_store_and_shows_each_tier_as_it_is() {
 #[test]
 fn a_full_ring_and_a_lost_device_have_their_own_statuses() {
     let rig = Rig::new();
-    let store = rig.store(&HostpinConfig { ring_slots: 2, ..config() }).unwrap();
+    let store =
+        rig.store(&HostpinConfig { ring_slots: 2, swaps_per_round: some(0), ..config() }).unwrap();
     fails(rig.fetch(&store, &[id(0, 5), id(0, 6), id(0, 7)]), RingTooSmall, "3 misses");
     let held = rig.fetch(&store, &[id(0, 5), id(0, 6)]).unwrap();
     fails(rig.fetch(&store, &[id(0, 7)]), Busy, "busy");
@@ -168,4 +170,59 @@ fn a_store_holds_only_the_experts_that_it_is_given() {
     assert_eq!(figures(&store).total.experts, 2);
     rig.fetch(&store, &share).unwrap();
     fails(rig.fetch(&store, &[id(0, 0)]), UnknownExpert, "expert 0 of layer 0");
+}
+
+#[test]
+fn kernels_read_a_bank_by_slot_numbers_while_the_cache_changes_size() {
+    let (rig, right) = (Rig::new(), Arc::new(AtomicUsize::new(0)));
+    let flags = config().flags | HOSTPIN_CONFIG_BANKS | HOSTPIN_CONFIG_MIRROR;
+    let store = rig.store(&HostpinConfig { flags, stride_multiple: 3, ..config() }).unwrap();
+    let open = |layer| {
+        Handle::make(hostpin_bank_release, |out| hostpin_store_bank(store.get(), layer, out))
+    };
+    fails(open(2), Invalid, "no expert of layer 2");
+    let bank = open(1).unwrap();
+    let parts = [0, 1].map(|part| get(|out| unsafe { hostpin_bank_view(bank.get(), part, out) }));
+    assert_eq!((parts[1].stride, parts[1].bytes, parts[1].is_mapped), (4608, 3000, 1));
+    fails(
+        outcome(unsafe { hostpin_bank_view(bank.get(), 2, &mut init()) }),
+        Invalid,
+        "`part` is 2",
+    );
+
+    let ids = [id(1, 0), id(1, 7), id(1, 5)];
+    for slots in [1, 9] {
+        let mut size = 0;
+        ok(hostpin_store_resize(store.get(), slots * 4608 + 1, Some(&mut size)));
+        assert_eq!(size, slots * 4608);
+        let (lease, mut slots) = (rig.fetch(&store, &ids).unwrap(), [-1; 3]);
+        let mut write =
+            |count| outcome(unsafe { hostpin_lease_slots(lease.get(), slots.as_mut_ptr(), count) });
+        fails(write(2), Invalid, "`count` is 2");
+        write(3).unwrap();
+        for (id, slot) in ids.into_iter().zip(slots) {
+            for (part, view) in (0..).zip(parts) {
+                let right = right.clone();
+                let kernel = move |bytes: &[u8]| {
+                    right.fetch_add(usize::from(bytes == weights(id, part)), Relaxed);
+                };
+                let address = view.device_address + slot as u64 * view.stride;
+                rig.stream.read(address, view.bytes as usize, kernel).unwrap();
+            }
+        }
+    }
+    rig.stream.synchronize();
+    assert_eq!((right.load(Relaxed), stats(&store).downloaded_bytes), (12, 0));
+    drop((store, bank));
+    rig.assert_clean();
+}
+
+#[test]
+fn a_batch_evicts_nothing_and_a_store_without_banks_has_no_slot_numbers() {
+    let rig = Rig::new();
+    let store = rig.store(&config()).unwrap();
+    ok(hostpin_store_begin_batch(store.get()));
+    let (lease, mut slot) = (rig.fetch(&store, &[id(0, 7)]).unwrap(), 0);
+    ok(unsafe { hostpin_lease_slots(lease.get(), &mut slot, 1) });
+    assert_eq!((slot, stats(&store).swaps), (-1, 0));
 }

@@ -37,7 +37,11 @@ fn a_newer_config_works_until_it_sets_a_field_that_the_library_lacks() {
     assert_eq!(figures(&rig.store((&raw const newer).cast()).unwrap()).vram.experts, 4);
     newer.1[2] = 1 << 63;
     fails(rig.store((&raw const newer).cast()), Unsupported, "`config` sets a field that is newer");
-    fails(rig.store(&HostpinConfig { flags: 8 | 1, ..config() }), Unsupported, "`flags` has 0x8,");
+    fails(
+        rig.store(&HostpinConfig { flags: 64 | 1, ..config() }),
+        Unsupported,
+        "`flags` has 0x40,",
+    );
     fails(rig.store(&HostpinConfig { route: 3, ..config() }), Unsupported, "`route` is 3,");
 }
 
@@ -48,14 +52,15 @@ fn an_output_is_filled_as_far_as_it_goes_and_is_zero_where_it_is_newer() {
     drop(rig.lease(&store, &[id(0, 0), id(0, 7)]).unwrap());
     const X: u64 = u64::MAX;
     let filled = |size| {
-        let mut words = [X; 11];
+        let mut words = [X; 18];
         words[0] = size;
         ok(unsafe { hostpin_store_stats(store.get(), words.as_mut_ptr().cast()) });
         words
     };
-    assert_eq!(filled(24), [24, 0, 2, X, X, X, X, X, X, X, X]);
-    assert_eq!(filled(64), [64, 0, 2, 1, 0, 0, 0, 0, X, X, X]);
-    assert_eq!(filled(80), [80, 0, 2, 1, 0, 0, 0, 0, 0, 0, X]);
+    assert_eq!(filled(24)[..5], [24, 0, 2, X, X]);
+    assert_eq!(filled(64)[..10], [64, 0, 2, 1, 0, 0, 0, 0, X, X]);
+    assert_eq!(size_of::<HostpinStats>(), 120);
+    assert_eq!(filled(136)[15..], [0, 0, X]);
 }
 
 #[test]

@@ -18,6 +18,7 @@ from ._errors import (
 )
 from ._native import (
     VERSION,
+    Bank,
     Block,
     Buffer,
     Expert,
@@ -36,6 +37,7 @@ __version__ = VERSION
 
 __all__ = [
     "ArgumentError",
+    "Bank",
     "Block",
     "Buffer",
     "BusyError",

@@ -54,6 +54,14 @@ class Settings(PinSettings, total=False):
     swap_half_life: float | None
     """Tokens after which a use counts half: 32 by default."""
     swap_margin: float | None
-    """Uses by which an expert must lead one in the cache to take its slot: 1.5 by default."""
+    """The lead in uses that wins a slot: 1.5 by default, and one less for a fetched miss."""
     swaps_per_round: int | None
     """The most swaps begun after one token: 8 by default. Zero fixes the cache."""
+    mirror: bool | None
+    """Keep all of the cache in RAM too, so that nothing is ever written back."""
+    banks: bool | None
+    """Lay each layer's slots out as strided tensors, which `Store.bank` gives."""
+    stride_multiple: int | str | None
+    """What the bytes from one slot to the next must be a multiple of, besides 256."""
+    follow_free_vram: bool | None
+    """Shrink the cache when less VRAM is free than the reserve, and grow it back."""

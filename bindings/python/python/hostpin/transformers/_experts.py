@@ -23,6 +23,8 @@ NAME = "hostpin"
 # Small experts are stacked, so that one kernel multiplies by them all. Past this size the copy
 # would cost more than the launches that it saves, and would not fit the VRAM reserve.
 MAX_STACK_BYTES = 256 << 20
+# A pass of more tokens than this evicts nothing.
+SMALL_BATCH = 16
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -70,6 +72,8 @@ class Layer:
     def forward(self, hidden: Tensor, routes: Tensor, weights: Tensor, act: Activation) -> Tensor:
         """The weighted sum, for each token, of the outputs of the experts in `routes`."""
         tokens, top_k = routes.shape
+        if tokens > SMALL_BATCH:
+            self.store.begin_batch()
         if tokens == 1 and top_k <= self.plan.stack:
             outputs = self._one_token(hidden, routes, act)
         else:

@@ -30,8 +30,8 @@ def record_trace(model: Any, path: str | os.PathLike[str] | None = None) -> Iter
         mask = keywords.get("attention_mask")
         if isinstance(mask, torch.Tensor) and mask.dim() == 2:
             tokens = tokens[mask[:, -(len(tokens) // len(mask)) :].flatten().bool()]
-        for token in tokens.tolist():
-            trace.append(token)
+        for number, token in enumerate(tokens.tolist()):
+            trace.append(token, same_pass=number > 0)
 
     if path is not None:
         # A path that cannot be written fails now, and not after an hour of generating.

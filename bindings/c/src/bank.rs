@@ -1,0 +1,93 @@
+//! A layer's slots as strided tensors.
+
+use expert_memory::Bank;
+use hostpin_hal::os::Process;
+
+use crate::{
+    HostpinStatus, HostpinStore,
+    arguments::{out_of_range, required},
+    sized::{self, SizedStruct},
+    status::{create, guard, release},
+};
+
+/// Where a layer's experts are in VRAM: its cached ones and its misses alike.
+///
+/// Each part is one tensor over slots, so a fused kernel takes the numbers from
+/// `hostpin_lease_slots` for expert ids. Read only the slots that a lease names: the others hold
+/// other experts, or have no memory behind them.
+pub struct HostpinBank {
+    bank: Bank,
+    process: Process,
+}
+
+/// One part of a layer's experts, over all slots. A sized struct.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct HostpinBankView {
+    /// Set by `HOSTPIN_INIT`.
+    pub struct_size: usize,
+    /// The part in slot 0.
+    pub device_address: u64,
+    /// The bytes from one slot to the next: a multiple of 256 and of the config's
+    /// `stride_multiple`.
+    pub stride: u64,
+    /// One more than the highest slot number that a lease can give.
+    pub slots: u64,
+    /// The part's length in each slot.
+    pub bytes: u64,
+    /// An expert's number of parts.
+    pub part_count: u32,
+    /// 1 if the bank changes size in place, so that these figures never change. With 0,
+    /// `hostpin_store_resize` moves it, and leaves it as it is until every handle is released.
+    pub is_mapped: u32,
+}
+
+// SAFETY: it is laid out as the trait asks, which `.ci/c` checks.
+unsafe impl SizedStruct for HostpinBankView {}
+
+/// Gives the bank of a layer. The store must be loaded with `HOSTPIN_CONFIG_BANKS`.
+#[unsafe(no_mangle)]
+pub extern "C" fn hostpin_store_bank(
+    store: Option<&HostpinStore>,
+    layer: u32,
+    out: Option<&mut *mut HostpinBank>,
+) -> HostpinStatus {
+    create(out, || {
+        let bank = required(store, "store")?.0.bank(layer)?;
+        Ok(HostpinBank { bank, process: Process::current() })
+    })
+}
+
+/// Tells where a part lies. That holds until the handle is released.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hostpin_bank_view(
+    bank: Option<&HostpinBank>,
+    part: u32,
+    out: *mut HostpinBankView,
+) -> HostpinStatus {
+    guard(|| {
+        let HostpinBank { bank, process } = required(bank, "bank")?;
+        process.check("the bank")?;
+        let (part, count) = (part as usize, bank.parts().len());
+        let range =
+            bank.part_ranges().nth(part).ok_or_else(|| out_of_range("part", part, count))?;
+        let view = HostpinBankView {
+            struct_size: 0,
+            device_address: bank.address() + range.start as u64,
+            stride: bank.stride() as u64,
+            slots: bank.slots() as u64,
+            bytes: range.len() as u64,
+            part_count: count as u32,
+            is_mapped: bank.is_mapped().into(),
+        };
+        // SAFETY: the header's rules.
+        unsafe { sized::write(out, view) }
+    })
+}
+
+/// Releases a bank.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn hostpin_bank_release(bank: *mut HostpinBank) {
+    // SAFETY: the header's rules.
+    unsafe { release(bank) }
+}

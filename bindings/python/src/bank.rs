@@ -1,0 +1,85 @@
+//! `Bank`.
+
+use std::sync::Arc;
+
+use expert_memory::Part;
+use pyo3::{prelude::*, types::PyTuple};
+
+use crate::{
+    buffer::{self, Buffer},
+    grant::{Grant, Place},
+    slot::Slot,
+};
+
+/// A layer's experts on the device, each part as one strided tensor `[slots, ...]`.
+///
+/// Index it with `Lease.slots`, and enqueue that work before the lease is released. Read no other
+/// slot, not even to print the tensor: some have no memory behind them, and on a GPU reading one
+/// is an illegal access.
+#[pyclass(module = "hostpin", frozen, mapping)]
+pub struct Bank {
+    grant: Arc<Slot<Grant>>,
+    parts: Vec<(Part, Place)>,
+    /// The device address of slot 0. Layers whose experts have one size may share it.
+    #[pyo3(get)]
+    address: u64,
+    /// The bytes from one slot to the next.
+    #[pyo3(get)]
+    stride: usize,
+    /// One more than the highest slot number that a lease can give.
+    #[pyo3(get)]
+    slots: usize,
+    /// Whether the bank changes size in place. If not, `Store.resize` moves it, and leaves it as it
+    /// is until it is released and its tensors are gone.
+    #[pyo3(get)]
+    is_mapped: bool,
+}
+
+impl Bank {
+    pub fn new(bank: &expert_memory::Bank, grant: Grant) -> Self {
+        let places = bank.part_ranges().map(|it| Place::Device(bank.address() + it.start as u64));
+        Self {
+            grant: Arc::new(Slot::new(grant, "the bank was released")),
+            parts: bank.parts().iter().cloned().zip(places).collect(),
+            address: bank.address(),
+            stride: bank.stride(),
+            slots: bank.slots(),
+            is_mapped: bank.is_mapped(),
+        }
+    }
+}
+
+#[pymethods]
+impl Bank {
+    /// The parts as PyTorch tensors, in the order of their names.
+    fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let grant = self.grant.get()?;
+        let tensor = grant.torch(py)?;
+        self.parts.iter().map(|(part, place)| tensor(part, *place)).collect()
+    }
+
+    /// The parts for any framework. Each has the figures of one slot, and makes a tensor of all.
+    #[getter]
+    fn parts(&self) -> Vec<Buffer> {
+        self.parts.iter().map(|part| Buffer::of(&self.grant, part)).collect()
+    }
+
+    /// The one part whose dotted name contains `name`, such as `"down_proj"` or `"w2.weight"`.
+    fn __getitem__(&self, name: &str) -> PyResult<Buffer> {
+        Ok(Buffer::of(&self.grant, buffer::named(&self.parts, name)?))
+    }
+
+    /// Gives up the handle. Tensors made from it stay valid.
+    fn release(&self, py: Python<'_>) {
+        self.grant.clear(py);
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) {
+        self.release(py);
+    }
+}
