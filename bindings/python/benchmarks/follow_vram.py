@@ -70,7 +70,8 @@ def main() -> None:
 
     command = [sys.executable, "-c", OTHER_PROCESS]
     other = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-    assert other.stdin is not None and other.stdout is not None
+    assert other.stdin is not None
+    assert other.stdout is not None
     other.stdout.readline()
     reserve = torch.cuda.mem_get_info()[0] - CACHE
     store = hostpin.Store(

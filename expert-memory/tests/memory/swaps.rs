@@ -76,9 +76,8 @@ fn a_cell_is_not_reused_while_a_kernel_reads_its_alias() {
 fn a_failed_copy_leaves_every_expert_readable_and_the_swap_is_tried_again() {
     let (sim, source, store) = four_tiers();
     let engine = Engine::new(&sim);
-    (0..3).for_each(|_| drop(store.lease(&[id(0, 5)], &engine.timeline).unwrap()));
+    heat(&store, &[id(0, 5)]);
     sim.fail_all(Call::Upload, driver_error);
-    assert!(store.end_token().is_err());
     assert_eq!(store.settle().unwrap_err().to_string(), "injected failed (code 999)");
     engine.compute(&store.lease(&source.ids(), &engine.timeline).unwrap());
     assert_eq!((engine.finish(), store.report().tiers.file.experts), (8, 4));

@@ -9,14 +9,14 @@ use crate::store::placement::{CellId, SlotId};
 #[derive(Default)]
 pub(in crate::store) struct Handles {
     slots: Vec<Slot>,
+    /// Each slot's address and its place in its bank: all that a hit needs, so kept dense.
+    locations: Vec<(u64, Option<u32>)>,
     cells: Vec<Cell>,
 }
 
 #[derive(Default)]
 struct Slot {
     buffer: Option<Transfer<DeviceBuffer>>,
-    address: u64,
-    number: Option<u32>,
     /// Passes when the expert has arrived.
     arrival: Option<Hold>,
     /// Dropped leases whose kernels may still be reading a ring slot. Each is in retirement too, so
@@ -35,10 +35,11 @@ const EXCLUSIVE: &str = "the placement lets one copy at a time have a buffer";
 
 impl Handles {
     pub fn add_slot(&mut self, id: SlotId, number: Option<u32>, memory: DeviceBuffer) {
-        self.slots.resize_with(self.slots.len().max(id.0 + 1), Slot::default);
-        let address = memory.address();
-        self.slots[id] =
-            Slot { buffer: Some(Transfer::new(memory)), address, number, ..Slot::default() };
+        let len = self.slots.len().max(id.0 + 1);
+        self.locations.resize(len, (0, None));
+        self.locations[id] = (memory.address(), number);
+        self.slots.resize_with(len, Slot::default);
+        self.slots[id] = Slot { buffer: Some(Transfer::new(memory)), ..Slot::default() };
     }
 
     /// Cells are numbered in the order in which they are added.
@@ -47,12 +48,12 @@ impl Handles {
     }
 
     pub fn address(&self, slot: SlotId) -> u64 {
-        self.slots[slot].address
+        self.locations[slot].0
     }
 
     /// The slot's place in its bank.
     pub fn number(&self, slot: SlotId) -> Option<u32> {
-        self.slots[slot].number
+        self.locations[slot].1
     }
 
     pub fn take_slot(&mut self, slot: SlotId) -> Transfer<DeviceBuffer> {

@@ -48,9 +48,10 @@ impl Mover {
     pub fn end_token(&mut self, cache: &Cache) -> Result<()> {
         // No step depends on the one before, so that one failure does not stop the cache adapting.
         let retired = cache.retirement.poll();
-        let swapped = cache.begin_swaps(cache.policy.margin, cache.policy.per_round).map(drop);
+        // For an engine that never advances. The new swaps' uploads are left to the next call.
         let filled = self.fill(cache).map(drop);
-        retired.and(swapped).and(filled)?;
+        let swapped = cache.begin_swaps(cache.policy.margin, cache.policy.per_round).map(drop);
+        retired.and(filled).and(swapped)?;
         self.rebalance(cache)
     }
 

@@ -22,6 +22,8 @@ use crate::{
 pub(in crate::store) const SLACK: u64 = 32 << 20;
 /// How long another thread's leases may take to leave the slots that are to go.
 const PATIENCE: Duration = Duration::from_millis(100);
+/// A round that brings the hottest back has at most this many swaps, which keeps its lists short.
+const SWAPS_PER_ROUND: usize = 1024;
 /// The classes get other shares only if the cache then holds this much more of what is used.
 const WORTH_REBALANCING: f64 = 1.02;
 
@@ -258,7 +260,7 @@ impl Mover {
     fn keep_hottest(&mut self, cache: &Cache, slots: usize) -> Result<()> {
         let mut left = if cache.policy.per_round == 0 { 0 } else { slots };
         while left > 0 {
-            let swaps = cache.begin_swaps(0.0, left)?;
+            let swaps = cache.begin_swaps(0.0, left.min(SWAPS_PER_ROUND))?;
             self.settle(cache)?;
             left = if swaps == 0 { 0 } else { left - swaps };
         }

@@ -1,19 +1,24 @@
 //! Decayed use counts, and finding the hottest and the coldest of a class quickly.
+//!
+//! Counts are never decayed: each token makes a use weigh more instead. So a count changes only
+//! when its expert is used, and a bound on a block of counts stays true. A search opens the most
+//! promising blocks first, and ends when no other can matter.
 
-use std::{cmp::Ordering, ops::Range};
+use std::{collections::BinaryHeap, ops::Range};
 
 use super::Member;
 
-/// The scan rules out this many experts at a time, with vector instructions.
 const BLOCK: usize = 32;
 /// Counts are brought back to scale when a use weighs more than this.
 const HEAVIEST_USE: f32 = 1e9;
 /// A count below this is then zero, which keeps it out of slow subnormal numbers.
 const NEGLIGIBLE: f32 = 1e-6;
 
-/// What a scan makes of an expert. As wide as a count, so that the two vectorise together.
+/// The bounds of a block that every search has to open.
+const UNKNOWN: [u32; Search::ALL.len()] = [u32::MAX; Search::ALL.len()];
+
+/// What a search makes of an expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u32)]
 pub(super) enum Standing {
     Outside,
     Cached,
@@ -22,53 +27,116 @@ pub(super) enum Standing {
 }
 
 pub(super) struct Heat {
-    counts: Vec<f32>,
-    /// What one use adds. It grows with each token, which ages all counts without touching them.
+    experts: Vec<Entry>,
+    /// What one use adds.
     weight: f32,
-    standings: Vec<Standing>,
-    /// For each class, its experts in runs of at most [`BLOCK`] neighbours.
-    blocks: Vec<Vec<Range<usize>>>,
+    /// Sorted by class.
+    blocks: Vec<Block>,
+    /// The blocks of each class.
+    classes: Vec<Range<usize>>,
 }
 
-/// The few experts with the highest scores that a scan has met.
-pub(super) struct Leaders {
-    best: Vec<(f32, usize)>,
-    room: usize,
-    /// The score to beat.
-    bar: f32,
+#[derive(Clone, Copy)]
+struct Entry {
+    count: f32,
+    block: u32,
+    standing: Standing,
+}
+
+/// Up to [`BLOCK`] neighbours of one class.
+struct Block {
+    experts: Range<usize>,
+    /// By [`Search`]: none of them has a higher rank.
+    bounds: [u32; Search::ALL.len()],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Search {
+    HottestOutside,
+    ColdestOutside,
+    ColdestCached,
+}
+
+impl Search {
+    const ALL: [Self; 3] = [Self::HottestOutside, Self::ColdestOutside, Self::ColdestCached];
+
+    /// How much this search wants an expert, and zero for not at all. A count is never negative, so
+    /// its bits sort as it does.
+    fn rank(self, count: f32, standing: Standing) -> u32 {
+        let (wanted, rank) = match self {
+            Self::HottestOutside => (Standing::Outside, count.to_bits() + 1),
+            Self::ColdestOutside => (Standing::Outside, !count.to_bits()),
+            Self::ColdestCached => (Standing::Cached, !count.to_bits()),
+        };
+        rank * u32::from(standing == wanted)
+    }
+}
+
+/// Orders by rank, and among equals puts the lower index higher.
+fn key(rank: u32, index: usize) -> u64 {
+    u64::from(rank) << 32 | u64::from(!(index as u32))
+}
+
+fn index_of(key: u64) -> usize {
+    !(key as u32) as usize
+}
+
+impl Block {
+    fn include(&mut self, entry: &Entry) {
+        for (bound, search) in self.bounds.iter_mut().zip(Search::ALL) {
+            *bound = search.rank(entry.count, entry.standing).max(*bound);
+        }
+    }
 }
 
 impl Heat {
     pub fn new(members: &[Option<Member>], classes: usize) -> Self {
         let class_of = |member: &Option<Member>| member.map(|member| member.class);
         let runs = members.chunk_by(|a, b| class_of(a) == class_of(b));
-        let mut blocks = vec![Vec::new(); classes];
+        let mut by_class = vec![Vec::new(); classes];
         let mut end = 0;
         for block in runs.flat_map(|run| run.chunks(BLOCK)) {
             if let Some(class) = class_of(&block[0]) {
-                blocks[class].push(end..end + block.len());
+                by_class[class].push(end..end + block.len());
             }
             end += block.len();
         }
-        Self {
-            counts: members.iter().map(|member| member.map_or(0.0, |it| it.count)).collect(),
-            weight: 1.0,
-            standings: vec![Standing::Outside; members.len()],
-            blocks,
+
+        let entry = |member: &Option<Member>| {
+            // A negative zero would rank as the highest of counts.
+            let count = member.map_or(0.0, |it| it.count.abs());
+            Entry { count, block: 0, standing: Standing::Outside }
+        };
+        let experts = members.iter().map(entry).collect();
+        let mut heat = Self { experts, weight: 1.0, blocks: Vec::new(), classes: Vec::new() };
+        for blocks in by_class {
+            heat.classes.push(heat.blocks.len()..heat.blocks.len() + blocks.len());
+            for experts in blocks {
+                let number = heat.blocks.len() as u32;
+                heat.experts[experts.clone()].iter_mut().for_each(|entry| entry.block = number);
+                heat.blocks.push(Block { experts, bounds: UNKNOWN });
+            }
         }
+        heat
     }
 
     /// In uses.
     pub fn count(&self, expert: usize) -> f32 {
-        self.counts[expert] / self.weight
+        self.experts[expert].count / self.weight
     }
 
     pub fn set_standing(&mut self, expert: usize, standing: Standing) {
-        self.standings[expert] = standing;
+        let entry = &mut self.experts[expert];
+        entry.standing = standing;
+        self.blocks[entry.block as usize].include(entry);
     }
 
     pub fn touch(&mut self, expert: usize) {
-        self.counts[expert] += self.weight;
+        let entry = &mut self.experts[expert];
+        entry.count += self.weight;
+        if entry.standing == Standing::Outside {
+            self.blocks[entry.block as usize].include(entry);
+        }
     }
 
     /// Lets one token pass.
@@ -76,84 +144,65 @@ impl Heat {
         self.weight *= half_life.recip().exp2();
         if self.weight > HEAVIEST_USE {
             let scale = self.weight.recip();
-            for count in &mut self.counts {
-                *count = if *count * scale < NEGLIGIBLE { 0.0 } else { *count * scale };
+            for Entry { count, .. } in &mut self.experts {
+                *count = if *count * scale >= NEGLIGIBLE { *count * scale } else { 0.0 };
             }
+            self.blocks.iter_mut().for_each(|block| block.bounds = UNKNOWN);
             self.weight = 1.0;
         }
     }
 
     /// Up to `room` of a class's experts outside that count more than `bar`, hottest first.
-    pub fn hottest(&self, class: usize, room: usize, bar: f32) -> Vec<usize> {
-        self.extremes(class, (room, bar), (Standing::Cached, 0), |_| false).0
+    pub fn hotter_than(&mut self, class: usize, room: usize, bar: f32) -> Vec<usize> {
+        let floor = Search::HottestOutside.rank(bar.abs() * self.weight, Standing::Outside);
+        self.best_above(class, Search::HottestOutside, room, floor, |_| true)
     }
 
-    /// Up to `room` of a class's experts of a `standing` that `may_go`, coldest first.
-    pub fn coldest(
-        &self,
+    /// Up to `room` of a class's experts that are wanted, the best for `search` first.
+    pub fn best(
+        &mut self,
         class: usize,
-        standing: Standing,
+        search: Search,
         room: usize,
-        may_go: impl Fn(usize) -> bool,
+        is_wanted: impl Fn(usize) -> bool,
     ) -> Vec<usize> {
-        self.extremes(class, (0, 0.0), (standing, room), may_go).1
+        self.best_above(class, search, room, 0, is_wanted)
     }
 
-    /// [`hottest`](Self::hottest) and [`coldest`](Self::coldest) in one scan.
-    pub fn extremes(
-        &self,
+    fn best_above(
+        &mut self,
         class: usize,
-        (hot_room, bar): (usize, f32),
-        (cold_standing, cold_room): (Standing, usize),
-        may_go: impl Fn(usize) -> bool,
-    ) -> (Vec<usize>, Vec<usize>) {
-        let mut hot = Leaders::new(hot_room, bar * self.weight);
-        let mut cold = Leaders::new(cold_room, f32::NEG_INFINITY);
-        for block in &self.blocks[class] {
-            let members = self.counts[block.clone()].iter().zip(&self.standings[block.clone()]);
-            // `&` and `|`, because a branch here would keep the loop from vectorising.
-            let contends = |(&count, &standing): (&f32, &Standing)| {
-                (standing == Standing::Outside) & (count > hot.bar)
-                    | (standing == cold_standing) & (-count > cold.bar)
-            };
-            if members.clone().fold(0, |any, member| any | u32::from(contends(member))) == 0 {
-                continue;
+        search: Search,
+        room: usize,
+        floor: u32,
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> Vec<usize> {
+        let mut floor = if room == 0 { u64::MAX } else { key(floor, 0) };
+        let blocks = self.blocks[self.classes[class].clone()].iter();
+        let bounds = blocks.map(|block| key(block.bounds[search as usize], block.experts.start));
+        let mut bounds: BinaryHeap<u64> = bounds.collect();
+        let mut best = Vec::with_capacity(room + 1);
+        while let Some(bound) = bounds.pop().filter(|&bound| bound > floor) {
+            let block = &mut self.blocks[self.experts[index_of(bound)].block as usize];
+            // No branch for each expert, since none could be predicted.
+            let (mut keys, mut contenders, mut highest) = ([0; BLOCK], 0, 0);
+            for (expert, entry) in block.experts.clone().zip(&self.experts[block.experts.clone()]) {
+                let rank = search.rank(entry.count, entry.standing);
+                keys[contenders % BLOCK] = key(rank, expert);
+                contenders += usize::from(key(rank, expert) > floor);
+                highest = highest.max(rank);
             }
-            for (expert, (&count, &standing)) in block.clone().zip(members) {
-                if (count > hot.bar) & (standing == Standing::Outside) {
-                    hot.enter(count, expert);
-                } else if (-count > cold.bar) & (standing == cold_standing) && may_go(expert) {
-                    cold.enter(-count, expert);
+            block.bounds[search as usize] = highest;
+            for &key in &keys[..contenders] {
+                if key > floor && is_wanted(index_of(key)) {
+                    best.insert(best.partition_point(|&other| other > key), key);
+                    best.truncate(room);
+                    floor = best.get(room - 1).copied().unwrap_or(floor);
                 }
             }
         }
-        (hot.best_first(), cold.best_first())
+        best.into_iter().map(index_of).collect()
     }
-}
-
-impl Leaders {
-    fn new(room: usize, bar: f32) -> Self {
-        let bar = if room == 0 { f32::INFINITY } else { bar };
-        Self { best: Vec::with_capacity(2 * room), room, bar }
-    }
-
-    /// Thins out only when twice the room is taken, so that a long list costs no more for each.
-    fn enter(&mut self, score: f32, expert: usize) {
-        self.best.push((score, expert));
-        if self.best.len() == 2 * self.room {
-            self.bar = self.best.select_nth_unstable_by(self.room - 1, better).1.0;
-            self.best.truncate(self.room);
-        }
-    }
-
-    fn best_first(mut self) -> Vec<usize> {
-        self.best.sort_unstable_by(better);
-        self.best.iter().take(self.room).map(|&(_, expert)| expert).collect()
-    }
-}
-
-fn better(a: &(f32, usize), b: &(f32, usize)) -> Ordering {
-    b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
 }
 
 #[cfg(test)]
@@ -161,28 +210,34 @@ mod tests {
     use super::{Standing::*, *};
 
     #[test]
-    fn the_scan_agrees_with_sorting() {
+    fn a_search_agrees_with_sorting_while_counts_and_standings_change() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..200 {
-            let member =
-                |at: usize| Member { class: at / 40 % 2, layer: 0, count: rng.f32() * 9.0 };
-            let members: Vec<_> = (0..200).map(member).map(Some).collect();
-            let standings: Vec<_> =
-                (0..200).map(|_| [Outside, Cached, Fixed][rng.usize(..3)]).collect();
-            let mut heat = Heat::new(&members, 2);
-            (0..200).for_each(|expert| heat.set_standing(expert, standings[expert]));
-            let sorted = |standing| {
-                let is_wanted = |&at: &usize| at / 40 % 2 == 1 && standings[at] == standing;
-                let mut group: Vec<_> = (0..200).filter(is_wanted).collect();
-                group.sort_by(|&a, &b| heat.count(a).total_cmp(&heat.count(b)));
+        let class_of = |expert: usize| expert / 40 % 2;
+        let member = |it| Some(Member { class: class_of(it), layer: 0, count: (it % 3) as f32 });
+        let mut heat = Heat::new(&Vec::from_iter((0..400).map(member)), 2);
+        for _ in 0..500 {
+            for _ in 0..20 {
+                heat.touch(rng.usize(..400));
+                heat.set_standing(rng.usize(..400), [Outside, Cached, Fixed][rng.usize(..3)]);
+            }
+            heat.age(8.0);
+            let sorted = |heat: &Heat, standing, sign: f32| {
+                let is_wanted =
+                    |&it: &usize| class_of(it) == 1 && heat.experts[it].standing == standing;
+                let score = |expert: usize| sign * heat.experts[expert].count;
+                let mut group: Vec<_> = (0..400).filter(is_wanted).collect();
+                group.sort_by(|&a, &b| score(a).total_cmp(&score(b)));
                 group.into_iter()
             };
 
             let room = rng.usize(..30);
-            let hot = sorted(Outside).rev().filter(|&at| heat.count(at) > 1.5).take(room);
-            let cold = sorted(Cached).filter(|at| at % 5 != 0).take(room);
-            let found = heat.extremes(1, (room, 1.5), (Cached, room), |at| at % 5 != 0);
-            assert_eq!(found, (hot.collect(), cold.collect()));
+            let hot = sorted(&heat, Outside, -1.0).filter(|&it| heat.count(it) > 0.5).take(room);
+            assert_eq!(Vec::from_iter(hot), heat.hotter_than(1, room, 0.5));
+            let (standing, search) =
+                [(Outside, Search::ColdestOutside), (Cached, Search::ColdestCached)]
+                    [rng.usize(..2)];
+            let cold = sorted(&heat, standing, 1.0).filter(|it| it % 5 != 0).take(room);
+            assert_eq!(Vec::from_iter(cold), heat.best(1, search, room, |it| it % 5 != 0));
         }
     }
 

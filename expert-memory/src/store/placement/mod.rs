@@ -25,12 +25,12 @@ mod ring;
 mod standby;
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     mem,
     ops::{Index, IndexMut},
 };
 
-use self::heat::{Heat, Standing};
+use self::heat::{Heat, Search, Standing};
 pub(super) use self::{
     requests::{Claim, Load, Need, WIDEST_ROUTE},
     reshaping::Withdrawal,
@@ -213,8 +213,8 @@ struct Class {
     slots: usize,
     vacant: Vec<SlotId>,
     free_cells: Vec<CellId>,
-    /// Experts that have a slot and a cell, and may be asked for the cell.
-    held_twice: BTreeSet<usize>,
+    /// Experts that have a slot and a cell, and may be asked for the cell, with its tier.
+    held_twice: BTreeMap<usize, Tier>,
     /// How many pinned cells are kept free or held twice.
     standby_cells: usize,
     /// The cached experts that leave first, coldest first.
@@ -357,16 +357,14 @@ impl Placement {
         };
         self.heat.set_standing(expert, standing);
         let role = state.slot().map(|slot| self.slots[slot].role);
-        let is_held_twice = cell.is_some() && role == Some(Role::Cache);
-        set_membership(&mut self.classes[class].held_twice, expert, is_held_twice);
-        set_membership(&mut self.promised, expert, matches!(state, State::Promised(_)));
-    }
-}
-
-fn set_membership(set: &mut BTreeSet<usize>, expert: usize, is_member: bool) {
-    if is_member {
-        set.insert(expert);
-    } else {
-        set.remove(&expert);
+        let held_twice = &mut self.classes[class].held_twice;
+        match cell.filter(|_| role == Some(Role::Cache)) {
+            Some(cell) => held_twice.insert(expert, self.cells[cell].tier),
+            None => held_twice.remove(&expert),
+        };
+        match state {
+            State::Promised(_) => self.promised.insert(expert),
+            _ => self.promised.remove(&expert),
+        };
     }
 }

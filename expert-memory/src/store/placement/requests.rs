@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::{CellId, Passed, Place, Placement, Role, SlotId, State};
+use super::{CellId, Passed, Place, Placement, Role, Search, SlotId, State};
 use crate::{Result, Tier};
 
 /// More experts than any model routes one token to in one layer.
@@ -243,7 +243,7 @@ impl Placement {
             if vacancies == 0 {
                 continue;
             }
-            for expert in self.heat.hottest(class, vacancies, -1.0) {
+            for expert in self.heat.best(class, Search::HottestOutside, vacancies, |_| true) {
                 if let Some(slot) = self.classes[class].vacant.pop() {
                     self.promise(expert, slot);
                 }

@@ -4,9 +4,9 @@
 //! to RAM. They still hit, but a hotter newcomer can take their slots at no cost. The newcomer's
 //! cell is then held twice, and is the home of a later write-back.
 
-use std::mem;
+use std::{collections::BinaryHeap, iter, mem};
 
-use super::{Cell, CellId, Passed, Place, Placement, Role, SlotId, Standing, State};
+use super::{Cell, CellId, Passed, Place, Placement, Role, Search, SlotId, State};
 use crate::Tier;
 
 /// Steps of imbalance after which dividing the cache anew is worth a closer look.
@@ -129,7 +129,7 @@ impl Placement {
                 let cell = self.experts[expert].cell.map(|cell| &self.cells[cell]);
                 cell.is_some_and(|cell| is_pinned(cell.tier) && cell.users == 0)
             };
-            let coldest = self.heat.coldest(class, Standing::Outside, missing, may_go);
+            let coldest = self.heat.best(class, Search::ColdestOutside, missing, may_go);
             let homeless = missing.saturating_sub(self.spare_cells(class, is_unpinned));
             let (to_file, to_ram) = coldest.split_at(homeless.min(coldest.len()));
             for &expert in to_file {
@@ -214,7 +214,7 @@ impl Placement {
     pub(super) fn spare_cells(&self, class: usize, kind: fn(Tier) -> bool) -> usize {
         let class = &self.classes[class];
         let free = class.free_cells.iter().map(|&cell| self.cells[cell].tier);
-        let held_twice = class.held_twice.iter().map(|&expert| self.home(expert));
+        let held_twice = class.held_twice.values().copied();
         free.chain(held_twice).filter(|&tier| kind(tier)).count()
     }
 
@@ -230,10 +230,9 @@ impl Placement {
         let is_idle = |expert: usize| {
             self.experts[expert].state.slot().is_some_and(|slot| self.slots[slot].users == 0)
         };
-        let (hot, cold) =
-            self.heat.extremes(class, (most, margin), (Standing::Cached, length), is_idle);
-        self.classes[class].standby = cold.into();
-        hot
+        self.classes[class].standby =
+            self.heat.best(class, Search::ColdestCached, length, is_idle).into();
+        self.heat.hotter_than(class, most, margin)
     }
 
     /// The slot of a standby expert, if it can go to `newcomer` now.
@@ -261,15 +260,17 @@ impl Placement {
         if cells.len() == count {
             return cells;
         }
+        // Counts are never negative, so their bits sort as they do.
+        let by_heat = |&expert: &usize| (self.heat.count(expert).to_bits(), expert);
+        let mut held_twice: BinaryHeap<_> =
+            self.classes[class].held_twice.keys().map(by_heat).collect();
         let can_give = |&expert: &usize| {
             matches!(self.experts[expert].state, State::Cached(_))
                 && self.experts[expert].cell.is_some_and(suits)
                 && keepers.binary_search(&expert).is_err()
         };
-        let mut donors: Vec<usize> =
-            self.classes[class].held_twice.iter().copied().filter(can_give).collect();
-        donors.sort_by(|&a, &b| self.heat.count(b).total_cmp(&self.heat.count(a)));
-        donors.truncate(count - cells.len());
+        let hottest_first = iter::from_fn(|| held_twice.pop()).map(|(_, expert)| expert);
+        let donors: Vec<usize> = hottest_first.filter(can_give).take(count - cells.len()).collect();
         cells.extend(donors.into_iter().filter_map(|donor| self.set_cell(donor, None)));
         cells
     }
