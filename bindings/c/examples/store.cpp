@@ -1,4 +1,4 @@
-// An engine's whole life with a store: a prompt, two ways to decode, and a warm second start.
+// An engine's whole life with a store: a prompt, three ways to decode, and a warm second start.
 // It runs on the host backend, whose device addresses are pointers, and checks every byte.
 #include <cstring>
 #include <random>
@@ -42,6 +42,28 @@ static void decode(HostpinStore *store, HostpinTimeline *timeline, uint32_t toke
         check(hostpin_store_advance(store));
     }
     check(hostpin_store_end_token(store));
+}
+
+static void launch_fused(const Ids &ids, uint32_t part, const HostpinBankView &weights,
+                         const std::vector<int32_t> &slots) {
+    for (size_t i = 0; i < ids.size(); i++) {
+        uint64_t offset = static_cast<uint64_t>(slots[i]) * weights.stride;
+        model.compute(ids[i], part, pointer(weights.device_address + offset), weights.bytes);
+    }
+}
+
+static void fused_layer(HostpinStore *store, HostpinTimeline *timeline, HostpinBank *bank,
+                        const Ids &ids) {
+    HostpinLease *lease;
+    std::vector<int32_t> slots(ids.size());
+    check(hostpin_store_fetch(store, ids.data(), ids.size(), timeline, &lease));
+    check(hostpin_lease_slots(lease, slots.data(), slots.size()));
+    for (uint32_t part = 0; part < model.part_bytes.size(); part++) {
+        HostpinBankView weights = HOSTPIN_INIT(HostpinBankView);
+        check(hostpin_bank_view(bank, part, &weights));
+        launch_fused(ids, part, weights, slots);  // Reads device_address + slot * stride.
+    }
+    hostpin_lease_release(lease);
 }
 
 static void compute_in_place(HostpinStore *store, HostpinSource *source, HostpinTimeline *timeline,
@@ -109,6 +131,7 @@ static double serve(HostpinBackend *backend, HostpinSource *source, const char *
     if (status != HOSTPIN_STATUS_NOT_FOUND) check(status);  // The first start has none.
 
     HostpinConfig config = HOSTPIN_INIT(HostpinConfig);
+    config.flags = HOSTPIN_CONFIG_BANKS;
     config.profile = profile;
     config.vram_budget = hostpin_some(cache_bytes);
     config.lendable_bytes = scratch_bytes;
@@ -122,6 +145,13 @@ static double serve(HostpinBackend *backend, HostpinSource *source, const char *
     check(hostpin_timeline_host(&timeline));
     prompt(store, timeline);
     for (uint32_t token = 0; token < tokens; token++) decode(store, timeline, token);
+    check(hostpin_store_resize(store, cache_bytes / 2, nullptr));  // Room for a longer context.
+    for (uint32_t layer = 0; layer < model.layers; layer++) {
+        HostpinBank *bank;
+        check(hostpin_store_bank(store, layer, &bank));
+        fused_layer(store, timeline, bank, route(tokens, layer));
+        hostpin_bank_release(bank);
+    }
     for (uint32_t i = 0; i < model.layers * model.experts; i++) {
         compute_in_place(store, source, timeline, {{i / model.experts, i % model.experts}});
     }

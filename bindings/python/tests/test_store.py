@@ -112,6 +112,7 @@ def test_an_array_outlives_its_lease_and_its_store(store, weights):
     ids=["array", "unused capsule", "unused versioned capsule"],
 )
 def test_slots_are_held_until_the_last_export_goes(store, export):
+    store.begin_batch()  # So that every miss takes a slot of the ring.
     with store.fetch(1, [5, 6, 7]) as lease:
         part = lease[0].parts[0]
         exported = export(part)
@@ -223,6 +224,10 @@ def test_every_declared_setting_is_taken(path):
         swap_half_life=8,
         swap_margin=0.5,
         swaps_per_round=0,
+        mirror=False,
+        banks=True,
+        stride_multiple=2,
+        follow_free_vram=True,
     )
     assert settings.keys() == hostpin.Settings.__annotations__.keys()
     store = hostpin.Store(path, **settings)

@@ -28,6 +28,7 @@ def test_every_way_to_a_tensor_gives_the_same_memory_and_type(tmp_path, dtype):
 
 
 def test_a_view_holds_the_slots_of_its_tensor(store):
+    store.begin_batch()  # So that every miss takes a slot of the ring.
     view = store.fetch(1, [5, 6, 7]).tensors()[0][0][1:]
     with pytest.raises(hostpin.BusyError):
         store.fetch(3, [5])
@@ -92,7 +93,8 @@ def gpu(large):
     stall()
     extremes(torch.ones(ELEMENTS, device="cuda").fill_(0))
     torch.cuda.synchronize()
-    with hostpin.Store(large, vram_budget=2 * 4 * ELEMENTS, ring_slots=1) as store:
+    cache = 2 * 4 * ELEMENTS
+    with hostpin.Store(large, vram_budget=cache, ring_slots=1, swaps_per_round=0) as store:
         yield store
 
 
