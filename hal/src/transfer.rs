@@ -81,9 +81,13 @@ impl<B> Transfer<B> {
     /// Waits for every copy, and lends the buffer.
     pub fn wait(&mut self) -> Result<&mut B> {
         // Newest first: one sleep covers them all.
+        let mut later: Option<Hold> = None;
         while let Some(write) = self.writes.back() {
-            write.wait()?;
-            self.writes.pop_back();
+            match later.as_ref().filter(|later| write.is_on(later.timeline())) {
+                Some(later) if write.poll_behind(later)? => {}
+                _ => write.wait()?,
+            }
+            later = self.writes.pop_back();
         }
         Ok(self.buffer.as_deref_mut().expect(PRESENT))
     }

@@ -131,8 +131,8 @@ static double serve(HostpinBackend *backend, HostpinSource *source, const char *
     if (status != HOSTPIN_STATUS_NOT_FOUND) check(status);  // The first start has none.
 
     HostpinConfig config = HOSTPIN_INIT(HostpinConfig);
-    config.flags = HOSTPIN_CONFIG_BANKS;
     config.profile = profile;
+    config.flags = HOSTPIN_CONFIG_BANKS;
     config.vram_budget = hostpin_some(cache_bytes);
     config.lendable_bytes = scratch_bytes;
     config.ram_budget = hostpin_some(2'500'000);  // Too little, so that some stay in the source.

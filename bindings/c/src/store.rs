@@ -103,10 +103,11 @@ pub extern "C" fn hostpin_store_settle(store: Option<&HostpinStore>) -> HostpinS
 
 /// Makes the cache as large as `bytes` allow, and gives its size in `out`, which may be NULL.
 ///
-/// Other threads are served meanwhile, and afterwards it holds the hottest experts. Shrinking gives
-/// the memory back to the driver, and takes RAM for the experts that leave. Growing stops at the
-/// reserve. If live leases, a loan or a bank that is not mapped keep the cache larger than `bytes`,
-/// it shrinks as far as they allow, and the answer is `HOSTPIN_STATUS_BUSY`.
+/// Afterwards it holds the hottest experts. Other threads are served meanwhile, but wait while a
+/// bank moves. Shrinking gives the memory back to the driver, and takes RAM for the experts that
+/// leave. Growing stops at the reserve. If live leases, a loan or a bank that is not mapped keep the
+/// cache larger than `bytes`, it shrinks as far as they allow, and the answer is
+/// `HOSTPIN_STATUS_BUSY`.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_store_resize(
     store: Option<&HostpinStore>,

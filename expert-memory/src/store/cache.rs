@@ -75,9 +75,10 @@ impl Table {
         }
     }
 
-    pub fn add_cell(&mut self, class: usize, memory: HostBuffer, owner: Option<usize>) {
-        self.placement.add_cell(class, Tier::of(Some(&memory)), owner);
-        self.handles.add_cell(memory);
+    pub fn add_cell(&mut self, class: usize, memory: HostBuffer, owner: Option<usize>) -> CellId {
+        let cell = self.placement.add_cell(class, Tier::of(Some(&memory)), owner);
+        self.handles.add_cell(cell, memory);
+        cell
     }
 }
 
@@ -93,7 +94,7 @@ impl Cache {
 
     pub fn add_free_cells(&self, cells: Vec<(usize, HostBuffer)>) {
         let mut table = self.table.lock();
-        cells.into_iter().for_each(|(class, cell)| table.add_cell(class, cell, None));
+        cells.into_iter().for_each(|(class, cell)| _ = table.add_cell(class, cell, None));
     }
 
     /// Promises new slots to the first of `candidates` that want one. The lendable slots get the

@@ -168,13 +168,14 @@ impl Store {
         self.shared.checked(|| Loan::new(&self.shared, bytes, timeline))
     }
 
-    /// Makes the cache as large as `bytes` allow, and returns its size. Other threads are served
-    /// meanwhile, and afterwards it holds the hottest experts.
+    /// Makes the cache as large as `bytes` allow, and returns its size. Afterwards it holds the
+    /// hottest experts. Other threads are served meanwhile, but wait while a [`Bank`] moves.
     ///
     /// Shrinking gives the memory back to the driver, and takes RAM for the experts that leave,
-    /// within the load's budget; that RAM stays with the store. Growing stops at the reserve. If
-    /// live leases or a loan keep the cache larger than `bytes`, it shrinks as far as they allow,
-    /// and the answer is [`Error::Busy`].
+    /// within the load's budget; that RAM stays with the store. With [`Config::require_pinned`] it
+    /// fails unless that RAM is pinned. Growing stops at the reserve. If live leases or a loan keep
+    /// the cache larger than `bytes`, it shrinks as far as they allow, and the answer is
+    /// [`Error::Busy`].
     ///
     /// With [`Config::follow_free_vram`], `bytes` is also the most that the cache grows back to.
     pub fn resize(&self, bytes: u64) -> Result<u64> {

@@ -3,10 +3,10 @@
 use std::{ops::ControlFlow, sync::Arc};
 
 use expert_memory::{
-    Profile, Store,
+    Config, Profile, Store, WarningKind,
     hal::{Backend, DeviceBuffer},
 };
-use hostpin_backends::sim::Sim;
+use hostpin_backends::sim::{Call, Sim};
 
 use crate::support::*;
 
@@ -77,4 +77,60 @@ fn a_model_that_just_fitted_adapts_after_the_late_shrink() {
     let store = store.unwrap();
     assert_eq!((store.report().tiers.vram.experts, store.report().ram.spare_bytes), (31, 8 << 20));
     assert_eq!(decode(&store, &block(0..4, 14..16), 3), 1.0);
+}
+
+/// Two layers of small experts and two of large ones, with 16 of each layer cached.
+fn two_sizes(change: fn(&mut Config)) -> (Arc<Sim>, Store) {
+    let source = Source::new(&[4, 4, 8, 8].map(|size| vec![size * KIB]), 64);
+    let (sim, mut config) = (sim(4 * KIB), cache_of(384 * KIB));
+    change(&mut config);
+    let store = Store::load(sim.clone(), source, &config).unwrap();
+    (sim, store)
+}
+
+/// Each token uses four of the first `spans` experts of each layer.
+fn route(store: &Store, spans: [u32; 4], tokens: usize) {
+    let mut rng = fastrand::Rng::with_seed(3);
+    for _ in 0..tokens {
+        let four = |(layer, span)| [(); 4].map(|()| id(layer, rng.u32(..span)));
+        decode(store, &Vec::from_iter((0..).zip(spans).flat_map(four)), 1);
+    }
+    store.settle().unwrap();
+}
+
+#[test]
+fn shares_that_are_a_little_off_take_no_ram_and_no_allocation() {
+    let (sim, store) = two_sizes(|_| ());
+    let live = sim.live();
+    route(&store, [24, 24, 14, 14], 300);
+    assert_eq!(sim.live(), live);
+}
+
+#[test]
+fn following_use_puts_no_expert_in_slower_memory_and_says_so_once() {
+    let budget: fn(&mut Config) = |config| config.ram_budget = Some(1160 << 10);
+    for (change, pins_more) in [(budget, true), (|_| (), false)] {
+        let (sim, store) = two_sizes(change);
+        let before = store.report().tiers;
+        if !pins_more {
+            limit_pins(&sim, sim.live().pinned_bytes());
+        }
+        route(&store, [40, 40, 4, 4], 100);
+        let pins = sim.calls_of(Call::Register);
+        route(&store, [40, 40, 4, 4], 200);
+        assert_eq!((store.report().tiers, sim.calls_of(Call::Register)), (before, pins));
+        assert_eq!(kinds(&store.report()), [WarningKind::NoSpares]);
+    }
+}
+
+#[test]
+fn vram_that_is_lost_while_following_use_is_a_warning_and_is_asked_for_again() {
+    let (sim, store) = two_sizes(|_| ());
+    sim.fail_all(Call::AllocateDevice, refusal);
+    route(&store, [40, 40, 4, 4], 100);
+    assert_eq!(kinds(&store.report()), [WarningKind::VramShort]);
+    sim.heal();
+    route(&store, [40, 40, 4, 4], 100);
+    let report = store.report();
+    assert_eq!((report.vram.unwrap().cache_bytes, report.tiers.file.experts), (384 << 10, 0));
 }

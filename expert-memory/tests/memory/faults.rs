@@ -93,10 +93,7 @@ fn any_one_failed_driver_call_ends_in_the_right_bytes_or_a_clear_error() {
 
 #[test]
 fn a_refusal_from_any_call_ends_in_the_right_bytes_or_a_clear_error() {
-    sweep(
-        |sim, _| sim.calls(),
-        |sim, _, n| sim.fail_nth(n, hal::Error::Refused { call: "injected", code: 2 }),
-    );
+    sweep(|sim, _| sim.calls(), |sim, _, n| sim.fail_nth(n, refusal()));
 }
 
 #[test]

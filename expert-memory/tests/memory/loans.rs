@@ -152,3 +152,17 @@ fn a_mirror_that_ram_cannot_hold_gets_a_warning_and_the_rest_is_written_back() {
     assert_eq!((store.stats().swaps, store.report().tiers.file.experts), (8, 0));
     Engine::new(&sim).verify(&store, &source.ids());
 }
+
+#[test]
+fn an_expert_whose_refill_could_not_be_read_keeps_its_slot_for_later() {
+    let (sim, source, store) = fixed_tiers();
+    let loan = store.lend(1, &HostTimeline::shared()).unwrap();
+    source.fail_nth_read(0);
+    assert!(loan.give_back().is_err());
+    store.settle().unwrap();
+    assert_eq!(store.report().tiers.vram.experts, 3);
+    (0..300).for_each(|_| store.end_token().unwrap());
+    store.settle().unwrap();
+    assert_eq!(tier(&store, id(0, 3)), Tier::Vram);
+    Engine::new(&sim).verify(&store, &source.ids());
+}

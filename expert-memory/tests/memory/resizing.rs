@@ -1,16 +1,19 @@
 //! A cache that changes size while it serves.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
 
 use expert_memory::{
     Config, Error, Store, Tier, WarningKind,
-    hal::{Backend, DeviceBuffer, HostTimeline},
+    hal::{Backend, DeviceBuffer, DeviceInfo, DeviceKind, HostTimeline},
 };
-use hostpin_backends::sim::Sim;
+use hostpin_backends::sim::{Call, Sim};
 
 use crate::{banks::verify_by_slot, support::*};
 
@@ -28,6 +31,15 @@ fn half_cached(layout: Layout, change: fn(&mut Config)) -> (Arc<Sim>, Arc<Source
     (sim, source, store)
 }
 
+/// The limit is for a test that would otherwise hang, and no measure of speed.
+fn eventually(holds: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(120));
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
 fn slots(count: usize) -> u64 {
     (count * EXPERT) as u64
 }
@@ -38,7 +50,7 @@ fn a_smaller_cache_keeps_the_hottest_and_gives_the_memory_back_and_a_larger_one_
         let (sim, source, store) = half_cached(layout, |_| ());
         let (reads, hot) = (source.reads.load(Relaxed), block(0..4, 6..8));
         heat(&store, &hot);
-        for count in [8, 48, 0, 64, 20] {
+        for count in [24, 8, 48, 0, 64, 20] {
             assert_eq!(store.resize(slots(count) + 100).unwrap(), slots(count), "{layout:?}");
             let report = store.report();
             assert_eq!(sim.live().device_bytes(), slots(4 + count));
@@ -168,14 +180,6 @@ fn growing_stops_at_the_reserve() {
 
 #[test]
 fn the_cache_follows_another_program_down_and_up_and_its_thread_ends_with_the_store() {
-    /// A limit for a test that would otherwise hang, and no measure of speed.
-    fn eventually(holds: impl Fn() -> bool) {
-        let started = Instant::now();
-        while !holds() {
-            assert!(started.elapsed() < Duration::from_secs(120));
-            thread::sleep(Duration::from_millis(10));
-        }
-    }
     let sim = Sim::with_vram(RESERVE + (292 << 20));
     sim.set_available_ram(1 << 40);
     let backend: Arc<dyn Backend> = sim.clone();
@@ -199,4 +203,99 @@ fn the_cache_follows_another_program_down_and_up_and_its_thread_ends_with_the_st
 fn a_cache_that_cannot_follow_free_vram_says_so() {
     let (_, _, store) = half_cached(Layout::PlainBanks, |it| it.follow_free_vram = true);
     assert!(store.report().warnings[0].message.ends_with("cannot resize a bank in place."));
+}
+
+#[test]
+fn a_long_lease_that_keeps_the_reserve_short_is_a_warning_and_its_neighbours_still_hit() {
+    let sim = Sim::with_vram(RESERVE + (100 << 20));
+    sim.set_available_ram(1 << 40);
+    let (backend, mut config): (Arc<dyn Backend>, _) = (sim, config());
+    (config.follow_free_vram, config.ring_slots) = (true, 4.try_into().ok());
+    let store = Store::load(backend.clone(), Source::hollow(&[MIB; 4], 64), &config).unwrap();
+    let lease = store.fetch(&[id(0, 0)], &HostTimeline::shared()).unwrap();
+    let _other_program = DeviceBuffer::allocate(&backend, 40 * MIB).unwrap();
+    eventually(|| store.report().warnings.iter().any(|it| it.message.ends_with("cannot shrink.")));
+    for _ in 0..50 {
+        assert_eq!(store.report().tiers.vram.experts, 64);
+        thread::sleep(Duration::from_millis(10));
+    }
+    drop(lease);
+    eventually(|| backend.free_vram().unwrap().usable_bytes() >= RESERVE);
+}
+
+#[test]
+fn vram_that_the_driver_does_not_give_back_is_a_warning_and_costs_no_expert_its_ram() {
+    for layout in [Layout::Segments, Layout::PlainBanks] {
+        let (sim, source, store) = half_cached(layout, |_| ());
+        sim.fail_all(Call::AllocateDevice, refusal);
+        assert_eq!(store.resize(slots(24)).unwrap(), 0);
+        let report = store.report();
+        assert_eq!((report.tiers.file.experts, kinds(&report)), (0, vec![WarningKind::VramShort]));
+        let served = store.fetch(&[id(0, 0)], &HostTimeline::shared()).map(drop);
+        assert_eq!(matches!(served, Err(Error::Busy(_))), layout == Layout::PlainBanks);
+        sim.heal();
+        Engine::new(&sim).verify(&store, &source.ids());
+        assert_eq!(store.resize(slots(24)).unwrap(), slots(24));
+    }
+}
+
+#[test]
+fn even_a_few_experts_that_go_to_the_file_are_a_warning() {
+    let (_, _, store) = half_cached(Layout::Segments, |it| it.ram_budget = Some(slots(32)));
+    store.resize(slots(28)).unwrap();
+    assert!(store.report().warnings[0].message.starts_with("4 experts are in the file"));
+}
+
+#[test]
+fn a_store_that_must_be_pinned_does_not_shrink_into_other_memory() {
+    let (sim, _, store) = half_cached(Layout::Segments, |it| it.require_pinned = true);
+    let (before, live) = (store.report(), sim.live());
+    limit_pins(&sim, live.pinned_bytes() + 4 * EXPERT);
+    assert!(matches!(store.resize(slots(8)), Err(Error::NotPinned(_))));
+    assert_eq!(
+        (store.report().tiers, store.report().ram, sim.live()),
+        (before.tiers, before.ram, live)
+    );
+}
+
+#[test]
+fn on_an_integrated_gpu_the_cache_and_ram_still_share_one_budget() {
+    for (asked, cached) in [(8, 8), (64, 36)] {
+        let sim = Sim::with_info(DeviceInfo::new("sim", "apu", DeviceKind::Integrated, 80 << 30));
+        sim.set_available_ram(1 << 40);
+        let mut config = cache_of(32 * EXPERT);
+        config.ram_budget = Some(slots(68));
+        let store = Store::load(sim, Source::uniform(4, 16, EXPERT), &config).unwrap();
+        assert_eq!(store.resize(slots(asked)).unwrap(), slots(cached));
+        let report = store.report();
+        assert!(slots(cached) + report.ram.complement_bytes <= slots(68));
+        assert_eq!(report.tiers.file.experts, 0);
+    }
+}
+
+#[test]
+fn other_threads_get_the_right_bytes_while_the_cache_changes_size() {
+    for layout in Layout::ALL {
+        let (sim, source, store) = half_cached(layout, |_| ());
+        let is_done = AtomicBool::new(false);
+        let fetch = |seed| {
+            let (engine, mut rng) = (Engine::new(&sim), fastrand::Rng::with_seed(seed));
+            while !is_done.load(Relaxed) {
+                let ids = [source.ids()[rng.usize(..64)]];
+                (0..3).for_each(|_| engine.layer(&store, &ids).unwrap());
+                engine.finish();
+            }
+        };
+        let outcomes = thread::scope(|scope| {
+            (0..3).for_each(|seed| _ = scope.spawn(move || fetch(seed)));
+            let outcomes: Vec<_> =
+                (0..100).map(|turn| store.resize(slots(turn * 7 % 40))).collect();
+            is_done.store(true, Relaxed);
+            outcomes
+        });
+        assert!(outcomes.iter().all(|it| matches!(it, Ok(_) | Err(Error::Busy(_)))));
+        assert!(outcomes.iter().any(Result::is_ok));
+        drop(store);
+        assert_clean(&sim);
+    }
 }

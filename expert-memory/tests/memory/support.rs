@@ -168,6 +168,10 @@ pub fn driver_error() -> hal::Error {
     hal::Error::Driver { call: "injected", code: 999 }
 }
 
+pub fn refusal() -> hal::Error {
+    hal::Error::Refused { call: "injected", code: 2 }
+}
+
 pub fn kinds(report: &Report) -> Vec<WarningKind> {
     report.warnings.iter().map(|warning| warning.kind).collect()
 }

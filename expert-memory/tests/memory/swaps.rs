@@ -167,3 +167,36 @@ fn a_prompt_evicts_nothing_and_the_next_token_adapts_again() {
         assert_eq!(decode(&store, &[id(3, 60)], 2), 1.0);
     }
 }
+
+#[test]
+fn a_token_that_uses_all_of_a_ranks_few_experts_of_a_layer_is_no_batch() {
+    let (source, mut config) = (Source::uniform(4, 8, KIB), cache_of(4 * KIB));
+    config.experts = Some(block(0..4, 0..2));
+    let store = Store::load(sim(KIB), source, &config).unwrap();
+    assert_eq!(decode(&store, &[id(0, 0), id(0, 1), id(3, 1)], 2), 1.0);
+    assert_eq!(store.stats().swaps, 2);
+}
+
+#[test]
+fn an_expert_whose_cell_was_written_twice_is_served_whichever_call_fails() {
+    for failing in 0..4 {
+        let (sim, source, mut config) = (sim(KIB), Source::uniform(1, 64, KIB), cache_of(16 * KIB));
+        config.swaps.per_round = 2;
+        let store = Store::load(sim.clone(), source, &config).unwrap();
+        // Each step uses those on standby, so their cells go to the next two.
+        for first in [0, 2] {
+            decode(&store, &block(0..1, first..first + 2), 1);
+        }
+        let engine = Engine::new(&sim);
+        engine.layer(&store, &block(0..1, 40..42)).unwrap();
+        assert_eq!(store.stats().swaps, 2);
+
+        sim.fail_nth(failing, driver_error());
+        let lease = || store.lease(&[id(0, 4)], &engine.timeline);
+        let lease = lease().or_else(|_| lease()).unwrap();
+        assert_eq!(lease.get(0).unwrap().tier(), Tier::Pinned);
+        sim.heal();
+        engine.compute(&lease);
+        assert_eq!(engine.finish(), 3);
+    }
+}

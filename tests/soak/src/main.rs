@@ -18,9 +18,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use expert_memory::{
-    Catalog, Config, Error, Expert, ExpertId, ExpertSource, Lease, Part, Stats, Store,
-};
+use expert_memory::{Catalog, Config, Error, Expert, ExpertId, ExpertSource, Part, Stats, Store};
 use hostpin_backends::{DeviceSelector, machine::Machine};
 use hostpin_hal::Backend;
 use reader::Reader;
@@ -147,9 +145,9 @@ impl Soak {
                 ExpertId::new(layer, (drift + rng.u32(..EXPERTS).min(rng.u32(..EXPERTS))) % EXPERTS)
             });
             if rng.u8(..8) == 0 {
-                unless_busy(self.store.prefetch(&ids[..1]))?;
+                self.store.prefetch(&ids[..1])?;
             }
-            reader.read(&self.fetch(&ids, reader)?)?;
+            reader.read(&self.store.fetch(&ids, &reader.timeline())?)?;
             expected.extend(ids);
             self.store.advance()?;
         }
@@ -173,16 +171,6 @@ impl Soak {
         }
         self.fetches.fetch_add(LAYERS.into(), Relaxed);
         Ok(())
-    }
-
-    /// A bank that cannot be resized in place serves nothing while it moves.
-    fn fetch(&self, ids: &[ExpertId], reader: &Reader) -> Result<Lease> {
-        loop {
-            match self.store.fetch(ids, &reader.timeline()) {
-                Err(Error::Busy(why)) if why.contains("resized") => thread::yield_now(),
-                lease => return Ok(lease?),
-            }
-        }
     }
 
     fn stats(&self) -> Result<Stats> {

@@ -111,7 +111,11 @@ pub(super) fn load(
     cache.note_size(&vram);
     fill_cache(&cache, slots, &seating, &mut tracker)?;
 
-    let supply = CellSupply::new(config, filler.placer.left().saturating_sub(filler.charged));
+    let supply = CellSupply::new(
+        config,
+        filler.left(),
+        (kind == DeviceKind::Integrated).then(|| vram.cache_bytes()),
+    );
     let (ram_report, wanted_twice) = count_ram(&cache, &seating, filler.standby_bytes());
     prepare_standby(&cache, &seating)?;
     tracker.finish()?;

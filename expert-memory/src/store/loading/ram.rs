@@ -18,7 +18,7 @@ pub(super) struct RamFiller<'a> {
     pub wanted: Vec<usize>,
     pub pinned: Vec<usize>,
     /// What the standby takes of the budget. The cells that a round of swaps needs are outside it.
-    pub charged: u64,
+    charged: u64,
 }
 
 impl<'a> RamFiller<'a> {
@@ -39,7 +39,7 @@ impl<'a> RamFiller<'a> {
         let classes = &self.cache.classes;
         let sizes: Vec<usize> = order.iter().map(|&it| classes.cell_size(classes.of(it))).collect();
         let needed: u64 = sizes.iter().map(|&size| size as u64).sum();
-        let left_over = self.placer.left().saturating_sub(self.charged).checked_sub(needed);
+        let left_over = self.left().checked_sub(needed);
 
         self.pin_standby(seating, left_over.map(|bytes| if required > 0 { 0 } else { bytes }))?;
         let cells = self.placer.read(&self.cache.inventory, &order, &sizes, required, tracker)?;
@@ -94,6 +94,11 @@ impl<'a> RamFiller<'a> {
         self.charged += cells.iter().map(|(_, cell)| cell.len() as u64).sum::<u64>();
         self.keep(cells);
         Ok(())
+    }
+
+    /// What is left of the budget.
+    pub fn left(&self) -> u64 {
+        self.placer.left().saturating_sub(self.charged)
     }
 
     /// The standby's bytes.

@@ -2,13 +2,14 @@
 
 use std::{sync::Arc, time::Instant};
 
-use hostpin_hal::{Backend, HostBuffer};
+use hostpin_hal::{Backend, HostBuffer, HostMemory};
 
 use super::Classes;
 use crate::{
-    Config, Profile, Result,
+    Config, Error, Profile, Result, Tier,
     ladder::Ladder,
     pins::{Level, Pinner, Placer, Ram},
+    warning::human,
 };
 
 /// Pins up to `wanted[class]` cells, for one class after another in turn so that none goes without.
@@ -39,14 +40,20 @@ pub(in crate::store) fn pin_cells(
 /// What is left of a load's RAM budget, for the experts that a smaller cache turns out.
 pub(in crate::store) struct CellSupply {
     config: Config,
-    left: u64,
+    /// What there was after the load, with the cache's bytes if they count.
+    budget: u64,
+    taken: u64,
+    /// The cache, where the budget covers that too.
+    cache_bytes: Option<u64>,
 }
 
 impl CellSupply {
-    pub fn new(config: &Config, left: u64) -> Self {
+    pub fn new(config: &Config, left: u64, cache_bytes: Option<u64>) -> Self {
         Self {
             config: Config { experts: None, profile: Profile::default(), ..config.clone() },
-            left,
+            budget: left.saturating_add(cache_bytes.unwrap_or(0)),
+            taken: 0,
+            cache_bytes,
         }
     }
 
@@ -54,26 +61,72 @@ impl CellSupply {
         &self.config
     }
 
-    /// Up to `wanted[class]` cells, pinned as far as the driver goes, as at the load.
+    pub fn taken(&self) -> u64 {
+        self.taken
+    }
+
+    pub fn left(&self) -> u64 {
+        self.budget.saturating_sub(self.taken + self.cache_bytes.unwrap_or(0))
+    }
+
+    pub fn set_cache_bytes(&mut self, bytes: u64) {
+        self.cache_bytes = self.cache_bytes.map(|_| bytes);
+    }
+
+    /// Up to `wanted[class]` cells, pinned as far as the driver goes, as at the load. If that leaves
+    /// an expert in a slower tier than `slowest`, none is taken.
     pub fn take(
         &mut self,
         backend: &Arc<dyn Backend>,
         classes: &Classes,
         wanted: &[usize],
+        slowest: Tier,
     ) -> Result<Vec<(usize, HostBuffer)>> {
         let order = in_turn(wanted);
-        let sizes: Vec<usize> = order.iter().map(|&class| classes.cell_size(class)).collect();
-        if sizes.first().is_none_or(|&size| size as u64 > self.left) {
+        if order.is_empty() {
             return Ok(Vec::new());
         }
+        let sizes: Vec<usize> = order.iter().map(|&class| classes.cell_size(class)).collect();
+        let needed = human(sizes.iter().sum::<usize>());
         let ram = Ram::read(backend.clone(), &self.config)?;
-        let budget = self.left.min(ram.room);
+        let budget = self.left().min(ram.room);
         let pinner = Pinner::new(backend.clone(), &self.config, &mut Vec::new())?;
         let mut placer =
             Placer::new(Level::Store, pinner, ram, budget, &self.config, Instant::now());
         let cells = placer.blank(&sizes)?;
-        self.left -= budget - placer.left();
+
+        let is_pageable = cells.iter().any(|cell| cell.memory() != HostMemory::Pinned);
+        let cause = match slowest {
+            Tier::File => None,
+            _ if cells.len() < sizes.len() => Some("the budget has no room for"),
+            Tier::Locked | Tier::Pageable => None,
+            _ => is_pageable.then_some("the driver does not pin"),
+        };
+        if let Some(cause) = cause {
+            let cause =
+                format!("{cause} the {needed} of RAM that experts would need to leave the cache");
+            return Err(Error::NotPinned(cause));
+        }
+        self.taken += cells.iter().map(|cell| cell.len() as u64).sum::<u64>();
         Ok(order.into_iter().zip(cells).collect())
+    }
+
+    /// A pageable cell that can be freed by itself, if there is room for one.
+    pub fn take_shelter(
+        &mut self,
+        backend: &Arc<dyn Backend>,
+        size: usize,
+    ) -> Result<Option<HostBuffer>> {
+        if size as u64 > self.left().min(Ram::read(backend.clone(), &self.config)?.room) {
+            return Ok(None);
+        }
+        let cell = HostBuffer::map(size, self.config.huge_pages)?;
+        self.taken += cell.len() as u64;
+        Ok(Some(cell))
+    }
+
+    pub fn give_back(&mut self, shelter: HostBuffer) {
+        self.taken -= shelter.len() as u64;
     }
 }
 

@@ -202,12 +202,16 @@ impl Classes {
         for (id, count) in config.profile.counts() {
             counts[inventory.source().catalog().index_of(id)?] = (count / most * scale) as f32;
         }
+        let catalog_layers = inventory.source().catalog().layers();
+        let layer_sizes: BTreeMap<u32, usize> =
+            catalog_layers.map(|it| (it[0].id.layer, it.len())).collect();
         let mut layers = BTreeMap::new();
         let member = |(expert, count): (usize, f32)| {
             (inventory.size(expert) > 0).then(|| {
                 let next = layers.len();
                 let layer = *layers.entry(inventory.layer(expert)).or_insert(next);
-                Member { class: self.of[expert], layer, count }
+                let layer_size = layer_sizes[&inventory.layer(expert)];
+                Member { class: self.of[expert], layer, layer_size, count }
             })
         };
         Ok(counts.into_iter().enumerate().map(member).collect())

@@ -42,9 +42,9 @@ impl Handles {
         self.slots[id] = Slot { buffer: Some(Transfer::new(memory)), ..Slot::default() };
     }
 
-    /// Cells are numbered in the order in which they are added.
-    pub fn add_cell(&mut self, memory: HostBuffer) {
-        self.cells.push(Cell::Whole(Arc::new(memory)));
+    pub fn add_cell(&mut self, id: CellId, memory: HostBuffer) {
+        self.cells.resize_with(self.cells.len().max(id.0 + 1), || Cell::Taken);
+        self.put_cell(id, memory);
     }
 
     pub fn address(&self, slot: SlotId) -> u64 {
@@ -130,9 +130,15 @@ impl Handles {
 
     /// Makes a cell whole if its last write has passed, and says whether it did. Calls no driver.
     pub fn finish_cell(&mut self, cell: CellId) -> bool {
-        if !self.write_of(cell).is_some_and(Hold::is_released) {
-            return false;
+        let Cell::Writing(memory, write) = &mut self.cells[cell] else { return false };
+        // Its copies all went on one queue, before `write` was made.
+        let is_over = write.is_released()
+            && memory.last_write().is_none_or(|last| last.poll_behind(write).unwrap_or(false))
+            && memory.wait().is_ok();
+        if is_over {
+            let memory = self.take_whole_cell(cell);
+            self.put_cell(cell, memory);
         }
-        self.take_cell(cell).finish().map(|memory| self.put_cell(cell, memory)).is_ok()
+        is_over
     }
 }

@@ -110,9 +110,9 @@ impl Vram {
         })
     }
 
-    /// A handle on a class's bank, if it has memory.
-    pub fn bank(&self, class: usize) -> Option<Arc<BankShape>> {
-        self.banks.get(class).filter(|_| self.ring_slots()[class] > 0).cloned()
+    /// A handle on a class's bank.
+    pub fn bank(&self, class: usize) -> Arc<BankShape> {
+        self.banks[class].clone()
     }
 
     /// Whether a change of size would move the banks.

@@ -59,7 +59,7 @@ fn look(store: &Shared, calm: &mut u32) -> Result<()> {
         return Ok(());
     }
     match mover.larger_budget(cache, free, GROWTH_STEP) {
-        Some(budget) if calm_before >= CALM_LOOKS => mover.grow_to(cache, budget)?,
+        Some(budget) if calm_before >= CALM_LOOKS => mover.resize_to(cache, budget)?,
         Some(_) => *calm = calm_before + 1,
         None => {}
     }

@@ -5,6 +5,7 @@ mod copies;
 mod crew;
 mod keeper;
 mod mover;
+mod rebuilding;
 mod resizing;
 mod retirement;
 mod stager;

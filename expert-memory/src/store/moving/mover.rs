@@ -1,5 +1,7 @@
 //! The work between an engine's requests: write-backs, swaps and refills.
 
+use std::collections::BTreeSet;
+
 use hostpin_hal::Hold;
 
 use crate::{
@@ -8,7 +10,7 @@ use crate::{
     store::{
         cache::Cache,
         memory::{CellSupply, Vram},
-        placement::Passed,
+        placement::{Passed, SlotId},
     },
 };
 
@@ -25,13 +27,28 @@ pub(in crate::store) struct Mover {
     pub(super) budget: u64,
     /// The most that the engine lets the cache take.
     pub(super) ceiling: u64,
+    /// Slots whose leases outlasted the last attempt to free them.
+    pub(super) long_leased: BTreeSet<SlotId>,
+    /// False once RAM has been found wanting for other shares, until the size changes.
+    pub(super) may_rebalance: bool,
+    /// Tokens until a rebalancing that lost VRAM is tried again, or zero.
+    pub(super) retry_in: u32,
     /// The newest upload in the background.
     last_upload: Option<Hold>,
 }
 
 impl Mover {
     pub fn new(vram: Vram, cells: CellSupply, budget: u64, ceiling: u64) -> Self {
-        Self { vram, cells, budget, ceiling, last_upload: None }
+        Self {
+            vram,
+            cells,
+            budget,
+            ceiling,
+            long_leased: BTreeSet::new(),
+            may_rebalance: true,
+            retry_in: 0,
+            last_upload: None,
+        }
     }
 
     /// Takes a bounded step that needs no waiting for the device. True if it sent anything.
@@ -57,6 +74,12 @@ impl Mover {
 
     /// Advances until all that is left is blocked by live leases or a loan. Write-backs go on.
     pub fn settle(&mut self, cache: &Cache) -> Result<()> {
+        self.land(cache)?;
+        cache.rehome()
+    }
+
+    /// Sends every upload that nothing blocks, and waits for them.
+    pub(super) fn land(&mut self, cache: &Cache) -> Result<()> {
         while self.advance(cache)? {}
         let mut slots = cache.table.lock().placement.promised_slots();
         slots.sort_unstable();
@@ -67,8 +90,7 @@ impl Mover {
         };
         cache.retirement.wait_for(blocks)?;
         while self.fill(cache)? {}
-        cache.retirement.wait_for(|end| matches!(end, Passed::Arrived(_)))?;
-        cache.rehome()
+        cache.retirement.wait_for(|end| matches!(end, Passed::Arrived(_)))
     }
 
     fn fill(&mut self, cache: &Cache) -> Result<bool> {

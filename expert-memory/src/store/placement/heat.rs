@@ -213,7 +213,9 @@ mod tests {
     fn a_search_agrees_with_sorting_while_counts_and_standings_change() {
         let mut rng = fastrand::Rng::with_seed(1);
         let class_of = |expert: usize| expert / 40 % 2;
-        let member = |it| Some(Member { class: class_of(it), layer: 0, count: (it % 3) as f32 });
+        let member = |it| {
+            Some(Member { class: class_of(it), layer: 0, layer_size: 1, count: (it % 3) as f32 })
+        };
         let mut heat = Heat::new(&Vec::from_iter((0..400).map(member)), 2);
         for _ in 0..500 {
             for _ in 0..20 {
@@ -243,7 +245,8 @@ mod tests {
 
     #[test]
     fn a_use_counts_half_after_the_half_life_and_nothing_in_the_end() {
-        let mut heat = Heat::new(&[Some(Member { class: 0, layer: 0, count: 7.0 })], 1);
+        let mut heat =
+            Heat::new(&[Some(Member { class: 0, layer: 0, layer_size: 1, count: 7.0 })], 1);
         heat.touch(0);
         (0..32).for_each(|_| heat.age(32.0));
         assert!((heat.count(0) - 4.0).abs() < 1e-3);

@@ -34,6 +34,7 @@ use self::heat::{Heat, Search, Standing};
 pub(super) use self::{
     requests::{Claim, Load, Need, WIDEST_ROUTE},
     reshaping::Withdrawal,
+    ring::MOVING,
     standby::{Rehoming, WriteBack},
 };
 use crate::{SwapPolicy, Tier};
@@ -43,7 +44,7 @@ use crate::{SwapPolicy, Tier};
 pub(super) struct SlotId(pub usize);
 
 /// Room for one expert in RAM.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct CellId(pub usize);
 
 macro_rules! index_vectors_by {
@@ -150,6 +151,8 @@ pub(super) struct Member {
     pub class: usize,
     /// Counted from zero without gaps.
     pub layer: usize,
+    /// The experts of that layer, those that the store does not hold too.
+    pub layer_size: usize,
     pub count: f32,
 }
 
@@ -158,6 +161,8 @@ pub(super) struct Placement {
     experts: Vec<Expert>,
     slots: Vec<Slot>,
     cells: Vec<Cell>,
+    /// Numbers that new cells can have.
+    removed_cells: Vec<CellId>,
     classes: Vec<Class>,
     /// One for all classes, or one for each. The slot whose turn it is comes first.
     rings: Vec<VecDeque<SlotId>>,
@@ -194,6 +199,8 @@ struct Slot {
     claims: u32,
     /// A copy to this ring slot failed, perhaps over a user's fence. It is taken last.
     is_suspect: bool,
+    /// It is about to be lent or freed, so no request may get it.
+    is_withdrawn: bool,
     /// Its occupant is still to be counted as a swap.
     is_swapping: bool,
 }
@@ -241,9 +248,10 @@ impl Placement {
     pub fn new(members: &[Option<Member>], ring_per_class: bool, policy: SwapPolicy) -> Self {
         let held = || members.iter().flatten();
         let classes = held().map(|member| member.class + 1).max().unwrap_or(0);
-        let mut layer_sizes = vec![0; held().map(|member| member.layer + 1).max().unwrap_or(0)];
-        held().for_each(|member| layer_sizes[member.layer] += 1);
-        let room: Vec<usize> = layer_sizes.into_iter().map(requests::widest_step).collect();
+        let mut layers = vec![(0, 0); held().map(|member| member.layer + 1).max().unwrap_or(0)];
+        held().for_each(|it| layers[it.layer] = (layers[it.layer].0 + 1, it.layer_size));
+        let room: Vec<usize> =
+            layers.into_iter().map(|(held, all)| requests::widest_step(held, all)).collect();
         let expert = |member: &Option<Member>| Expert {
             class: member.map_or(0, |member| member.class),
             layer: member.map_or(0, |member| member.layer),
@@ -260,6 +268,7 @@ impl Placement {
             experts: members.iter().map(expert).collect(),
             slots: Vec::new(),
             cells: Vec::new(),
+            removed_cells: Vec::new(),
             classes: (0..classes).map(|_| Class::default()).collect(),
             rings: vec![VecDeque::new(); if ring_per_class { classes } else { 1 }],
             promised: BTreeSet::new(),
@@ -287,6 +296,11 @@ impl Placement {
     /// Where the expert is without the cache.
     pub fn home(&self, expert: usize) -> Tier {
         self.experts[expert].cell.map_or(Tier::File, |cell| self.cells[cell].tier)
+    }
+
+    /// The expert's decayed count, in uses.
+    pub fn heat_of(&self, expert: usize) -> f32 {
+        self.heat.count(expert)
     }
 
     pub fn uses(&self) -> Vec<u64> {

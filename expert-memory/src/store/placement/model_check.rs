@@ -57,7 +57,12 @@ fn class_of(expert: usize) -> usize {
 impl<'a> Model<'a> {
     fn new(seed: u64, tally: &'a mut Tally) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let member = |it| Member { class: class_of(it), layer: it / PER_LAYER, count: 0.0 };
+        let member = |it| Member {
+            class: class_of(it),
+            layer: it / PER_LAYER,
+            layer_size: PER_LAYER,
+            count: 0.0,
+        };
         let members: Vec<_> = (0..EXPERTS).map(member).map(Some).collect();
         let policy = SwapPolicy { half_life: 2.0, margin: 0.3, per_round: rng.usize(1..4) };
         let rings = rng.usize(1..3);
@@ -101,8 +106,9 @@ impl<'a> Model<'a> {
     }
 
     fn add_cell(&mut self, class: usize, tier: Tier, owner: Option<usize>) {
-        assert_eq!(self.placement.add_cell(class, tier, owner), CellId(self.cells.len()));
-        self.cells.push(owner);
+        let cell = self.placement.add_cell(class, tier, owner);
+        self.cells.resize(self.cells.len().max(cell.0 + 1), None);
+        self.cells[cell] = owner;
     }
 
     fn add_slot(&mut self, class: usize, role: Role, occupant: Option<usize>) {
@@ -201,6 +207,10 @@ impl<'a> Model<'a> {
     /// False if the downloads failed.
     fn write_back(&mut self, write_backs: Vec<WriteBack>) -> bool {
         let fails = self.rng.u8(..10) == 0;
+        // Another thread may retire fences at any time.
+        if self.rng.bool() {
+            self.pass_all();
+        }
         for write_back @ WriteBack { expert, slot, cell } in write_backs {
             self.assert_is_readable(expert, Place::Slot(slot));
             self.assert_is_writable(Place::Cell(cell), |work| work.is_followed);
@@ -334,6 +344,33 @@ impl<'a> Model<'a> {
         }
     }
 
+    /// Replaces the first ring, as a bank that moves does, while other threads go on.
+    fn move_ring(&mut self, experts: &[usize]) {
+        let withdrawal = self.placement.withdraw(self.placement.rings[0].iter().copied().collect());
+        while !self.unsent.is_empty() {
+            self.finish_fetch();
+        }
+        mem::take(&mut self.leases).into_iter().for_each(|lease| self.drop_lease(lease));
+        self.pass_all();
+        assert_eq!(self.placement.still_used(&withdrawal), []);
+        experts.iter().for_each(|&expert| self.claim(&[expert]));
+        assert_eq!(self.placement.still_used(&withdrawal), [], "a withdrawn slot was claimed");
+        self.ring_slots.retain(|slot| !withdrawal.slots().contains(slot));
+        self.placement.remove(withdrawal);
+        (0..4).for_each(|_| self.add_slot(0, Role::Ring, None));
+    }
+
+    fn remove_cells(&mut self) {
+        let unpinned = (0..self.cells.len())
+            .map(CellId)
+            .filter(|&it| self.placement.cells[it].tier != Tier::Pinned);
+        let cells = self.rng.choose_multiple(unpinned, 2);
+        for cell in self.placement.remove_spare_cells(cells) {
+            self.assert_is_writable(Place::Cell(cell), |_| false);
+            self.cells[cell] = None;
+        }
+    }
+
     fn step(&mut self, number: usize) {
         // Popularity drifts, so that the cache never stops adapting.
         let near = |rng: &mut Rng| (number / 16 + rng.usize(..20)) % EXPERTS;
@@ -353,6 +390,8 @@ impl<'a> Model<'a> {
             }
             35 => self.lend_or_take_back(),
             36 => self.resize(),
+            37 if self.rng.u8(..4) == 0 => self.move_ring(&experts),
+            37 if !self.has_ram => self.remove_cells(),
             // Fences of different timelines pass in any order.
             _ => (0..self.work.len() / 2 + 1).for_each(|_| {
                 if let Some(at) = self.rng.choice(0..self.work.len()) {
@@ -396,13 +435,13 @@ impl<'a> Model<'a> {
         self.pass_all();
         self.check();
 
-        let Placement { experts, slots, cells, classes, .. } = &self.placement;
+        let Placement { experts, slots, cells, removed_cells, classes, .. } = &self.placement;
         let in_service = self.cache_slots.iter().map(|it| it.0).chain(self.ring_slots);
         assert!(in_service.map(|slot| &slots[slot]).all(|slot| slot.users + slot.claims == 0));
         assert!(cells.iter().all(|cell| cell.users == 0 && !cell.is_writing));
         let cached = experts.iter().filter(|it| matches!(it.state, State::Cached(_)));
         assert_eq!(cached.count(), self.cache_slots.len());
-        let free = classes.iter().flat_map(|class| class.free_cells.iter().copied());
+        let free = classes.iter().flat_map(|class| &class.free_cells).chain(removed_cells).copied();
         let mut all: Vec<usize> =
             free.chain(experts.iter().filter_map(|it| it.cell)).map(|it| it.0).collect();
         all.sort_unstable();

@@ -40,9 +40,11 @@ impl Load {
     }
 }
 
-/// The most distinct experts of a layer that a step can use and not be a batch.
-pub(super) fn widest_step(layer_size: usize) -> usize {
-    (layer_size / 3).max(WIDEST_ROUTE.min(layer_size.div_ceil(2)))
+/// The most distinct experts that a step can use, of the `held` ones among `all` of a layer, and not
+/// be a batch. One token may well use all of the few that a rank holds.
+pub(super) fn widest_step(held: usize, all: usize) -> usize {
+    let one_token = held.div_ceil(2).clamp(WIDEST_ROUTE / 2, WIDEST_ROUTE).min(all.div_ceil(2));
+    one_token.max(held / 3)
 }
 
 impl Placement {
@@ -139,7 +141,9 @@ impl Placement {
         self.promise_vacancies();
         let ready = self.promised.iter().filter_map(|&expert| {
             let slot = self.idle_promise(expert)?;
-            self.unwritten(&[expert]).is_none().then_some((expert, slot))
+            let can_be_read =
+                !self.experts[expert].is_shunned && self.unwritten(&[expert]).is_none();
+            can_be_read.then_some((expert, slot))
         });
         let chosen: Vec<_> = ready.take_while(|&(it, _)| takes(it, self.home(it))).collect();
         chosen.into_iter().map(|(expert, slot)| self.load(expert, slot)).collect()
@@ -155,7 +159,8 @@ impl Placement {
         mem::take(&mut self.slots[slot].is_swapping)
     }
 
-    /// The upload failed, and is tried again in the background unless the source is the cause.
+    /// The upload failed, and is tried again in the background: much later if the source is the
+    /// cause. A slot that was taken from another expert for this does not wait that long.
     pub fn not_sent(&mut self, &Load { expert, slot, .. }: &Load, is_unreadable: bool) {
         if is_unreadable && !mem::replace(&mut self.experts[expert].is_shunned, true) {
             self.shunned.push((expert, self.step.number + SHUNNED_STEPS));
@@ -163,7 +168,7 @@ impl Placement {
         }
         if self.slots[slot].role == Role::Ring {
             self.slots[slot].is_suspect = true;
-        } else if is_unreadable {
+        } else if is_unreadable && self.slots[slot].is_swapping {
             self.evict(slot);
             self.classes[self.slots[slot].class].vacant.push(slot);
         } else {

@@ -1,5 +1,7 @@
 //! The transitions that add memory and take it away: loading, lending and resizing.
 
+use std::collections::BTreeSet;
+
 use super::{Cell, CellId, Placement, Role, Slot, SlotId, State, WriteBack, standby::is_pinned};
 use crate::Tier;
 
@@ -29,13 +31,37 @@ impl Withdrawal {
 impl Placement {
     /// Adds a cell, which is free unless it has the bytes of `owner`.
     pub fn add_cell(&mut self, class: usize, tier: Tier, owner: Option<usize>) -> CellId {
-        let cell = CellId(self.cells.len());
-        self.cells.push(Cell { class, tier, users: 0, is_writing: false });
+        let cell = self.removed_cells.pop().unwrap_or(CellId(self.cells.len()));
+        let state = Cell { class, tier, users: 0, is_writing: false };
+        match self.cells.get_mut(cell.0) {
+            Some(removed) => *removed = state,
+            None => self.cells.push(state),
+        }
         match owner {
             Some(expert) => _ = self.set_cell(expert, Some(cell)),
             None => self.free_cell(cell),
         }
         cell
+    }
+
+    /// Forgets those of `cells` that nobody uses and no expert needs, and returns them.
+    pub fn remove_spare_cells(&mut self, mut cells: Vec<CellId>) -> Vec<CellId> {
+        cells.retain(|&cell| self.cells[cell].users == 0 && !self.cells[cell].is_writing);
+        let idle: BTreeSet<CellId> = cells.into_iter().collect();
+        let mut spare = Vec::new();
+        for class in 0..self.classes.len() {
+            spare.extend(self.classes[class].free_cells.extract_if(.., |cell| idle.contains(cell)));
+            let can_give = |&expert: &usize| {
+                let expert = &self.experts[expert];
+                matches!(expert.state, State::Cached(_))
+                    && expert.cell.is_some_and(|it| idle.contains(&it))
+            };
+            let donors: Vec<usize> =
+                self.classes[class].held_twice.keys().copied().filter(can_give).collect();
+            spare.extend(donors.into_iter().filter_map(|donor| self.set_cell(donor, None)));
+        }
+        self.removed_cells.extend(&spare);
+        spare
     }
 
     /// Adds a slot, under a number that is new or was removed. A cache slot is promised to
@@ -51,6 +77,7 @@ impl Placement {
             users: 0,
             claims: 0,
             is_suspect: false,
+            is_withdrawn: false,
             is_swapping: false,
         };
         self.slots.resize(self.slots.len().max(id.0 + 1), slot.clone());
@@ -84,13 +111,27 @@ impl Placement {
         Census { unmirrored, spare_cells: self.spare_cells(class, |_| true) }
     }
 
-    /// `experts` with their counts, hottest first. Among equals the cached ones come first, and
-    /// then the order stays.
-    pub fn hottest_first(&self, experts: &[usize]) -> Vec<(usize, f32)> {
-        let is_outside = |expert: usize| self.experts[expert].state == State::Outside;
-        let mut ranked: Vec<_> = experts.iter().map(|&it| (it, self.heat.count(it))).collect();
-        ranked.sort_by(|a, b| b.1.total_cmp(&a.1).then(is_outside(a.0).cmp(&is_outside(b.0))));
+    /// Sorts `experts`. Among equals the cached ones come first, and then the order stays.
+    pub fn hottest_first(&self, experts: &[usize]) -> Vec<usize> {
+        let mut ranked = experts.to_vec();
+        // Counts are never negative, so their bits sort as they do.
+        ranked.sort_by_cached_key(|&it| (!self.heat.count(it).to_bits(), self.is_outside(it)));
         ranked
+    }
+
+    /// The slowest memory that one of `experts` is served from.
+    pub fn slowest(&self, experts: &[usize]) -> Tier {
+        let outside = experts.iter().filter(|&&expert| self.is_outside(expert));
+        outside.map(|&expert| self.home(expert)).fold(Tier::Pinned, Tier::max)
+    }
+
+    /// How many of `experts` have no cell and no slot to come.
+    pub fn left_on_file(&self, experts: &[usize]) -> usize {
+        experts.iter().filter(|&&it| self.is_outside(it) && self.home(it) == Tier::File).count()
+    }
+
+    fn is_outside(&self, expert: usize) -> bool {
+        self.experts[expert].state == State::Outside
     }
 
     /// Whether a new slot could go to the expert.
@@ -111,13 +152,14 @@ impl Placement {
         self.write_back(class, experts, |_| true)
     }
 
-    /// Makes the experts in `slots` misses. Each keeps the promise of its slot.
+    /// Makes the experts in `slots` misses. Each keeps the promise of its slot. A ring is withdrawn
+    /// whole or not at all.
     pub fn withdraw(&mut self, slots: Vec<SlotId>) -> Withdrawal {
         let mut intact = Vec::new();
         for &slot in &slots {
             self.slots[slot].users += 1;
+            self.slots[slot].is_withdrawn = true;
             if self.is_in_ring(slot) {
-                self.slots[slot].claims += 1;
                 self.leave_ring(slot);
             } else if let Some(expert) = self.slots[slot].occupant {
                 if self.experts[expert].state == State::Cached(slot) {
@@ -141,15 +183,14 @@ impl Placement {
         }
         for slot in withdrawal.slots {
             self.slots[slot].users -= 1;
-            if self.is_in_ring(slot) {
-                self.unclaim(slot);
-            }
+            self.slots[slot].is_withdrawn = false;
         }
     }
 
     /// Hands the slots to a borrower, who is their user from now on. They are refilled when it has
     /// left.
     pub fn lend(&mut self, withdrawal: Withdrawal) -> Vec<SlotId> {
+        withdrawal.slots.iter().for_each(|&slot| self.slots[slot].is_withdrawn = false);
         withdrawal.slots
     }
 
@@ -157,7 +198,6 @@ impl Placement {
     pub fn remove(&mut self, withdrawal: Withdrawal) {
         for &slot in &withdrawal.slots {
             if self.is_in_ring(slot) {
-                self.leave_ring(slot);
                 self.rings.iter_mut().for_each(|ring| ring.retain(|&other| other != slot));
                 continue;
             }

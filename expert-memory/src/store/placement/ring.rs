@@ -6,6 +6,9 @@
 use super::{Placement, Role, SlotId};
 use crate::{Error, Result};
 
+/// Why a request is busy while a bank that is not mapped has no ring.
+pub(in crate::store) const MOVING: &str = "the bank is moving";
+
 impl Placement {
     pub fn is_in_ring(&self, slot: SlotId) -> bool {
         self.slots[slot].role == Role::Ring
@@ -27,8 +30,8 @@ impl Placement {
             let experts = misses.iter().map(|&expert| &self.experts[expert]);
             let experts = experts.filter(|expert| self.ring_of(expert.class) == number);
             let misses = experts.clone().count();
-            if misses > 0 && ring.is_empty() {
-                return Err(Error::Busy("the bank is being resized"));
+            if misses > 0 && ring.front().is_none_or(|&slot| self.slots[slot].is_withdrawn) {
+                return Err(Error::Busy(MOVING));
             } else if misses > ring.len() {
                 return Err(Error::RingTooSmall { misses, slots: ring.len() });
             }
@@ -58,7 +61,7 @@ impl Placement {
     pub(super) fn enter_ring(&mut self, expert: usize, slot: SlotId) {
         self.slots[slot].is_suspect = false;
         // Two threads may have fetched one expert at once. The first is the one to share.
-        if self.experts[expert].in_ring.is_none() {
+        if self.experts[expert].in_ring.is_none() && !self.slots[slot].is_withdrawn {
             self.experts[expert].in_ring = Some(slot);
             self.slots[slot].occupant = Some(expert);
         }

@@ -106,6 +106,7 @@ impl Placement {
     /// The download is enqueued, or has failed. Either way its cell is being written.
     pub fn written_back(&mut self, &WriteBack { expert, slot, cell }: &WriteBack, is_sent: bool) {
         self.slots[slot].users -= 1;
+        self.cells[cell].is_writing = true;
         if is_sent {
             self.set_cell(expert, Some(cell));
         } else {
@@ -204,7 +205,6 @@ impl Placement {
         let cells = self.take_cells(class, needy.len(), |cell| kind(cell.tier), &keepers);
         let begin = |((expert, slot), cell): ((usize, SlotId), CellId)| {
             self.slots[slot].users += 1;
-            self.cells[cell].is_writing = true;
             WriteBack { expert, slot, cell }
         };
         needy.into_iter().zip(cells).map(begin).collect()

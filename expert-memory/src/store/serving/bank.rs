@@ -36,9 +36,9 @@ impl Bank {
         if !store.cache.classes.are_banks() {
             return Err(Error::Invalid("the store was loaded without banks".into()));
         }
-        let shape = store.mover.lock().vram.bank(store.cache.classes.of(expert));
-        let shape =
-            shape.ok_or(Error::Busy("the bank has no memory, because resizing it failed"))?;
+        let mut mover = store.mover.lock();
+        mover.restore_rings(&store.cache)?;
+        let shape = mover.vram.bank(store.cache.classes.of(expert));
         Ok(Self { store: store.clone(), shape, expert })
     }
 

@@ -6,12 +6,12 @@ use hostpin_hal::{Hold, HostBuffer, Timeline};
 use parking_lot::MutexGuard;
 
 use crate::{
-    ExpertId, ExpertView, Result, Tier,
+    Error, ExpertId, ExpertView, Result, Tier,
     inventory::Reading,
     store::{
         Shared,
         cache::Table,
-        placement::{CellId, Claim, Need, Passed, Place, SlotId},
+        placement::{CellId, Claim, MOVING, Need, Passed, Place, SlotId},
     },
 };
 
@@ -111,8 +111,15 @@ impl Lease {
     ) -> Result<(Self, Vec<Tier>, Vec<Hold>)> {
         let experts = indices(store, ids, timeline)?;
         let cache = &store.cache;
-        let mut table = cache.table_for(&experts)?;
-        let Claim { slots, tiers, loads } = table.placement.claim(&experts, need)?;
+        let (mut table, Claim { slots, tiers, loads }) = loop {
+            let mut table = cache.table_for(&experts)?;
+            match table.placement.claim(&experts, need) {
+                Err(Error::Busy(MOVING)) => drop(table),
+                claim => break (table, claim?),
+            }
+            // Whoever moves the bank has the mover until that is done.
+            store.mover.lock().restore_rings(cache)?;
+        };
         let shipment = table.pack(loads);
         let arrivals = slots.iter().filter_map(|&slot| table.handles.arrival(slot));
         let mut arrivals: Vec<Hold> = arrivals.cloned().collect();
