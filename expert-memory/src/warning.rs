@@ -20,7 +20,7 @@ pub enum WarningKind {
     RouteChanged,
     /// Not even a staging ring could be pinned.
     StagingPageable,
-    /// No spare cells could be pinned for some experts, so those do not swap.
+    /// Some experts have no RAM to be written back to, so the cache does not adapt for them.
     NoSpares,
     /// The cache or the ring is smaller than asked, or less VRAM is free than the reserve.
     VramShort,
@@ -28,6 +28,8 @@ pub enum WarningKind {
     CardFigureMissing,
     /// A model or a profile was opened, but is incomplete, or not all of it is used.
     Input,
+    /// The store took more RAM, so that VRAM could move between experts of different sizes.
+    RamGrew,
 }
 
 /// A downgrade. It is serialised as one string, the message and then the remedy.

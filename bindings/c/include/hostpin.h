@@ -231,6 +231,8 @@ enum HostpinWarningKind
     HOSTPIN_WARNING_KIND_CARD_FIGURE_MISSING = 8,
     // Something is doubtful about the model's files or the profile.
     HOSTPIN_WARNING_KIND_INPUT = 9,
+    // The store took more RAM, so that VRAM could move between experts of different sizes.
+    HOSTPIN_WARNING_KIND_RAM_GREW = 10,
 };
 #ifndef __cplusplus
 typedef uint32_t HostpinWarningKind;

@@ -108,6 +108,8 @@ pub enum HostpinWarningKind {
     CardFigureMissing = 8,
     /// Something is doubtful about the model's files or the profile.
     Input = 9,
+    /// The store took more RAM, so that VRAM could move between experts of different sizes.
+    RamGrew = 10,
 }
 
 /// A downgrade. A sized struct whose strings live as long as the report's handle.
@@ -183,6 +185,7 @@ fn kind(kind: WarningKind) -> HostpinWarningKind {
         WarningKind::VramShort => HostpinWarningKind::VramShort,
         WarningKind::CardFigureMissing => HostpinWarningKind::CardFigureMissing,
         WarningKind::Input => HostpinWarningKind::Input,
+        WarningKind::RamGrew => HostpinWarningKind::RamGrew,
         _ => HostpinWarningKind::Other,
     }
 }

@@ -153,6 +153,7 @@ void hostpin_blocks_release(HostpinBlocks *);
 
 // Version 3.
 IS(CONFIG_MIRROR, 8) IS(CONFIG_BANKS, 16) IS(CONFIG_FOLLOW_FREE_VRAM, 32)
+IS(WARNING_KIND_RAM_GREW, 10)
 AT(Config, stride_multiple, 176, 8)
 AT(Stats, bytes_from_vram, 64, 8) AT(Stats, bytes_from_pinned, 72, 8)
 AT(Stats, bytes_from_pageable, 80, 8) AT(Stats, bytes_from_file, 88, 8)

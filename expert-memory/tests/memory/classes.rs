@@ -57,6 +57,7 @@ fn vram_follows_use_to_a_class_that_the_profile_gave_no_slot_and_back() {
         assert_eq!(decode(&store, &block(0..1, 20..32), 200), 1.0, "{layout:?}");
         let report = store.report();
         assert_eq!((report.vram.unwrap().cache_bytes, report.tiers.file.experts), (96 << 10, 0));
+        assert_eq!(kinds(&report), [WarningKind::RamGrew]);
         Engine::new(&sim).verify(&store, &source.ids());
     }
 }
@@ -128,7 +129,7 @@ fn vram_that_is_lost_while_following_use_is_a_warning_and_is_asked_for_again() {
     let (sim, store) = two_sizes(|_| ());
     sim.fail_all(Call::AllocateDevice, refusal);
     route(&store, [40, 40, 4, 4], 100);
-    assert_eq!(kinds(&store.report()), [WarningKind::VramShort]);
+    assert_eq!(kinds(&store.report()), [WarningKind::VramShort, WarningKind::RamGrew]);
     sim.heal();
     route(&store, [40, 40, 4, 4], 100);
     let report = store.report();

@@ -72,15 +72,21 @@ impl Mover {
             return Ok(());
         }
         let slowest = cache.table.lock().placement.slowest(cache.inventory.ranking());
-        let before = self.vram.cache_bytes();
+        let (before, ram_before) = (self.vram.cache_bytes(), self.cells.taken());
         let rebuilt = self.rebuild(cache, Terms { patience: Duration::ZERO, slowest });
+        let remedy = "Give a profile, so that each size starts with its share.";
+        if let bytes @ 1.. = self.cells.taken().saturating_sub(ram_before) {
+            let bytes = human(bytes);
+            let message =
+                format!("Moving VRAM between experts of different sizes took {bytes} more RAM.");
+            cache.warn(WarningKind::RamGrew, message, remedy);
+        }
         if !matches!(rebuilt, Ok(true)) && (is_retry || self.vram.cache_bytes() < before) {
             self.retry_in = RETRY_TOKENS;
         }
         if let Err(Error::NotPinned(cause)) = &rebuilt {
             (self.may_rebalance, self.retry_in) = (false, 0);
             let message = format!("VRAM cannot move between experts of different sizes: {cause}.");
-            let remedy = "Give a profile, so that each size starts with its share.";
             cache.warn(WarningKind::NoSpares, message, remedy);
             return Ok(());
         }
