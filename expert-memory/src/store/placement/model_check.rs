@@ -355,6 +355,7 @@ impl<'a> Model<'a> {
         assert_eq!(self.placement.still_used(&withdrawal), []);
         experts.iter().for_each(|&expert| self.claim(&[expert]));
         assert_eq!(self.placement.still_used(&withdrawal), [], "a withdrawn slot was claimed");
+        withdrawal.slots().iter().for_each(|&slot| self.slots[slot] = None);
         self.ring_slots.retain(|slot| !withdrawal.slots().contains(slot));
         self.placement.remove(withdrawal);
         (0..4).for_each(|_| self.add_slot(0, Role::Ring, None));
