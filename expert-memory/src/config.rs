@@ -94,8 +94,8 @@ impl Default for Config {
 
 /// When an expert in RAM takes the slot of one in the cache.
 ///
-/// A fetched miss crosses the link anyway. So it may stay whatever the round, and needs a lead of one
-/// use less than the margin.
+/// A fetched miss crosses the link anyway. So it may stay whatever the round, and needs a lead of
+/// one use less than the margin.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SwapPolicy {

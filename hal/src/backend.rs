@@ -86,7 +86,8 @@ const MAPPING: &str = "mapping device pages";
 /// # Safety
 ///
 /// Device allocations must be disjoint, aligned to 256 bytes, and valid for every queue of this
-/// backend until they are freed. The same holds for reserved addresses while pages are mapped there.
+/// backend until they are freed. The same holds for reserved addresses while pages are mapped
+/// there.
 pub unsafe trait Backend: HostPinAllocator {
     /// The device's identity.
     fn info(&self) -> &DeviceInfo;

@@ -151,7 +151,8 @@ declare! {
             which: CUmemAllocationGranularity_flags
         );
         fn cuMemAddressReserve(
-            address: *mut CUdeviceptr, len: usize, alignment: usize, hint: CUdeviceptr, flags: c_ulonglong
+            address: *mut CUdeviceptr, len: usize, alignment: usize, hint: CUdeviceptr,
+            flags: c_ulonglong
         );
         fn cuMemAddressFree(address: CUdeviceptr, len: usize);
         fn cuMemCreate(

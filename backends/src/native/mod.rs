@@ -141,7 +141,8 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
 ///
 /// # Safety
 ///
-/// Each method must keep the promise of the [`Backend`](hostpin_hal::Backend) method that it serves.
+/// Each method must keep the promise of the [`Backend`](hostpin_hal::Backend) method that it
+/// serves.
 pub(crate) unsafe trait Pages {
     fn size(&self) -> Result<usize>;
     fn reserve(&self, len: usize) -> Result<u64>;

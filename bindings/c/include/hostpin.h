@@ -52,8 +52,8 @@
 // Lay each layer's slots out in a `HostpinBank`, for fused kernels.
 #define HOSTPIN_CONFIG_BANKS 16
 
-// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and grow
-// it back when there is room.
+// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and
+// grow it back when there is room.
 #define HOSTPIN_CONFIG_FOLLOW_FREE_VRAM 32
 
 // In place of a part's number: all of the expert, with its padding, as one copy would move it.
@@ -809,8 +809,8 @@ HostpinStatus hostpin_store_begin_batch(const HostpinStore *store);
 // Moves swaps and refills on by a bounded step. Call it between layers.
 HostpinStatus hostpin_store_advance(const HostpinStore *store);
 
-// Ages the use counts by one token, writes the coldest cached experts back so that the next token's
-// misses can have their slots, and begins the swaps that the counts call for.
+// Ages the use counts by one token, writes the coldest cached experts back so that the next
+// token's misses can have their slots, and begins the swaps that the counts call for.
 HostpinStatus hostpin_store_end_token(const HostpinStore *store);
 
 // Waits until every swap and refill has landed, but for those that live leases block.
@@ -820,8 +820,8 @@ HostpinStatus hostpin_store_settle(const HostpinStore *store);
 //
 // Afterwards it holds the hottest experts. Other threads are served meanwhile, but wait while a
 // bank moves. Shrinking gives the memory back to the driver, and takes RAM for the experts that
-// leave. Growing stops at the reserve. If live leases, a loan or a bank that is not mapped keep the
-// cache larger than `bytes`, it shrinks as far as they allow, and the answer is
+// leave. Growing stops at the reserve. If live leases, a loan or a bank that is not mapped keep
+// the cache larger than `bytes`, it shrinks as far as they allow, and the answer is
 // `HOSTPIN_STATUS_BUSY`.
 HostpinStatus hostpin_store_resize(const HostpinStore *store, uint64_t bytes, uint64_t *out);
 

@@ -27,8 +27,8 @@ pub const HOSTPIN_CONFIG_NO_HUGE_PAGES: u32 = 4;
 pub const HOSTPIN_CONFIG_MIRROR: u32 = 8;
 /// Lay each layer's slots out in a `HostpinBank`, for fused kernels.
 pub const HOSTPIN_CONFIG_BANKS: u32 = 16;
-/// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and grow
-/// it back when there is room.
+/// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and
+/// grow it back when there is room.
 pub const HOSTPIN_CONFIG_FOLLOW_FREE_VRAM: u32 = 32;
 
 /// The way memory becomes pinned.

@@ -88,8 +88,8 @@ pub extern "C" fn hostpin_store_advance(store: Option<&HostpinStore>) -> Hostpin
     guard(|| Ok(required(store, "store")?.0.advance()?))
 }
 
-/// Ages the use counts by one token, writes the coldest cached experts back so that the next token's
-/// misses can have their slots, and begins the swaps that the counts call for.
+/// Ages the use counts by one token, writes the coldest cached experts back so that the next
+/// token's misses can have their slots, and begins the swaps that the counts call for.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_store_end_token(store: Option<&HostpinStore>) -> HostpinStatus {
     guard(|| Ok(required(store, "store")?.0.end_token()?))
@@ -105,8 +105,8 @@ pub extern "C" fn hostpin_store_settle(store: Option<&HostpinStore>) -> HostpinS
 ///
 /// Afterwards it holds the hottest experts. Other threads are served meanwhile, but wait while a
 /// bank moves. Shrinking gives the memory back to the driver, and takes RAM for the experts that
-/// leave. Growing stops at the reserve. If live leases, a loan or a bank that is not mapped keep the
-/// cache larger than `bytes`, it shrinks as far as they allow, and the answer is
+/// leave. Growing stops at the reserve. If live leases, a loan or a bank that is not mapped keep
+/// the cache larger than `bytes`, it shrinks as far as they allow, and the answer is
 /// `HOSTPIN_STATUS_BUSY`.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_store_resize(

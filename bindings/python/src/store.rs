@@ -126,8 +126,8 @@ impl Store {
 
     /// Says that all until the next `end_token` is a prompt or a large batch, which evicts nothing.
     ///
-    /// The store sees that by itself once a step has used much of a layer. Say it first if you fetch
-    /// a prompt's experts in parts.
+    /// The store sees that by itself once a step has used much of a layer. Say it first if you
+    /// fetch a prompt's experts in parts.
     fn begin_batch(&self, py: Python<'_>) -> PyResult<()> {
         self.call(py, expert_memory::Store::begin_batch)
     }

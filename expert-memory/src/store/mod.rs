@@ -102,8 +102,8 @@ impl Store {
 
     /// Leases `experts` with all of them on the device, for work enqueued on `timeline` from now on.
     ///
-    /// A miss that is clearly hotter than the coldest cached experts takes the slot of one, and stays. The
-    /// others pass through the ring.
+    /// A miss that is clearly hotter than the coldest cached experts takes the slot of one, and
+    /// stays. The others pass through the ring.
     ///
     /// The timeline waits for the misses; the host waits only until unpinned ones are staged. More
     /// distinct misses than the ring has slots are [`Error::RingTooSmall`], and more than live

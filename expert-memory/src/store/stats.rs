@@ -43,7 +43,8 @@ pub struct Stats {
 pub struct Waits {
     /// For the link. An engine's stream waits for it on the device, where timing each copy would
     /// slow it. So this is the bytes that fetches sent, at the speed that was measured at the load,
-    /// plus the host's waits for write-backs. Prefetches and swaps hold nobody up, and are left out.
+    /// plus the host's waits for write-backs. Prefetches and swaps hold nobody up, and are left
+    /// out.
     pub link_seconds: f64,
     /// Measured on the calling threads, while experts in RAM that is not pinned were copied.
     pub stager_seconds: f64,

@@ -19,8 +19,9 @@ use crate::{loans::scribble, serving::fixed_tiers, support::*};
 
 type Step<'a> = &'a dyn Fn() -> Result<()>;
 
-/// A load into all four tiers, a replay with swaps, a loan and two changes of size. A step may fail, but only by
-/// naming the fault, and afterwards every expert must be right. Returns how many steps failed.
+/// A load into all four tiers, a replay with swaps, a loan and two changes of size. A step may
+/// fail, but only by naming the fault, and afterwards every expert must be right. Returns how many
+/// steps failed.
 fn run(sim: &Arc<Sim>, source: &Arc<Source>, (route, layout): (Route, Layout)) -> usize {
     let mut failures = 0;
     let mut note = |error: expert_memory::Error| {

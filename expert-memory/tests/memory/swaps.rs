@@ -152,7 +152,8 @@ fn a_prompt_evicts_nothing_and_the_next_token_adapts_again() {
     let (source, mut config) = (Source::uniform(4, 64, KIB), cache_of(64 * KIB));
     config.ring_slots = 48.try_into().ok();
     let timeline = HostTimeline::shared();
-    // A layer at a time, which the store sees for itself, and an expert at a time, which it is told.
+    // A layer at a time, which the store sees for itself, and an expert at a time, which it is
+    // told.
     for part in [64, 1] {
         let store = Store::load(sim(KIB), source.clone(), &config).unwrap();
         if part == 1 {

@@ -27,8 +27,8 @@ impl<'a> RamFiller<'a> {
         Self { cache, config, placer, wanted: none.clone(), pinned: none, charged: 0 }
     }
 
-    /// Gives RAM to those of `seating` that have none yet. The standby comes first, since the ladder
-    /// leaves nothing for it, unless all of the complement must be pinned.
+    /// Gives RAM to those of `seating` that have none yet. The standby comes first, since the
+    /// ladder leaves nothing for it, unless all of the complement must be pinned.
     pub fn fill(&mut self, seating: &Seating, tracker: &mut Tracker) -> Result<()> {
         let table = self.cache.table.lock();
         let is_missing = |&expert: &usize| table.placement.home(expert) == Tier::File;

@@ -73,8 +73,8 @@ impl CellSupply {
         self.cache_bytes = self.cache_bytes.map(|_| bytes);
     }
 
-    /// Up to `wanted[class]` cells, pinned as far as the driver goes, as at the load. If that leaves
-    /// an expert in a slower tier than `slowest`, none is taken.
+    /// Up to `wanted[class]` cells, pinned as far as the driver goes, as at the load. If that
+    /// leaves an expert in a slower tier than `slowest`, none is taken.
     pub fn take(
         &mut self,
         backend: &Arc<dyn Backend>,

@@ -147,9 +147,6 @@ impl Cache {
         let enqueued = self.write_backs.queue.write_back(ends);
         let end = enqueued.as_ref().map_or_else(|_| self.write_backs.end(), Hold::clone);
         let bytes = copies.iter().map(|(.., size)| *size as u64).sum();
-        // After a failure this is another hold than `end`, which the cells cannot be finished without.
-        let write = copies[0].1.last_write().filter(|&write| *write != end).cloned();
-        write.into_iter().for_each(|write| self.retirement.push(write, Vec::new()));
 
         let mut table = self.table.lock();
         for (write_back, (slot, cell, _)) in batch.iter().zip(copies) {

@@ -61,7 +61,8 @@ impl Mover {
         if has_slots_to_fill { self.fill(cache) } else { Ok(false) }
     }
 
-    /// Gets ready for the next token's misses, and begins the swaps that this one's counts call for.
+    /// Gets ready for the next token's misses, and begins the swaps that this one's counts call
+    /// for.
     pub fn end_token(&mut self, cache: &Cache) -> Result<()> {
         // No step depends on the one before, so that one failure does not stop the cache adapting.
         let retired = cache.retirement.poll();

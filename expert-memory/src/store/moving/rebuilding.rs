@@ -110,7 +110,8 @@ impl Mover {
         self.land(cache).map(|()| true)
     }
 
-    /// Frees the extents that keep a class above its target, as far as leases allow. True if it did.
+    /// Frees the extents that keep a class above its target, as far as leases allow. True if it
+    /// did.
     fn shrink(
         &mut self,
         cache: &Cache,
@@ -223,8 +224,8 @@ impl Mover {
         memory.into_iter().for_each(|cell| self.cells.give_back(cell));
     }
 
-    /// Adds the cells that each class lacks for those that are `leaving`, and for the standby of its
-    /// `slots`, unless they are not all of the tier `slowest` or better.
+    /// Adds the cells that each class lacks for those that are `leaving`, and for the standby of
+    /// its `slots`, unless they are not all of the tier `slowest` or better.
     fn add_cells(
         &mut self,
         cache: &Cache,

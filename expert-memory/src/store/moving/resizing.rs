@@ -61,8 +61,8 @@ impl Mover {
 
     /// Gives the classes other shares, if their use has moved far from the present ones.
     ///
-    /// Nobody asked for this, so it waits for no lease and puts no expert in slower memory than some
-    /// are in already.
+    /// Nobody asked for this, so it waits for no lease and puts no expert in slower memory than
+    /// some are in already.
     pub(super) fn rebalance(&mut self, cache: &Cache) -> Result<()> {
         let is_retry = self.retry_in == 1;
         self.retry_in = self.retry_in.saturating_sub(1);

@@ -13,8 +13,9 @@
 //!
 //! - **Every expert has a complete copy.** It leaves its slot only if it has a cell, or if the
 //!   one that takes its place comes from the file, or if the engine asked for the memory.
-//! - **Nothing in use is overwritten.** Leases, loans and copies are *users* of a slot or cell until
-//!   their fence has passed. Only a ring slot is written while it has users, and then after them.
+//! - **Nothing in use is overwritten.** Leases, loans and copies are *users* of a slot or cell
+//!   until their fence has passed. Only a ring slot is written while it has users, and then after
+//!   them.
 
 mod heat;
 #[cfg(test)]

@@ -157,9 +157,9 @@ impl<'a> Model<'a> {
         let work = self.work.remove(at);
         for end in work.ends {
             // As in the store, a cell is whole only after the last of its write-backs.
-            if !matches!(end, Passed::Written { cell, .. } if self.is_being_written(Place::Cell(cell)))
-            {
-                self.placement.pass(end);
+            match end {
+                Passed::Written { cell, .. } if self.is_being_written(Place::Cell(cell)) => {}
+                _ => self.placement.pass(end),
             }
         }
     }

@@ -40,8 +40,8 @@ impl Load {
     }
 }
 
-/// The most distinct experts that a step can use, of the `held` ones among `all` of a layer, and not
-/// be a batch. One token may well use all of the few that a rank holds.
+/// The most distinct experts that a step can use, of the `held` ones among `all` of a layer, and
+/// not be a batch. One token may well use all of the few that a rank holds.
 pub(super) fn widest_step(held: usize, all: usize) -> usize {
     let one_token = held.div_ceil(2).clamp(WIDEST_ROUTE / 2, WIDEST_ROUTE).min(all.div_ceil(2));
     one_token.max(held / 3)

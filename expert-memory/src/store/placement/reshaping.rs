@@ -147,7 +147,8 @@ impl Placement {
         self.slots[slot].users > 0
     }
 
-    /// Begins to write `experts` of one class back to cells of any kind. The first are served first.
+    /// Begins to write `experts` of one class back to cells of any kind. The first are served
+    /// first.
     pub fn write_back_leavers(&mut self, class: usize, experts: &[usize]) -> Vec<WriteBack> {
         self.write_back(class, experts, |_| true)
     }

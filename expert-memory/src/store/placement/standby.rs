@@ -116,8 +116,8 @@ impl Placement {
 
     /// Wins back the standby's pinned cells from the coldest experts outside.
     ///
-    /// A newcomer from slower memory leaves no pinned cell behind for the one that it used up. So an
-    /// expert moves to the newcomer's old cell, or to the file if it came from there.
+    /// A newcomer from slower memory leaves no pinned cell behind for the one that it used up. So
+    /// an expert moves to the newcomer's old cell, or to the file if it came from there.
     pub fn begin_rehoming(&mut self) -> Vec<Rehoming> {
         let mut moves = Vec::new();
         for class in 0..self.classes.len() {
@@ -245,8 +245,8 @@ impl Placement {
         (is_unused && has_home).then_some(slot)
     }
 
-    /// Takes up to `count` cells without users: free ones, and then those of the hottest experts that
-    /// are held twice, but for the sorted `keepers`.
+    /// Takes up to `count` cells without users: free ones, and then those of the hottest experts
+    /// that are held twice, but for the sorted `keepers`.
     fn take_cells(
         &mut self,
         class: usize,

@@ -93,8 +93,8 @@ impl Lease {
         (position < self.experts.len()).then(|| self.view(position))
     }
 
-    /// Each expert's slot in the [`Bank`](super::Bank) of its layer, in the order in which they were
-    /// asked for. After a fetch from a store with banks, every expert has one.
+    /// Each expert's slot in the [`Bank`](super::Bank) of its layer, in the order in which they
+    /// were asked for. After a fetch from a store with banks, every expert has one.
     pub fn slots(&self) -> impl ExactSizeIterator<Item = Option<u32>> {
         self.spots.iter().map(|spot| match spot {
             Spot::Device { number, .. } => *number,

@@ -87,8 +87,9 @@ impl Loan {
         if sends_to_file {
             cache.warn(
                 WarningKind::OnFile,
-                "A loan sends experts to the file, from which they are read at each use and for the \
-                 refill.".into(),
+                "A loan sends experts to the file, from which they are read at each use and for \
+                 the refill."
+                    .into(),
                 "Make that much of the cache lendable, or mirror it.",
             );
         }
@@ -96,8 +97,8 @@ impl Loan {
     }
 
     /// The device addresses that are lent, one range for each segment of the cache. A loan within
-    /// [`Config::lendable_bytes`](crate::Config::lendable_bytes) is one range, or one for each bank,
-    /// unless the driver refuses an allocation of that size.
+    /// [`Config::lendable_bytes`](crate::Config::lendable_bytes) is one range, or one for each
+    /// bank, unless the driver refuses an allocation of that size.
     pub fn ranges(&self) -> &[Range<u64>] {
         &self.ranges
     }
