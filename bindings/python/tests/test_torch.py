@@ -93,8 +93,9 @@ def gpu(large):
     stall()
     extremes(torch.ones(ELEMENTS, device="cuda").fill_(0))
     torch.cuda.synchronize()
-    cache = 2 * 4 * ELEMENTS
-    with hostpin.Store(large, vram_budget=cache, ring_slots=1, swaps_per_round=0) as store:
+    expert = 4 * ELEMENTS
+    settings = {"ring_slots": 1, "swaps_per_round": 0, "lendable_bytes": expert}
+    with hostpin.Store(large, vram_budget=2 * expert, **settings) as store:
         yield store
 
 

@@ -4,7 +4,7 @@
 //! when its expert is used, and a bound on a block of counts stays true. A search opens the most
 //! promising blocks first, and ends when no other can matter.
 
-use std::{collections::BinaryHeap, ops::Range};
+use std::{iter, ops::Range};
 
 use super::Member;
 
@@ -81,6 +81,20 @@ fn index_of(key: u64) -> usize {
     !(key as u32) as usize
 }
 
+/// Sorts `keys` only as far as they are taken, about `batch` at first. That is quicker than a heap.
+fn highest_first(mut keys: Vec<u64>, mut batch: usize) -> impl Iterator<Item = u64> {
+    let mut sorted_from = keys.len();
+    iter::from_fn(move || {
+        if keys.len() == sorted_from && sorted_from > 0 {
+            sorted_from = keys.len().saturating_sub(batch.max(1));
+            keys.select_nth_unstable(sorted_from);
+            keys[sorted_from..].sort_unstable();
+            batch = batch.max(1).saturating_mul(2);
+        }
+        keys.pop()
+    })
+}
+
 impl Block {
     fn include(&mut self, entry: &Entry) {
         for (bound, search) in self.bounds.iter_mut().zip(Search::ALL) {
@@ -152,6 +166,16 @@ impl Heat {
         }
     }
 
+    /// `experts`, hottest first, for a caller that takes about `wanted` of them.
+    pub fn hottest_first(
+        &self,
+        experts: impl Iterator<Item = usize>,
+        wanted: usize,
+    ) -> impl Iterator<Item = usize> {
+        let keys = experts.map(|expert| key(self.experts[expert].count.to_bits(), expert));
+        highest_first(keys.collect(), wanted).map(index_of)
+    }
+
     /// Up to `room` of a class's experts outside that count more than `bar`, hottest first.
     pub fn hotter_than(&mut self, class: usize, room: usize, bar: f32) -> Vec<usize> {
         let floor = Search::HottestOutside.rank(bar.abs() * self.weight, Standing::Outside);
@@ -180,9 +204,12 @@ impl Heat {
         let mut floor = if room == 0 { u64::MAX } else { key(floor, 0) };
         let blocks = self.blocks[self.classes[class].clone()].iter();
         let bounds = blocks.map(|block| key(block.bounds[search as usize], block.experts.start));
-        let mut bounds: BinaryHeap<u64> = bounds.collect();
+        let bounds = highest_first(bounds.collect(), 2 * room);
         let mut best = Vec::with_capacity(room + 1);
-        while let Some(bound) = bounds.pop().filter(|&bound| bound > floor) {
+        for bound in bounds {
+            if bound <= floor {
+                break;
+            }
             let block = &mut self.blocks[self.experts[index_of(bound)].block as usize];
             // No branch for each expert, since none could be predicted.
             let (mut keys, mut contenders, mut highest) = ([0; BLOCK], 0, 0);

@@ -4,7 +4,7 @@
 //! to RAM. They still hit, but a hotter newcomer can take their slots at no cost. The newcomer's
 //! cell is then held twice, and is the home of a later write-back.
 
-use std::{collections::BinaryHeap, iter, mem};
+use std::mem;
 
 use super::{Cell, CellId, Passed, Place, Placement, Role, Search, SlotId, State};
 use crate::Tier;
@@ -226,7 +226,7 @@ impl Placement {
     fn list_standby_of(&mut self, class: usize, margin: f32, most: usize) -> Vec<usize> {
         let state = &mut self.classes[class];
         state.demand = mem::take(&mut state.newcomers).max(state.demand * 7 / 8);
-        let length = (2 * state.demand + most).min(state.slots);
+        let length = (2 * state.demand).max(most).min(state.slots);
         let is_idle = |expert: usize| {
             self.experts[expert].state.slot().is_some_and(|slot| self.slots[slot].users == 0)
         };
@@ -260,17 +260,15 @@ impl Placement {
         if cells.len() == count {
             return cells;
         }
-        // Counts are never negative, so their bits sort as they do.
-        let by_heat = |&expert: &usize| (self.heat.count(expert).to_bits(), expert);
-        let mut held_twice: BinaryHeap<_> =
-            self.classes[class].held_twice.keys().map(by_heat).collect();
         let can_give = |&expert: &usize| {
             matches!(self.experts[expert].state, State::Cached(_))
                 && self.experts[expert].cell.is_some_and(suits)
                 && keepers.binary_search(&expert).is_err()
         };
-        let hottest_first = iter::from_fn(|| held_twice.pop()).map(|(_, expert)| expert);
-        let donors: Vec<usize> = hottest_first.filter(can_give).take(count - cells.len()).collect();
+        let missing = count - cells.len();
+        let held_twice = self.classes[class].held_twice.keys().copied();
+        let donors = self.heat.hottest_first(held_twice, missing).filter(can_give);
+        let donors: Vec<usize> = donors.take(missing).collect();
         cells.extend(donors.into_iter().filter_map(|donor| self.set_cell(donor, None)));
         cells
     }
