@@ -167,3 +167,17 @@ fn a_child_forked_while_another_thread_serves_gets_errors_and_never_hangs() {
         });
     }
 }
+
+#[test]
+fn a_child_drops_a_store_with_banks_and_does_not_wait_for_the_thread_that_it_lacks() {
+    let mut config = cache_of(32 * KIB);
+    (config.banks, config.follow_free_vram) = (true, true);
+    let store = Store::load(Sim::new(), Source::uniform(2, 16, 4 * KIB), &config).unwrap();
+    let bank = store.bank(0).unwrap();
+    in_child(move || {
+        assert_told(store.bank(0));
+        assert_told(store.resize(0));
+        assert_told(store.begin_batch());
+        drop((store, bank));
+    });
+}
