@@ -17,7 +17,7 @@ use super::{
     placement::{CellId, Change, Passed, Place, Placement, Role, SlotId, Withdrawal},
     stats::Meters,
 };
-use crate::{Result, SwapPolicy, Tier, Warning, WarningKind, inventory::Inventory};
+use crate::{Result, SwapPolicy, Tier, Tiers, Warning, WarningKind, inventory::Inventory};
 
 pub(super) struct Cache {
     /// First, because dropping it waits for all that the device still does.
@@ -90,6 +90,13 @@ impl Cache {
             MutexGuard::unlocked(&mut table, || self.await_write(cell))?;
         }
         Ok(table)
+    }
+
+    /// Each expert once, in the fastest memory that has it now.
+    pub fn tiers(&self) -> Tiers {
+        let placement = &self.table.lock().placement;
+        let tiers = self.inventory.ranking().iter().map(|&it| (it, placement.tier(it)));
+        Tiers::count(&self.inventory, tiers)
     }
 
     pub fn add_free_cells(&self, cells: Vec<(usize, HostBuffer)>) {

@@ -36,9 +36,7 @@ pub use self::{
     serving::{Bank, Lease, Loan},
     stats::{Stats, Waits},
 };
-use crate::{
-    Catalog, Config, Error, ExpertId, ExpertSource, Profile, Progress, Report, Result, Tiers,
-};
+use crate::{Catalog, Config, Error, ExpertId, ExpertSource, Profile, Progress, Report, Result};
 
 /// What the error in a forked child calls the store.
 const NAME: &str = "the store";
@@ -199,12 +197,8 @@ impl Store {
         if self.shared.is_forked() {
             return report;
         }
-        let Cache { inventory, table, amendments, .. } = &self.shared.cache;
-        let table = table.lock();
-        let tiers = inventory.ranking().iter().map(|&index| (index, table.placement.tier(index)));
-        report.tiers = Tiers::count(inventory, tiers);
-        drop(table);
-        let amendments = amendments.lock().clone();
+        report.tiers = self.shared.cache.tiers();
+        let amendments = self.shared.cache.amendments.lock().clone();
         report.ram.complement_bytes += amendments.added_ram;
         report.warnings.extend(amendments.warnings);
         if let Some(vram) = &mut report.vram {

@@ -31,7 +31,7 @@ use super::{
     placement::Placement,
 };
 use crate::{
-    Config, Error, ExpertSource, Progress, RamReport, Result, Tier, Tiers, VramReport, Warning,
+    Config, Error, ExpertSource, Progress, RamReport, Result, Tier, VramReport, Warning,
     inventory::{Inventory, Reading},
     pins::{Level, Pinner, Placer, Ram},
     progress::Tracker,
@@ -119,11 +119,7 @@ pub(super) fn load(
     let (ram_report, wanted_twice) = count_ram(&cache, &seating, filler.standby_bytes());
     prepare_standby(&cache, &seating)?;
     tracker.finish()?;
-    let table = cache.table.lock();
-    let tiers = inventory.ranking().iter().map(|&index| (index, table.placement.tier(index)));
-    let tiers = Tiers::count(&inventory, tiers);
-    drop(table);
-    let mut report = filler.placer.finish(tiers, warnings);
+    let mut report = filler.placer.finish(cache.tiers(), warnings);
     report.vram = Some(vram_report);
     report.ram = RamReport { budget_bytes: report.ram.budget_bytes, ..ram_report };
     shortfalls::duplicates(
@@ -213,15 +209,12 @@ fn fill_cache(
     cache.add_slots(slots, seating.cached.iter().copied());
     loop {
         let mut bytes = 0;
-        let mut table = cache.table.lock();
-        let loads = table.placement.fill_promised(|expert, _| {
+        let takes = |expert: usize, _| {
             let has_room = bytes < FILL_BATCH;
             bytes += if has_room { cache.inventory.size(expert) } else { 0 };
             has_room
-        });
-        let shipment = table.pack(loads);
-        drop(table);
-        if cache.send(shipment, &cache.background, Reading::Once)?.is_none() {
+        };
+        if cache.send_promised(takes, Reading::Once)?.is_none() {
             return cache.retirement.wait_for(|_| true);
         }
         tracker.add(bytes)?;

@@ -12,7 +12,7 @@ use crate::{
     store::{
         cache::Cache,
         memory::{NewSlot, Vram},
-        moving::SLACK,
+        moving::deficit,
     },
 };
 
@@ -55,10 +55,8 @@ impl<'a> Sizer<'a> {
         let mut free = self.cache.backend.free_vram()?.usable_bytes();
         for _ in 0..MAX_PASSES {
             let before = self.vram.cache_bytes();
-            if free >= reserve || before == 0 {
-                break;
-            }
-            self.resize(before.saturating_sub((reserve - free).saturating_add(SLACK)))?;
+            let Some(deficit) = deficit(free, reserve).filter(|_| before > 0) else { break };
+            self.resize(before.saturating_sub(deficit))?;
             self.shrunk_bytes += before - self.vram.cache_bytes();
             free = self.cache.backend.free_vram()?.usable_bytes();
         }

@@ -9,5 +9,5 @@ pub(super) use self::{
     cells::{CellSupply, pin_cells},
     classes::Classes,
     handles::Handles,
-    vram::{BankShape, NewSlot, Vram},
+    vram::{BankShape, CacheSlot, NewSlot, Vram},
 };

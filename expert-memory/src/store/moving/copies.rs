@@ -13,7 +13,7 @@ use parking_lot::MutexGuard;
 
 use super::{Copier, copier::Target, stager::Delivery};
 use crate::{
-    Error, Result,
+    Error, Result, Tier,
     inventory::Reading,
     store::{
         cache::{Cache, Table},
@@ -93,6 +93,19 @@ impl Cache {
         self.log_changes(table);
         self.retirement.push(end, ends);
         outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
+    }
+
+    /// Sends experts to the slots that they were promised, for as long as `takes` agrees.
+    pub fn send_promised(
+        &self,
+        takes: impl FnMut(usize, Tier) -> bool,
+        reading: Reading,
+    ) -> Result<Option<Hold>> {
+        let mut table = self.table.lock();
+        let loads = table.placement.fill_promised(takes);
+        let shipment = table.pack(loads);
+        self.log_changes(table);
+        self.send(shipment, &self.background, reading)
     }
 
     /// Enqueues the downloads on a queue of their own, so that they overlap uploads.

@@ -14,7 +14,7 @@ pub(super) use self::{
     copier::Copier,
     keeper::Keeper,
     mover::Mover,
-    resizing::{SLACK, room},
+    resizing::{deficit, room},
     retirement::Retirement,
     stager::Stager,
 };

@@ -102,11 +102,7 @@ impl Mover {
             staged += if tier == Tier::Pinned { 0 } else { cache.inventory.size(expert) };
             has_room
         };
-        let mut table = cache.table.lock();
-        let loads = table.placement.fill_promised(takes);
-        let shipment = table.pack(loads);
-        cache.log_changes(table);
-        let upload = cache.send(shipment, &cache.background, Reading::Repeatedly)?;
+        let upload = cache.send_promised(takes, Reading::Repeatedly)?;
         Ok(upload.map(|upload| self.last_upload = Some(upload)).is_some())
     }
 }

@@ -3,7 +3,7 @@
 //! The extents that must go are written back, withdrawn and freed first, since another program may
 //! be waiting for them. Then the missing slots are made, and swaps bring the hottest experts back.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, iter, time::Duration};
 
 use hostpin_hal::HostMemory;
 
@@ -67,8 +67,7 @@ impl Mover {
     /// Makes the rings that plain banks lost when they were to move.
     pub fn restore_rings(&mut self, cache: &Cache) -> Result<()> {
         if self.vram.ring_slots().contains(&0) {
-            let order = cache.table.lock().placement.hottest_first(cache.inventory.ranking());
-            self.grow(cache, &vec![0; cache.classes.len()], order.into_iter())?;
+            self.grow(cache, &vec![0; cache.classes.len()], iter::empty())?;
         }
         match self.vram.ring_slots().contains(&0) {
             true => Err(Error::Busy("the driver has not granted a bank's memory again")),

@@ -9,7 +9,7 @@ use super::{Mover, rebuilding::Terms};
 use crate::{Error, Result, Tier, WarningKind, pins::Ram, store::cache::Cache, warning::human};
 
 /// Aimed for beyond the reserve, so that a driver's small overheads need no second pass.
-pub(in crate::store) const SLACK: u64 = 32 << 20;
+const SLACK: u64 = 32 << 20;
 /// How long another thread's leases may take to leave the slots that are to go.
 const PATIENCE: Duration = Duration::from_millis(100);
 /// Other shares take RAM for the class that loses slots. So the cache must then hold this much more
@@ -25,16 +25,22 @@ pub(in crate::store) fn room(free: u64, reserve: u64) -> u64 {
     free.saturating_sub(reserve).saturating_sub(SLACK)
 }
 
+/// What the cache must give back for `reserve` to be free, if anything.
+pub(in crate::store) fn deficit(free: u64, reserve: u64) -> Option<u64> {
+    (free < reserve).then(|| (reserve - free).saturating_add(SLACK))
+}
+
 impl Mover {
     /// Makes the cache as large as `bytes` and the reserve allow, and returns its size.
     pub fn resize(&mut self, cache: &Cache, bytes: u64) -> Result<u64> {
         self.ceiling = bytes;
+        let reserve = self.cells.config().vram_reserve;
         let before = self.vram.cache_bytes();
         self.resize_to(cache, bytes.min(before.saturating_add(self.spare_room(cache)?)))?;
         // Memory can cost more than its size, and only once it is written.
         if self.vram.cache_bytes() > before
             && cache.backend.info().kind == DeviceKind::Discrete
-            && let Some(deficit) = self.deficit(cache.backend.free_vram()?.usable_bytes())
+            && let Some(deficit) = deficit(cache.backend.free_vram()?.usable_bytes(), reserve)
         {
             self.resize_to(cache, self.vram.cache_bytes().saturating_sub(deficit).max(before))?;
         }
@@ -95,7 +101,9 @@ impl Mover {
 
     /// Shrinks the cache by what the reserve lacks. False if it lacks nothing.
     pub(super) fn keep_reserve(&mut self, cache: &Cache, free: u64) -> Result<bool> {
-        let Some(deficit) = self.deficit(free) else { return Ok(false) };
+        let Some(deficit) = deficit(free, self.cells.config().vram_reserve) else {
+            return Ok(false);
+        };
         let before = self.vram.cache_bytes();
         if before == 0 {
             return Ok(true);
@@ -147,11 +155,5 @@ impl Mover {
             DeviceKind::Integrated => ram()?.saturating_sub(reserve).min(self.cells.left()),
             _ => room(cache.backend.free_vram()?.usable_bytes(), reserve),
         })
-    }
-
-    /// What to give back for the reserve to be free.
-    fn deficit(&self, free: u64) -> Option<u64> {
-        let missing = self.cells.config().vram_reserve.saturating_sub(free);
-        (missing > 0).then(|| missing.saturating_add(SLACK))
     }
 }

@@ -229,9 +229,7 @@ impl Placement {
 
     /// The cache slot that a miss may keep. The lookup under way is not in its count yet.
     fn admit(&mut self, expert: usize, need: Need) -> Option<SlotId> {
-        let is_eligible =
-            self.experts[expert].state == State::Outside && !self.experts[expert].is_shunned;
-        if is_eligible && !self.step.is_batch {
+        if self.wants_slot(expert) && !self.step.is_batch {
             // One use of the margin pays for a swap's upload, which a miss makes anyway.
             let margin = (self.policy.margin - 1.0).max(0.0);
             self.displace(expert, self.heat.count(expert) + 1.0 - margin);

@@ -45,21 +45,12 @@ impl Placement {
     }
 
     /// Forgets those of `cells` that nobody uses and no expert needs, and returns them.
-    pub fn remove_spare_cells(&mut self, mut cells: Vec<CellId>) -> Vec<CellId> {
-        cells.retain(|&cell| self.cells[cell].users == 0 && !self.cells[cell].is_writing);
-        let idle: BTreeSet<CellId> = cells.into_iter().collect();
-        let mut spare = Vec::new();
-        for class in 0..self.classes.len() {
-            spare.extend(self.classes[class].free_cells.extract_if(.., |cell| idle.contains(cell)));
-            let can_give = |&expert: &usize| {
-                let expert = &self.experts[expert];
-                matches!(expert.state, State::Cached(_))
-                    && expert.cell.is_some_and(|it| idle.contains(&it))
-            };
-            let donors: Vec<usize> =
-                self.classes[class].held_twice.keys().copied().filter(can_give).collect();
-            spare.extend(donors.into_iter().filter_map(|donor| self.set_cell(donor, None)));
-        }
+    pub fn remove_spare_cells(&mut self, cells: Vec<CellId>) -> Vec<CellId> {
+        let cells = BTreeSet::from_iter(cells);
+        let may_go = |id: CellId, cell: &Cell| cells.contains(&id) && !cell.is_writing;
+        let classes = 0..self.classes.len();
+        let of_class = |class| self.take_cells(class, cells.len(), may_go, &[]);
+        let spare: Vec<CellId> = classes.flat_map(of_class).collect();
         self.removed_cells.extend(&spare);
         spare
     }
@@ -67,7 +58,7 @@ impl Placement {
     /// Adds a slot, under a number that is new or was removed. A cache slot is promised to
     /// `occupant` if that is still outside, and is mirrored only if that has a cell.
     pub fn add_slot(&mut self, id: SlotId, class: usize, role: Role, occupant: Option<usize>) {
-        let occupant = occupant.filter(|&expert| self.experts[expert].state == State::Outside);
+        let occupant = occupant.filter(|&expert| self.is_outside(expert));
         let has_cell = occupant.is_some_and(|expert| self.experts[expert].cell.is_some());
         let role = if role == Role::Mirrored && !has_cell { Role::Cache } else { role };
         let slot = Slot {
@@ -130,13 +121,13 @@ impl Placement {
         experts.iter().filter(|&&it| self.is_outside(it) && self.home(it) == Tier::File).count()
     }
 
-    fn is_outside(&self, expert: usize) -> bool {
+    pub(super) fn is_outside(&self, expert: usize) -> bool {
         self.experts[expert].state == State::Outside
     }
 
     /// Whether a new slot could go to the expert.
     pub fn wants_slot(&self, expert: usize) -> bool {
-        self.experts[expert].state == State::Outside && !self.experts[expert].is_shunned
+        self.is_outside(expert) && !self.experts[expert].is_shunned
     }
 
     pub fn occupant(&self, slot: SlotId) -> Option<usize> {

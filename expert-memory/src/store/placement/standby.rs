@@ -73,8 +73,7 @@ impl Placement {
     /// Returns how many.
     pub fn swap(&mut self, hot: &[usize], margin: f32, most: usize) -> usize {
         let gets_slot = |&&expert: &&usize| {
-            self.experts[expert].state == State::Outside
-                && self.displace(expert, self.heat.count(expert) - margin)
+            self.is_outside(expert) && self.displace(expert, self.heat.count(expert) - margin)
         };
         hot.iter().filter(gets_slot).take(most).count()
     }
@@ -136,12 +135,8 @@ impl Placement {
             for &expert in to_file {
                 self.set_cell(expert, None).into_iter().for_each(|cell| self.free_cell(cell));
             }
-            let homes = self.take_cells(
-                class,
-                to_ram.len(),
-                |it| is_unpinned(it.tier) && !it.is_writing,
-                &[],
-            );
+            let is_home = |_, cell: &Cell| is_unpinned(cell.tier) && !cell.is_writing;
+            let homes = self.take_cells(class, to_ram.len(), is_home, &[]);
             for (&expert, to) in to_ram.iter().zip(homes) {
                 let Some(from) = self.experts[expert].cell else { continue };
                 self.cells[from].users += 1;
@@ -202,7 +197,7 @@ impl Placement {
         let mut keepers: Vec<usize> = keepers.into_iter().map(|(expert, _)| expert).collect();
         keepers.sort_unstable();
 
-        let cells = self.take_cells(class, needy.len(), |cell| kind(cell.tier), &keepers);
+        let cells = self.take_cells(class, needy.len(), |_, cell| kind(cell.tier), &keepers);
         let begin = |((expert, slot), cell): ((usize, SlotId), CellId)| {
             self.slots[slot].users += 1;
             WriteBack { expert, slot, cell }
@@ -247,14 +242,14 @@ impl Placement {
 
     /// Takes up to `count` cells without users: free ones, and then those of the hottest experts
     /// that are held twice, but for the sorted `keepers`.
-    fn take_cells(
+    pub(super) fn take_cells(
         &mut self,
         class: usize,
         count: usize,
-        is_fit: impl Fn(&Cell) -> bool,
+        is_fit: impl Fn(CellId, &Cell) -> bool,
         keepers: &[usize],
     ) -> Vec<CellId> {
-        let suits = |cell: CellId| is_fit(&self.cells[cell]) && self.cells[cell].users == 0;
+        let suits = |cell: CellId| is_fit(cell, &self.cells[cell]) && self.cells[cell].users == 0;
         let free = self.classes[class].free_cells.extract_if(.., |&mut cell| suits(cell));
         let mut cells: Vec<CellId> = free.take(count).collect();
         if cells.len() == count {

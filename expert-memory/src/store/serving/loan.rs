@@ -13,6 +13,7 @@ use crate::{
     Error, Result, Tier, WarningKind,
     store::{
         Shared,
+        memory::CacheSlot,
         placement::{Passed, Place, SlotId},
     },
     warning::human,
@@ -68,18 +69,11 @@ impl Loan {
         let mut table = cache.table.lock();
         let mut occupants = slots.iter().filter_map(|slot| table.placement.occupant(slot.id));
         let sends_to_file = occupants.any(|expert| table.placement.home(expert) == Tier::File);
-        slots.sort_by_key(|slot| table.handles.address(slot.id));
-        let mut ranges: Vec<Range<u64>> = Vec::new();
-        for piece in slots.chunk_by(|a, b| a.piece == b.piece) {
-            let first = ranges.len();
-            for slot in piece {
-                let start = table.handles.address(slot.id);
-                match ranges[first..].last_mut().filter(|range| range.end == start) {
-                    Some(range) => range.end += slot.bytes,
-                    None => ranges.push(start..start + slot.bytes),
-                }
-            }
-        }
+        let start = |slot: &CacheSlot| table.handles.address(slot.id);
+        let end = |slot: &CacheSlot| start(slot) + slot.bytes;
+        slots.sort_by_key(start);
+        let runs = slots.chunk_by(|a, b| a.piece == b.piece && end(a) == start(b));
+        let ranges = runs.map(|run| start(&run[0])..end(&run[run.len() - 1])).collect();
         let slots = table.placement.lend(withdrawal);
         drop((table, mover));
 
