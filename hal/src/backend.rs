@@ -160,6 +160,12 @@ pub unsafe trait Backend: HostPinAllocator {
     /// refused a pin may refuse an event too. The queue may outlive `self`.
     fn create_queue(&self) -> Result<Arc<dyn CopyQueue>>;
 
+    /// Loads the [kernels](crate::kernel) unless that is done, and creates a queue that can
+    /// [launch](Timeline::launch) them. From then on, adopted streams can too.
+    fn create_stream(&self) -> Result<Arc<dyn CopyQueue>> {
+        Err(Error::Unsupported("running kernels"))
+    }
+
     /// Wraps an engine's own stream, which is never destroyed here. `keep_alive` is dropped with
     /// the timeline. This is cheap, and the timeline may outlive `self`.
     ///

@@ -60,7 +60,7 @@ pub enum Error {
     Invalid(String),
 }
 
-pub(crate) const CAPTURING: &str = "this call on a stream that is being captured into a graph";
+const CAPTURING: &str = "this call on a stream that is being captured into a graph";
 
 impl Error {
     /// The answer of a [`Timeline`](crate::Timeline) whose stream is being captured into a graph.
@@ -71,6 +71,10 @@ impl Error {
     /// Whether a smaller request may be granted.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::Refused { .. })
+    }
+
+    pub(crate) fn is_capturing(&self) -> bool {
+        matches!(self, Self::Unsupported(CAPTURING))
     }
 
     pub(crate) fn last_os(call: &'static str) -> Self {

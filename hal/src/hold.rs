@@ -11,7 +11,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use crate::{Error, Fence, Result, Timeline, error::CAPTURING, os::Process};
+use crate::{Fence, Result, Timeline, os::Process};
 
 /// Anything that a [`Hold`] can keep alive.
 pub type Held = Arc<dyn Any + Send + Sync>;
@@ -56,7 +56,7 @@ impl Hold {
     /// graph capture is pending at least until the capture ends.
     pub fn poll(&self) -> Result<bool> {
         let fence = match self.0.fence() {
-            Err(Error::Unsupported(CAPTURING)) => return Ok(false),
+            Err(error) if error.is_capturing() => return Ok(false),
             fence => fence?,
         };
         if fence.map_or(Ok(true), |fence| fence.is_done())? {

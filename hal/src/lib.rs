@@ -17,6 +17,8 @@
 //! - Dropping a copy waits for it. Where completion cannot be known, its buffers are leaked.
 //!
 //! A [`Registration`] pins memory that stays its engine's, and the copies from it are the engine's too.
+//!
+//! [`resolve`] and [`kernel`] let the device bring a layer's experts by itself, inside a graph.
 
 mod backend;
 mod buffer;
@@ -24,10 +26,12 @@ pub mod conformance;
 mod device;
 mod error;
 mod hold;
+pub mod kernel;
 mod ledger;
 pub mod os;
 mod policy;
 mod queue;
+pub mod resolve;
 mod timeline;
 mod transfer;
 
@@ -39,5 +43,5 @@ pub use hold::{Held, Hold};
 pub use ledger::PinLedger;
 pub use policy::{ChunkPolicy, Route};
 pub use queue::{CopyOp, Queue};
-pub use timeline::{Fence, HostTimeline, Timeline};
+pub use timeline::{Fence, Graph, HostTimeline, StreamId, Timeline};
 pub use transfer::Transfer;

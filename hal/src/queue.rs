@@ -59,8 +59,24 @@ pub struct Queue {
 impl Queue {
     /// Creates a queue on `backend`.
     pub fn new(backend: &Arc<dyn Backend>) -> Result<Self> {
-        let raw = backend.create_queue()?;
-        Ok(Self { timeline: raw.clone(), raw, backend: backend.clone() })
+        backend.create_queue().map(|raw| Self::of(raw, backend))
+    }
+
+    /// Creates a queue whose timeline also runs kernels.
+    pub fn for_kernels(backend: &Arc<dyn Backend>) -> Result<Self> {
+        backend.create_stream().map(|raw| Self::of(raw, backend))
+    }
+
+    fn of(raw: Arc<dyn CopyQueue>, backend: &Arc<dyn Backend>) -> Self {
+        Self { timeline: raw.clone(), raw, backend: backend.clone() }
+    }
+
+    pub(crate) fn raw(&self) -> &dyn CopyQueue {
+        &*self.raw
+    }
+
+    pub(crate) fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
     }
 
     /// The queue as a timeline.

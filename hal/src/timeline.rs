@@ -2,7 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
-use crate::Result;
+use crate::{Error, Result, kernel::Launch};
 
 /// A point on a [`Timeline`].
 ///
@@ -37,6 +37,62 @@ pub unsafe trait Timeline: Send + Sync {
     fn check_not_capturing(&self) -> Result<()> {
         Ok(())
     }
+
+    /// Which stream this is, if it can run kernels. It calls no driver.
+    fn stream_id(&self) -> Option<StreamId> {
+        None
+    }
+
+    /// Enqueues one of the [kernels](crate::kernel), or adds it to the graph that is being
+    /// captured. They were loaded by [`Backend::create_stream`](crate::Backend::create_stream).
+    ///
+    /// # Safety
+    ///
+    /// All memory that the launch names is this device's, and stays allocated while it can run.
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        let _ = launch;
+        Err(Error::Unsupported("running kernels"))
+    }
+
+    /// Makes later kernels go into a graph, and not run. It is for tests and benchmarks: an engine
+    /// captures by its own means.
+    fn begin_capture(&self) -> Result<()> {
+        Err(Error::Unsupported(GRAPHS))
+    }
+
+    /// Ends the capture.
+    fn end_capture(&self) -> Result<Box<dyn Graph>> {
+        Err(Error::Unsupported(GRAPHS))
+    }
+}
+
+const GRAPHS: &str = "capturing a graph";
+
+/// What tells one stream from another, however often it was adopted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StreamId {
+    /// The same for all streams of one backend, and for no other that is open.
+    pub device: usize,
+    /// The stream among those.
+    pub stream: u64,
+}
+
+impl StreamId {
+    /// The id of these two.
+    pub fn new(device: usize, stream: u64) -> Self {
+        Self { device, stream }
+    }
+}
+
+/// Kernels that were captured on a [`Timeline`].
+pub trait Graph: Send + Sync {
+    /// Enqueues them all on that timeline.
+    ///
+    /// # Safety
+    ///
+    /// As for the [launch](Timeline::launch) of each.
+    unsafe fn launch(&self) -> Result<()>;
 }
 
 /// The timeline of code that runs on the CPU: its work is over when it returns, and it waits by

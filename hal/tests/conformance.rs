@@ -10,14 +10,16 @@ use hostpin_hal::{
 };
 
 #[test]
-fn the_host_and_the_simulator_pass_every_check_but_that_the_host_maps_no_pages() {
+fn the_host_and_the_simulator_pass_every_check_but_that_the_host_has_no_pages_or_kernels() {
     let sim = Sim::new();
     for backend in [Host::new() as Arc<dyn Backend>, sim.clone()] {
         let report = run(&backend);
         let others = report.checks.iter().filter(|check| check.outcome != Outcome::Passed);
-        let skipped = Outcome::Skipped("mapping device pages is not supported".into());
-        let expected = (backend.info().backend == "host").then_some(&skipped);
-        assert!(others.map(|check| &check.outcome).eq(expected), "{report}");
+        let lacks =
+            ["mapping device pages", "running kernels", "running kernels", "running kernels"];
+        let lacks = if backend.info().backend == "host" { &lacks[..] } else { &[] };
+        let expected = lacks.iter().map(|it| Outcome::Skipped(format!("{it} is not supported")));
+        assert!(others.map(|check| check.outcome.clone()).eq(expected), "{report}");
     }
     assert_eq!((sim.live(), sim.violations()), Default::default());
 }

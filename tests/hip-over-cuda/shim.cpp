@@ -8,6 +8,7 @@
 #define cudaBindTexture2D(...) cudaErrorNotSupported
 #define cudaGetTextureAlignmentOffset(...) cudaErrorNotSupported
 
+#include <dlfcn.h>
 #include <hip/hip_runtime_api.h>
 
 // The inline function has the C++ name, so the exported one gets its symbol from an asm label.
@@ -47,9 +48,16 @@ EXPORT(hipEventCreateWithFlags, (hipEvent_t *event, unsigned flags), (event, fla
 EXPORT(hipEventDestroy, (hipEvent_t event), (event))
 EXPORT(hipEventRecord, (hipEvent_t event, hipStream_t stream), (event, stream))
 EXPORT(hipEventQuery, (hipEvent_t event), (event))
+EXPORT(hipModuleLoadData, (hipModule_t *module, const void *image), (module, image))
+EXPORT(hipModuleGetFunction, (hipFunction_t *kernel, hipModule_t module, const char *name),
+       (kernel, module, name))
+EXPORT(hipModuleUnload, (hipModule_t module), (module))
+EXPORT(hipModuleLaunchKernel,
+       (hipFunction_t kernel, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height,
+        unsigned depth, unsigned shared, hipStream_t stream, void **arguments, void **extra),
+       (kernel, x, y, z, width, height, depth, shared, stream, arguments, extra))
 
-// HIP 5's header leaves graph capture out of this build, so these go straight to CUDA. The matrix
-// calls the last two, as an engine would.
+// HIP 5's header leaves graphs out of this build, so these go straight to CUDA.
 #define FORWARD(name, parameters, arguments)                             \
     extern "C" hipError_t shim_hip##name parameters asm("hip" #name);    \
     hipError_t shim_hip##name parameters { return hipCUDAErrorTohipError(cuda##name arguments); }
@@ -58,3 +66,35 @@ FORWARD(ThreadExchangeStreamCaptureMode, (hipStreamCaptureMode *mode), (mode))
 FORWARD(StreamIsCapturing, (hipStream_t stream, hipStreamCaptureStatus *status), (stream, status))
 FORWARD(StreamBeginCapture, (hipStream_t stream, hipStreamCaptureMode mode), (stream, mode))
 FORWARD(StreamEndCapture, (hipStream_t stream, hipGraph_t *graph), (stream, graph))
+FORWARD(GraphDestroy, (hipGraph_t graph), (graph))
+FORWARD(GraphInstantiateWithFlags,
+        (hipGraphExec_t *ready, hipGraph_t graph, unsigned long long flags), (ready, graph, flags))
+FORWARD(GraphLaunch, (hipGraphExec_t graph, hipStream_t stream), (graph, stream))
+FORWARD(GraphExecDestroy, (hipGraphExec_t graph), (graph))
+
+// NVRTC has the same calls as hiprtc, and its PTX stands in for AMD's code. It is the toolkit's, so
+// it is looked for only when the backend builds its kernels.
+static void *nvrtc(const char *name) {
+    void *library = dlopen("libnvrtc.so", RTLD_NOW);
+    return library ? dlsym(library, name) : nullptr;
+}
+
+constexpr int HIPRTC_ERROR_INTERNAL_ERROR = 11;
+
+#define COMPILER(name, theirs, parameters, arguments)                       \
+    extern "C" int hiprtc##name parameters {                                \
+        auto function = (int(*) parameters)nvrtc("nvrtc" #theirs);          \
+        return function ? function arguments : HIPRTC_ERROR_INTERNAL_ERROR; \
+    }
+
+COMPILER(CreateProgram, CreateProgram,
+         (void **program, const char *source, const char *name, int count, const char **headers,
+          const char **names),
+         (program, source, name, count, headers, names))
+COMPILER(DestroyProgram, DestroyProgram, (void **program), (program))
+COMPILER(CompileProgram, CompileProgram, (void *program, int count, const char **options),
+         (program, count, options))
+COMPILER(GetProgramLogSize, GetProgramLogSize, (void *program, size_t *len), (program, len))
+COMPILER(GetProgramLog, GetProgramLog, (void *program, char *log), (program, log))
+COMPILER(GetCodeSize, GetPTXSize, (void *program, size_t *len), (program, len))
+COMPILER(GetCode, GetPTX, (void *program, char *code), (program, code))

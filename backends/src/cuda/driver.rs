@@ -14,7 +14,7 @@ use hostpin_hal::{ChunkPolicy, DeviceInfo, Error, HostPinAllocator, PciAddress, 
 use super::{card::Card, policy::policy, sys::*};
 use crate::{
     Libraries,
-    native::{Direction, Driver, Handle, Pages, capture, host_memory, out, ready},
+    native::{Direction, Driver, Handle, Kernels, Pages, capture, host_memory, out, ready},
 };
 
 pub(super) struct Context {
@@ -183,6 +183,10 @@ unsafe impl Driver for Cuda {
         Ok(self)
     }
 
+    fn kernels(&self) -> Result<&dyn Kernels<CUstream>> {
+        Ok(self)
+    }
+
     fn runtime_free_bytes(&self) -> Result<u64> {
         // SAFETY: both answers go to sizes.
         Ok(out(0, |free| unsafe { self.api.cuMemGetInfo_v2(free, &mut 0) })? as u64)
@@ -204,6 +208,11 @@ unsafe impl Driver for Cuda {
             CU_STREAM_PER_THREAD => Err(Error::Unsupported("adopting the per-thread stream")),
             _ => Ok(handle),
         }
+    }
+
+    fn handle_of(stream: &CUstream) -> Handle {
+        // The default stream has two spellings.
+        if stream.0.addr() == CU_STREAM_LEGACY { Handle::NULL } else { *stream }
     }
 
     unsafe fn is_capturing(&self, stream: &CUstream) -> Result<bool> {

@@ -4,6 +4,7 @@ pub(crate) mod card;
 mod driver;
 #[cfg(feature = "cudarc")]
 pub(crate) mod interop;
+mod kernels;
 mod pages;
 mod policy;
 pub(crate) mod sys;

@@ -35,6 +35,10 @@ declare! {
         CUcontext = Handle;
         CUstream = Handle;
         CUevent = Handle;
+        CUmodule = Handle;
+        CUfunction = Handle;
+        CUgraph = Handle;
+        CUgraphExec = Handle;
         CUdevice_attribute = c_uint;
         CUstreamCaptureMode = c_uint;
         CUstreamCaptureStatus = c_uint;
@@ -88,6 +92,7 @@ declare! {
         CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2;
         CU_MEMHOSTREGISTER_READ_ONLY: c_uint = 8;
         CU_STREAM_NON_BLOCKING: c_uint = 1;
+        CU_STREAM_LEGACY: usize = 1;
         CU_STREAM_PER_THREAD: usize = 2;
         CU_STREAM_CAPTURE_MODE_RELAXED: CUstreamCaptureMode = 2;
         CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus = 0;
@@ -142,7 +147,21 @@ declare! {
         fn cuCtxSynchronize();
         // Only adoption calls this.
         fn cuCtxGetDevice(device: *mut CUdevice);
+        // Only `resolve` calls these.
+        fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void);
+        fn cuModuleGetFunction(kernel: *mut CUfunction, module: CUmodule, name: *const c_char);
+        fn cuModuleUnload(module: CUmodule);
+        fn cuLaunchKernel(
+            kernel: CUfunction, blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint,
+            threads_x: c_uint, threads_y: c_uint, threads_z: c_uint, shared_bytes: c_uint,
+            stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void
+        );
         // CUDA 10.1.
+        fn cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode);
+        fn cuStreamEndCapture(stream: CUstream, graph: *mut CUgraph);
+        fn cuGraphDestroy(graph: CUgraph);
+        fn cuGraphLaunch(graph: CUgraphExec, stream: CUstream);
+        fn cuGraphExecDestroy(graph: CUgraphExec);
         fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
         fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
         // CUDA 10.2.
@@ -168,6 +187,8 @@ declare! {
         fn cuMemSetAccess(
             address: CUdeviceptr, len: usize, access: *const CUmemAccessDesc, count: usize
         );
+        // CUDA 11.4.
+        fn cuGraphInstantiateWithFlags(ready: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong);
         // CUDA 13.
         fn cuMemcpyBatchAsync_v2(
             to: *mut CUdeviceptr, from: *mut CUdeviceptr, lens: *mut usize, count: usize,

@@ -1,14 +1,18 @@
 //! The calls on one HIP device.
 
 use std::{
-    ffi::c_int,
+    ffi::{c_char, c_int},
+    path::PathBuf,
     ptr::{self, NonNull},
 };
 
 use hostpin_hal::{ChunkPolicy, Error, HostPinAllocator, RawCopy, Result};
+use parking_lot::Mutex;
 
 use super::{card::Card, sys::*};
-use crate::native::{Direction, Driver, Handle, capture, host_memory, out, pointer, ready};
+use crate::native::{
+    Direction, Driver, Handle, Kernels, capture, host_memory, out, pointer, ready,
+};
 
 pub(super) struct Hip {
     pub api: Api,
@@ -17,6 +21,10 @@ pub(super) struct Hip {
     pub policy: ChunkPolicy,
     /// What the runtime counts as the device's beyond its own memory, and would take from RAM.
     pub borrowed_bytes: u64,
+    /// The path that the user gave for the library.
+    pub runtime: Option<PathBuf>,
+    /// The kernels, once they are built.
+    pub code: Mutex<Vec<c_char>>,
 }
 
 // Nothing read-only is registered: AMD's header says that its devices ignore the flag for it.
@@ -97,6 +105,10 @@ unsafe impl Driver for Hip {
         unsafe { self.api.hipFree(pointer(address)) }
     }
 
+    fn kernels(&self) -> Result<&dyn Kernels<hipStream_t>> {
+        Ok(self)
+    }
+
     fn runtime_free_bytes(&self) -> Result<u64> {
         // SAFETY: both answers go to sizes.
         let free = out(0, |free| unsafe { self.api.hipMemGetInfo(free, &mut 0) })?;
@@ -121,6 +133,10 @@ unsafe impl Driver for Hip {
         }
         // The same stream as null, but older runtimes dereference this spelling.
         Ok(if address == hipStreamLegacy { Handle::NULL } else { handle })
+    }
+
+    fn handle_of(stream: &hipStream_t) -> Handle {
+        *stream
     }
 
     unsafe fn is_capturing(&self, stream: &hipStream_t) -> Result<bool> {

@@ -2,7 +2,9 @@
 
 mod apu;
 mod card;
+pub(crate) mod compiler;
 mod driver;
+mod kernels;
 mod policy;
 pub(crate) mod sys;
 
@@ -35,7 +37,9 @@ pub(crate) fn open(
     let info = infos.swap_remove(selector.find(KIND, &infos)?);
     let card = Card::open(libraries.sysfs.as_deref(), info.pci);
     let (policy, borrowed_bytes) = (policy::policy(&card), borrowed[info.index]);
-    let driver = Hip { api, device: info.index as c_int, card, policy, borrowed_bytes };
+    let (runtime, code) = (libraries.runtime.clone(), Default::default());
+    let driver =
+        Hip { api, device: info.index as c_int, card, policy, borrowed_bytes, runtime, code };
     Ok(Gpu::backend(driver, info, keep_alive))
 }
 

@@ -7,7 +7,7 @@
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
 use std::{
-    ffi::{c_char, c_int, c_uint, c_void},
+    ffi::{c_char, c_int, c_uint, c_ulonglong, c_void},
     path::Path,
 };
 
@@ -19,7 +19,7 @@ use crate::native::{
     library::{Library, Names},
 };
 
-const NAMES: Names = Names {
+pub const NAMES: Names = Names {
     linux: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"],
     // ROCm's installers leave it to the user to tell the loader.
     folders: &["/opt/rocm*/lib", "/opt/rocm*/lib64", "/opt/rocm/core*/lib"],
@@ -33,6 +33,10 @@ declare! {
         hipDevice_t = c_int;
         hipStream_t = Handle;
         hipEvent_t = Handle;
+        hipModule_t = Handle;
+        hipFunction_t = Handle;
+        hipGraph_t = Handle;
+        hipGraphExec_t = Handle;
         hipDeviceAttribute_t = c_uint;
         hipMemcpyKind = c_uint;
         hipStreamCaptureMode = c_uint;
@@ -103,6 +107,24 @@ declare! {
         fn hipDeviceSynchronize();
         fn hipThreadExchangeStreamCaptureMode(mode: *mut hipStreamCaptureMode);
         fn hipStreamIsCapturing(stream: hipStream_t, status: *mut hipStreamCaptureStatus);
+        fn hipStreamBeginCapture(stream: hipStream_t, mode: hipStreamCaptureMode);
+        fn hipStreamEndCapture(stream: hipStream_t, graph: *mut hipGraph_t);
+        fn hipGraphDestroy(graph: hipGraph_t);
+        fn hipGraphInstantiateWithFlags(
+            ready: *mut hipGraphExec_t, graph: hipGraph_t, flags: c_ulonglong
+        );
+        fn hipGraphLaunch(graph: hipGraphExec_t, stream: hipStream_t);
+        fn hipGraphExecDestroy(graph: hipGraphExec_t);
+        fn hipModuleLoadData(module: *mut hipModule_t, image: *const c_void);
+        fn hipModuleGetFunction(
+            kernel: *mut hipFunction_t, module: hipModule_t, name: *const c_char
+        );
+        fn hipModuleUnload(module: hipModule_t);
+        fn hipModuleLaunchKernel(
+            kernel: hipFunction_t, blocks_x: c_uint, blocks_y: c_uint, blocks_z: c_uint,
+            threads_x: c_uint, threads_y: c_uint, threads_z: c_uint, shared_bytes: c_uint,
+            stream: hipStream_t, arguments: *mut *mut c_void, extra: *mut *mut c_void
+        );
     }
 }
 
@@ -118,6 +140,10 @@ impl Api {
             _ => "the runtime does not start",
         };
         Err(format!("{cause} (hipInit returned {code})"))
+    }
+
+    pub fn has_modules(&self) -> bool {
+        self.hipModuleLoadData.is_some()
     }
 
     fn translate(&self, call: &'static str, result: hipError_t) -> Result<()> {

@@ -18,21 +18,24 @@ use parking_lot::Mutex;
 use super::{Adapter, card::Card, devices_of, policy::policy, properties, sys::*};
 use crate::{
     Libraries,
-    native::{Direction, Driver, Handle, host_memory, out, pointer, ready, text},
+    native::{Direction, Driver, Handle, Kernels, host_memory, out, pointer, ready, text},
 };
 
 const EVENTS_PER_POOL: u32 = 256;
 const NO_EVENT: Handle = Handle::NULL;
 
 pub(super) struct LevelZero {
-    api: Api,
-    device: ze_device_handle_t,
-    context: ze_context_handle_t,
+    pub api: Api,
+    pub device: ze_device_handle_t,
+    pub context: ze_context_handle_t,
+    /// Held from setting a kernel's argument to appending its launch.
+    pub arguments: Mutex<()>,
     owns_context: bool,
     queue_group: u32,
     policy: ChunkPolicy,
     registers: bool,
     reports_usable: bool,
+    captures: bool,
     total: u64,
     allocated: AtomicU64,
     /// The event pools, each with the number of events made in it.
@@ -45,7 +48,7 @@ pub(super) struct LevelZero {
 /// An immediate command list. Its commands run in any order between barriers, since only newer
 /// drivers have in-order lists.
 pub(super) struct List {
-    handle: ze_command_list_handle_t,
+    pub handle: ze_command_list_handle_t,
     /// Whether commands follow the last full barrier. The lock also serialises appends.
     unordered: Mutex<bool>,
 }
@@ -76,10 +79,12 @@ impl LevelZero {
             owns_context: adopted.is_none(),
             api,
             device,
+            arguments: Mutex::default(),
             queue_group,
             policy,
             registers: has(ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME),
             reports_usable: has(ZE_DEVICE_USABLEMEM_SIZE_PROPERTIES_EXT_NAME),
+            captures: has(ZE_RECORD_REPLAY_GRAPH_EXT_NAME),
             total: info.total_bytes,
             allocated: AtomicU64::new(0),
             pools: Mutex::default(),
@@ -140,7 +145,7 @@ impl LevelZero {
     }
 
     /// Runs `append` on `list`, so that its commands start after all earlier ones.
-    unsafe fn in_order(&self, list: &List, append: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub unsafe fn in_order(&self, list: &List, append: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut unordered = list.unordered.lock();
         if *unordered {
             // SAFETY: the caller's list is live, and we hold its lock.
@@ -148,6 +153,26 @@ impl LevelZero {
         }
         *unordered = true;
         append()
+    }
+
+    pub fn computing_group(&self) -> Result<u32> {
+        let computes = |flags: &u32| flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE != 0;
+        let ordinal = group_flags(&self.api, self.device)?.iter().position(computes);
+        Ok(ordinal.ok_or(Error::Unsupported("running kernels"))? as u32)
+    }
+
+    pub fn create_list(&self, group: u32) -> Result<List> {
+        let desc = tagged!(
+            ze_command_queue_desc_t,
+            ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC,
+            ordinal: group,
+            mode: ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS
+        );
+        // SAFETY: the context and the device are live, and the answer goes to a handle.
+        let handle = out(Handle::NULL, |to| unsafe {
+            self.api.zeCommandListCreateImmediate(self.context, self.device, &desc, to)
+        })?;
+        Ok(List { handle, unordered: Mutex::new(false) })
     }
 
     /// With no `waits` it waits for all earlier commands, and otherwise for those events alone.
@@ -159,16 +184,21 @@ impl LevelZero {
     }
 }
 
-/// A group of copy engines where there is one, so that copies do not queue behind kernels.
-fn copy_group(api: &Api, device: ze_device_handle_t) -> Result<u32> {
+/// What each group of engines can do.
+fn group_flags(api: &Api, device: ze_device_handle_t) -> Result<Vec<u32>> {
     let stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES;
     // SAFETY: the device is live, and `enumerate` gives room for the count.
     let list = |n, to| unsafe { api.zeDeviceGetCommandQueueGroupProperties(device, n, to) };
     let groups = enumerate(tagged!(ze_command_queue_group_properties_t, stype), list)?;
+    Ok(groups.iter().map(|group| group.flags).collect())
+}
+
+/// A group of copy engines where there is one, so that copies do not queue behind kernels.
+fn copy_group(api: &Api, device: ze_device_handle_t) -> Result<u32> {
     let copying = (0..)
-        .zip(groups)
-        .filter(|(_, group)| group.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY != 0)
-        .min_by_key(|(_, group)| group.flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE);
+        .zip(group_flags(api, device)?)
+        .filter(|(_, flags)| flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY != 0)
+        .min_by_key(|(_, flags)| flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE);
     copying.map(|(ordinal, _)| ordinal).ok_or(Error::Unsupported("copying on this device"))
 }
 
@@ -252,6 +282,10 @@ unsafe impl Driver for LevelZero {
         Ok(())
     }
 
+    fn kernels(&self) -> Result<&dyn Kernels<List>> {
+        Ok(self)
+    }
+
     /// Only newer drivers have a figure. With older ones we know of our own allocations alone.
     fn runtime_free_bytes(&self) -> Result<u64> {
         let mut usable = tagged!(
@@ -275,17 +309,7 @@ unsafe impl Driver for LevelZero {
     }
 
     fn create_stream(&self) -> Result<List> {
-        let desc = tagged!(
-            ze_command_queue_desc_t,
-            ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC,
-            ordinal: self.queue_group,
-            mode: ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS
-        );
-        // SAFETY: the context and the device are live, and the answer goes to a handle.
-        let handle = out(Handle::NULL, |to| unsafe {
-            self.api.zeCommandListCreateImmediate(self.context, self.device, &desc, to)
-        })?;
-        Ok(List { handle, unordered: Mutex::new(false) })
+        self.create_list(self.queue_group)
     }
 
     unsafe fn adopt_stream(&self, handle: Handle) -> Result<List> {
@@ -296,6 +320,24 @@ unsafe impl Driver for LevelZero {
             return Err(Error::Invalid("a timeline needs an immediate command list".into()));
         }
         Ok(List { handle, unordered: Mutex::new(false) })
+    }
+
+    fn handle_of(list: &List) -> Handle {
+        list.handle
+    }
+
+    unsafe fn is_capturing(&self, list: &List) -> Result<bool> {
+        if !self.captures {
+            return Ok(false);
+        }
+        // SAFETY: the caller's promise, and the driver lists the extension.
+        match unsafe { self.api.zeCommandListIsGraphCaptureEnabledExt(list.handle) } {
+            Err(Error::Driver { code, .. }) if code == ZE_RESULT_QUERY_TRUE.into() => Ok(true),
+            Err(Error::Driver { code, .. }) if code == ZE_RESULT_QUERY_FALSE.into() => Ok(false),
+            // A loader that is older than the driver.
+            Err(Error::Unsupported(_)) => Ok(false),
+            answer => answer.map(|()| false),
+        }
     }
 
     unsafe fn destroy_stream(&self, list: &List) -> Result<()> {

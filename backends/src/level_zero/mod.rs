@@ -2,6 +2,7 @@
 
 pub(crate) mod card;
 mod driver;
+mod kernels;
 mod policy;
 pub(crate) mod sys;
 

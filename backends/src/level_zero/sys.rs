@@ -32,7 +32,11 @@ declare! {
         ze_command_list_handle_t = Handle;
         ze_event_pool_handle_t = Handle;
         ze_event_handle_t = Handle;
+        ze_module_handle_t = Handle;
+        ze_module_build_log_handle_t = Handle;
+        ze_kernel_handle_t = Handle;
         ze_bool_t = u8;
+        ze_module_format_t = c_uint;
         ze_structure_type_t = c_uint;
         ze_device_type_t = c_uint;
         ze_command_queue_mode_t = c_uint;
@@ -50,6 +54,8 @@ declare! {
         ZE_RESULT_ERROR_INVALID_ENUMERATION: ze_result_t = 0x7800_000C;
         ZE_HOST_MEM_ALLOC_FLAG_MEM_READ_ONLY: u32 = 1 << 4;
         ZE_RESULT_ERROR_UNSUPPORTED_SIZE: ze_result_t = 0x7800_0009;
+        ZE_RESULT_QUERY_TRUE: ze_result_t = 0x7800_0022;
+        ZE_RESULT_QUERY_FALSE: ze_result_t = 0x7800_0023;
         ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES: ze_structure_type_t = 0x3;
         ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES: ze_structure_type_t = 0x6;
         ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES: ze_structure_type_t = 0x7;
@@ -59,6 +65,8 @@ declare! {
         ZE_STRUCTURE_TYPE_EVENT_DESC: ze_structure_type_t = 0x11;
         ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC: ze_structure_type_t = 0x15;
         ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC: ze_structure_type_t = 0x16;
+        ZE_STRUCTURE_TYPE_MODULE_DESC: ze_structure_type_t = 0x1b;
+        ZE_STRUCTURE_TYPE_KERNEL_DESC: ze_structure_type_t = 0x1d;
         ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES: ze_structure_type_t = 0x1_0008;
         ZE_STRUCTURE_TYPE_INIT_DRIVER_TYPE_DESC: ze_structure_type_t = 0x2_0021;
         ZE_STRUCTURE_TYPE_EXTERNAL_MEMMAP_SYSMEM_EXT_DESC: ze_structure_type_t = 0x2_0037;
@@ -72,6 +80,11 @@ declare! {
         ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS: ze_command_queue_mode_t = 2;
         ZE_EVENT_POOL_FLAG_HOST_VISIBLE: u32 = 1;
         ZE_EVENT_SCOPE_FLAG_HOST: u32 = 4;
+        ZE_MODULE_FORMAT_IL_SPIRV: ze_module_format_t = 0;
+        ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST: u32 = 1;
+        ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE: u32 = 2;
+        ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED: u32 = 4;
+        ZE_RECORD_REPLAY_GRAPH_EXT_NAME: &CStr = c"ZE_extension_record_replay_graph";
         ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME: &CStr = c"ZE_extension_external_memmap_sysmem";
         ZE_DEVICE_USABLEMEM_SIZE_PROPERTIES_EXT_NAME: &CStr =
             c"ZE_extension_device_usablemem_size_properties";
@@ -124,6 +137,18 @@ declare! {
         ze_device_mem_alloc_desc_t {
             stype: ze_structure_type_t, pNext: *const c_void, flags: u32, ordinal: u32
         }
+        ze_module_constants_t {
+            numConstants: u32, pConstantIds: *const u32, pConstantValues: *mut *const c_void
+        }
+        ze_module_desc_t {
+            stype: ze_structure_type_t, pNext: *const c_void, format: ze_module_format_t,
+            inputSize: usize, pInputModule: *const u8, pBuildFlags: *const c_char,
+            pConstants: *const ze_module_constants_t
+        }
+        ze_kernel_desc_t {
+            stype: ze_structure_type_t, pNext: *const c_void, flags: u32, pKernelName: *const c_char
+        }
+        ze_group_count_t { groupCountX: u32, groupCountY: u32, groupCountZ: u32 }
     }
     required {
         fn zeInit(flags: u32);
@@ -193,6 +218,28 @@ declare! {
             device: ze_device_handle_t, answer: *mut ze_pci_ext_properties_t
         );
         fn zeCommandListIsImmediate(list: ze_command_list_handle_t, answer: *mut ze_bool_t);
+        fn zeCommandListIsGraphCaptureEnabledExt(list: ze_command_list_handle_t);
+        // Only `resolve` calls these.
+        fn zeModuleCreate(
+            context: ze_context_handle_t, device: ze_device_handle_t, desc: *const ze_module_desc_t,
+            module: *mut ze_module_handle_t, log: *mut ze_module_build_log_handle_t
+        );
+        fn zeModuleDestroy(module: ze_module_handle_t);
+        fn zeKernelCreate(
+            module: ze_module_handle_t, desc: *const ze_kernel_desc_t,
+            kernel: *mut ze_kernel_handle_t
+        );
+        fn zeKernelDestroy(kernel: ze_kernel_handle_t);
+        fn zeKernelSetGroupSize(kernel: ze_kernel_handle_t, x: u32, y: u32, z: u32);
+        fn zeKernelSetIndirectAccess(kernel: ze_kernel_handle_t, flags: u32);
+        fn zeKernelSetArgumentValue(
+            kernel: ze_kernel_handle_t, index: u32, len: usize, value: *const c_void
+        );
+        fn zeCommandListAppendLaunchKernel(
+            list: ze_command_list_handle_t, kernel: ze_kernel_handle_t,
+            groups: *const ze_group_count_t, signal: ze_event_handle_t, wait_count: u32,
+            waits: *mut ze_event_handle_t
+        );
     }
 }
 

@@ -5,8 +5,8 @@
 use std::{ffi::c_void, ptr::NonNull, sync::Arc};
 
 use hostpin_hal::{
-    Backend, ChunkPolicy, CopyQueue, DeviceInfo, Error, Fence, FreeVram, Held, HostPinAllocator,
-    PinLedger, RawCopy, Result, Timeline, os::Process,
+    Backend, ChunkPolicy, CopyQueue, DeviceInfo, Error, Fence, FreeVram, Graph, Held,
+    HostPinAllocator, PinLedger, RawCopy, Result, StreamId, Timeline, kernel::Launch, os::Process,
 };
 use parking_lot::{Mutex, MutexGuard};
 
@@ -92,6 +92,13 @@ impl Limited {
             return Err(refused("the machine's VRAM limit"));
         }
         take().inspect(|&address| vram.insert(address, len as u64))
+    }
+
+    fn committing(&self, inner: Arc<dyn CopyQueue>) -> Arc<dyn CopyQueue> {
+        match self.limits.vram.lazy {
+            true => Arc::new(Committing { inner, vram: self.vram.clone() }),
+            false => inner,
+        }
     }
 
     fn pin_in_place(
@@ -224,11 +231,11 @@ unsafe impl Backend for Limited {
     }
 
     fn create_queue(&self) -> Result<Arc<dyn CopyQueue>> {
-        let inner = self.inner.create_queue()?;
-        if self.limits.vram.lazy {
-            return Ok(Arc::new(Committing { inner, vram: self.vram.clone() }));
-        }
-        Ok(inner)
+        self.inner.create_queue().map(|queue| self.committing(queue))
+    }
+
+    fn create_stream(&self) -> Result<Arc<dyn CopyQueue>> {
+        self.inner.create_stream().map(|queue| self.committing(queue))
     }
 
     unsafe fn adopt_stream(
@@ -259,6 +266,23 @@ unsafe impl Timeline for Committing {
 
     fn check_not_capturing(&self) -> Result<()> {
         self.inner.check_not_capturing()
+    }
+
+    fn stream_id(&self) -> Option<StreamId> {
+        self.inner.stream_id()
+    }
+
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.launch(launch) }
+    }
+
+    fn begin_capture(&self) -> Result<()> {
+        self.inner.begin_capture()
+    }
+
+    fn end_capture(&self) -> Result<Box<dyn Graph>> {
+        self.inner.end_capture()
     }
 }
 

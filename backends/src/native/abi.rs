@@ -186,6 +186,7 @@ fn cuda_and_nvml_agree_with_their_headers() {
 #[ignore = "needs AMD's headers: run .ci/abi"]
 fn hip_agrees_with_its_headers() {
     agrees("HOSTPIN_ABI_HIP", "hip/hip_runtime_api.h", &crate::hip::sys::claims());
+    agrees("HOSTPIN_ABI_HIPRTC", "hip/hiprtc.h", &crate::hip::compiler::claims());
 }
 
 #[cfg(feature = "level-zero")]

@@ -9,7 +9,7 @@ use hostpin_hal::{
 };
 use parking_lot::Mutex;
 
-use super::{Driver, Handle, card::Trust, events::Events, stream::Stream};
+use super::{Driver, Handle, card::Trust, events::Events, kernels::Module, stream::Stream};
 
 /// The backend of every vendor.
 pub(crate) struct Gpu<D: Driver>(Arc<Device<D>>);
@@ -19,6 +19,7 @@ pub(super) struct Device<D: Driver> {
     /// The driver, then whatever keeps its adopted handles valid: they drop in that order.
     opened: ManuallyDrop<(D, Option<Held>)>,
     pub events: Events,
+    pub module: Module,
     /// The padding before each chunk that needed some to start on a page, by the chunk's address.
     padding: Mutex<HashMap<usize, usize>>,
     card: Mutex<Trust>,
@@ -32,6 +33,7 @@ impl<D: Driver> Gpu<D> {
         let device = Device {
             opened,
             events: Events::default(),
+            module: Module::default(),
             padding: Mutex::default(),
             card: Mutex::default(),
             info,
@@ -87,6 +89,10 @@ impl<D: Driver> Drop for Device<D> {
                 // The device may still write to them, so their pools and context must stay.
                 return;
             }
+        }
+        // SAFETY: all memory that a kernel of ours could use keeps the device alive, so is gone.
+        if let Err(error) = self.call(|driver| unsafe { self.module.unload(driver) }) {
+            tracing::debug!(%error, "the kernels were not unloaded");
         }
         // SAFETY: this is the last use of the field.
         unsafe { ManuallyDrop::drop(&mut self.opened) }
@@ -211,7 +217,11 @@ unsafe impl<D: Driver> Backend for Gpu<D> {
     }
 
     fn create_queue(&self) -> Result<Arc<dyn CopyQueue>> {
-        Ok(Stream::create(&self.0)?)
+        Ok(Stream::for_copies(&self.0)?)
+    }
+
+    fn create_stream(&self) -> Result<Arc<dyn CopyQueue>> {
+        Ok(Stream::for_kernels(&self.0)?)
     }
 
     unsafe fn adopt_stream(

@@ -12,6 +12,7 @@ mod card;
 pub(crate) mod declare;
 mod events;
 mod gpu;
+mod kernels;
 pub(crate) mod library;
 mod stream;
 #[cfg(test)]
@@ -26,6 +27,7 @@ use std::{
 
 pub(crate) use gpu::Gpu;
 use hostpin_hal::{Error, HostPinAllocator, RawCopy, Result};
+pub(crate) use kernels::Kernels;
 
 /// An opaque object of a driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,12 +96,17 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     fn pages(&self) -> Result<&dyn Pages> {
         Err(Error::Unsupported("mapping device pages"))
     }
+    /// The calls that run kernels.
+    fn kernels(&self) -> Result<&dyn Kernels<Self::Stream>> {
+        Err(Error::Unsupported("running kernels"))
+    }
     fn runtime_free_bytes(&self) -> Result<u64>;
     /// The whole card's figure, or why there is none.
     fn card_free_bytes(&self) -> Result<u64, String>;
 
     fn create_stream(&self) -> Result<Self::Stream>;
     unsafe fn adopt_stream(&self, handle: Handle) -> Result<Self::Stream>;
+    fn handle_of(stream: &Self::Stream) -> Handle;
     /// Whether work on `stream` would now go into a graph, or break the capture of one.
     unsafe fn is_capturing(&self, _stream: &Self::Stream) -> Result<bool> {
         Ok(false)

@@ -6,20 +6,23 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use hostpin_hal::{CopyQueue, Error, Fence, Held, RawCopy, Result, Timeline};
+use hostpin_hal::{
+    CopyQueue, Error, Fence, Graph, Held, RawCopy, Result, StreamId, Timeline, kernel::Launch,
+};
 
 use super::{
-    Direction, Driver, Handle,
+    Direction, Driver, Handle, Kernels,
     events::{EventFence, drain},
     gpu::Device,
+    kernels::Captured,
 };
 
 pub(super) struct Stream<D: Driver> {
     raw: D::Stream,
     owner: Owner,
     device: Arc<Device<D>>,
-    /// Itself, if its fences have to ask whether it is capturing.
-    origin: Option<Weak<Self>>,
+    /// Itself, unless it only copies, and so is never captured.
+    itself: Option<Weak<Self>>,
 }
 
 enum Owner {
@@ -28,12 +31,21 @@ enum Owner {
 }
 
 impl<D: Driver> Stream<D> {
-    pub fn create(device: &Arc<Device<D>>) -> Result<Arc<Self>> {
+    pub fn for_copies(device: &Arc<Device<D>>) -> Result<Arc<Self>> {
         let raw = device.call(|driver| {
             device.events.stock(driver)?;
             driver.create_stream()
         })?;
-        Ok(Arc::new(Self { raw, owner: Owner::Us, device: device.clone(), origin: None }))
+        Ok(Arc::new(Self { raw, owner: Owner::Us, device: device.clone(), itself: None }))
+    }
+
+    pub fn for_kernels(device: &Arc<Device<D>>) -> Result<Arc<Self>> {
+        let raw = device.call(|driver| {
+            device.module.load(driver.kernels()?)?;
+            device.events.stock(driver)?;
+            driver.kernels()?.create_stream()
+        })?;
+        Ok(Self::computing(raw, Owner::Us, device))
     }
 
     /// # Safety
@@ -46,21 +58,30 @@ impl<D: Driver> Stream<D> {
     ) -> Result<Arc<Self>> {
         // SAFETY: the caller's promise.
         let raw = device.call(|driver| unsafe { driver.adopt_stream(handle) })?;
-        Ok(Arc::new_cyclic(|itself| Self {
-            raw,
-            owner: Owner::Engine { keep_alive },
-            device: device.clone(),
-            origin: D::CAPTURE_TAKES_EVENTS.then(|| itself.clone()),
-        }))
+        Ok(Self::computing(raw, Owner::Engine { keep_alive }, device))
     }
 
-    /// Only an engine captures, so our own streams are not asked.
+    fn computing(raw: D::Stream, owner: Owner, device: &Arc<Device<D>>) -> Arc<Self> {
+        let device = device.clone();
+        Arc::new_cyclic(|itself| Self { raw, owner, device, itself: Some(itself.clone()) })
+    }
+
+    pub fn device(&self) -> &Device<D> {
+        &self.device
+    }
+
     pub fn is_capturing(&self, driver: &D) -> Result<bool> {
-        match self.owner {
-            Owner::Us => Ok(false),
-            // SAFETY: the stream is live.
-            Owner::Engine { .. } => unsafe { driver.is_capturing(&self.raw) },
-        }
+        // SAFETY: the stream is live.
+        self.itself.as_ref().map_or(Ok(false), |_| unsafe { driver.is_capturing(&self.raw) })
+    }
+
+    /// Runs `calls` on this stream, if it can run kernels.
+    pub fn with_kernels<T>(
+        &self,
+        calls: impl FnOnce(&dyn Kernels<D::Stream>, &D::Stream) -> Result<T>,
+    ) -> Result<T> {
+        self.itself.as_ref().ok_or(Error::Unsupported("running kernels on a copy queue"))?;
+        self.device.enqueue(|driver| calls(driver.kernels()?, &self.raw))
     }
 
     /// Runs `calls` on this stream, unless they would go into a graph.
@@ -88,7 +109,8 @@ unsafe impl<D: Driver> Timeline for Stream<D> {
             // SAFETY: the stream is live, and the pool gives an event that nothing else uses.
             self.device.events.signal(driver, |event| unsafe { driver.record(&self.raw, event) })
         })?;
-        Ok(Arc::new(EventFence::new(self.device.clone(), event, self.origin.clone())))
+        let origin = self.itself.clone().filter(|_| D::CAPTURE_TAKES_EVENTS);
+        Ok(Arc::new(EventFence::new(self.device.clone(), event, origin)))
     }
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
@@ -112,10 +134,30 @@ unsafe impl<D: Driver> Timeline for Stream<D> {
     }
 
     fn check_not_capturing(&self) -> Result<()> {
-        match self.owner {
-            Owner::Us => Ok(()),
-            Owner::Engine { .. } => self.uncaptured(|_| Ok(())),
-        }
+        self.itself.as_ref().map_or(Ok(()), |_| self.uncaptured(|_| Ok(())))
+    }
+
+    fn stream_id(&self) -> Option<StreamId> {
+        let (device, handle) = (Arc::as_ptr(&self.device).addr(), D::handle_of(&self.raw));
+        self.itself.as_ref().map(|_| StreamId::new(device, handle.0.addr() as u64))
+    }
+
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        let kernel = self.device.module.kernel(launch)?;
+        // SAFETY: the stream and the kernel are live, and the caller vouches for the memory.
+        self.with_kernels(|driver, stream| unsafe { driver.launch(stream, kernel, launch) })
+    }
+
+    fn begin_capture(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.with_kernels(|driver, stream| unsafe { driver.begin_capture(stream) })
+    }
+
+    fn end_capture(&self) -> Result<Box<dyn Graph>> {
+        // SAFETY: the stream is live.
+        let graph = self.with_kernels(|driver, stream| unsafe { driver.end_capture(stream) })?;
+        let stream = self.itself.as_ref().and_then(Weak::upgrade);
+        Ok(Box::new(Captured { stream: stream.expect("it runs kernels, and is borrowed"), graph }))
     }
 }
 

@@ -102,6 +102,10 @@ unsafe impl Driver for Manual {
         Ok(())
     }
 
+    fn handle_of(_: &Self::Stream) -> Handle {
+        Handle::NULL
+    }
+
     unsafe fn destroy_stream(&self, (): &()) -> Result<()> {
         self.log(|log| log.destroyed_streams += 1)
     }

@@ -170,4 +170,14 @@ unsafe impl Backend for Sim {
         self.shared.enter()?.faults.enter(Call::CreateQueue)?;
         Ok(Arc::new(Copier::new(self.shared.clone())))
     }
+
+    fn create_stream(&self) -> Result<Arc<dyn CopyQueue>> {
+        let mut state = self.shared.enter()?;
+        state.faults.enter(Call::CreateStream)?;
+        if state.faults.no_kernels {
+            return Err(Error::Unsupported("running kernels"));
+        }
+        drop(state);
+        Ok(Arc::new(Copier::new(self.shared.clone())))
+    }
 }

@@ -29,6 +29,8 @@ pub enum Call {
     FreeAddresses,
     MapPages,
     UnmapPages,
+    CreateStream,
+    Launch,
 }
 
 /// A pin that a [rule](super::Sim::refuse_pins) may refuse.
@@ -57,6 +59,7 @@ pub(super) struct Faults {
     pub no_registering: bool,
     pub no_read_only: bool,
     pub no_mapping: bool,
+    pub no_kernels: bool,
     pub lost: bool,
 }
 

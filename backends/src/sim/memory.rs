@@ -274,19 +274,29 @@ impl Memory {
         Ok(())
     }
 
-    /// The host memory behind an alias.
-    pub fn behind(&self, alias: u64, len: usize) -> Option<NonNull<u8>> {
-        self.pins.values().find_map(|pin| {
-            let start = pin.alias.filter(|&start| inside(alias, len, start, pin.len))?;
-            // SAFETY: the offset is inside the chunk.
-            Some(unsafe { pin.start.add((alias - start) as usize) })
-        })
+    /// The host memory behind an alias, or `None` for device memory.
+    pub fn host_behind(
+        &self,
+        address: u64,
+        len: usize,
+        is_written: bool,
+    ) -> Result<Option<NonNull<u8>>, String> {
+        let Err(outside) = self.check_device(address, len) else { return Ok(None) };
+        let offset = |pin: &Pin| {
+            pin.alias.filter(|&start| inside(address, len, start, pin.len)).map(|it| address - it)
+        };
+        let found = self.pins.values().find_map(|pin| Some((pin, offset(pin)?)));
+        let (pin, offset) = found.ok_or(outside)?;
+        if is_written && pin.access == Access::ReadOnly {
+            return Err(format!("{len} bytes at {address:#x} are read-only"));
+        }
+        // SAFETY: the offset is inside the chunk.
+        Ok(Some(unsafe { pin.start.add(offset as usize) }))
     }
 
     /// Reads device memory, or pinned memory by its alias.
     pub fn read(&self, address: u64, len: usize) -> Result<Vec<u8>, String> {
-        if let Err(violation) = self.check_device(address, len) {
-            let host = self.behind(address, len).ok_or(violation)?;
+        if let Some(host) = self.host_behind(address, len, false)? {
             // SAFETY: the range is inside a live chunk.
             return Ok(unsafe { slice::from_raw_parts(host.as_ptr(), len) }.to_vec());
         }

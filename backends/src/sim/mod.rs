@@ -6,6 +6,7 @@
 //! - Fresh device memory and freed host memory read as [`POISON`]. Device addresses are not
 //!   pointers and are never reused.
 //! - A call that breaks the backend contract fails and is kept in [`Sim::violations`].
+//! - So is a kernel that leaves its memory, or meets a copy that it was not ordered after.
 //! - Any call can be made to fail.
 //!
 //! Memory costs RAM only once it holds bytes other than zero, so tests can run at full size.
@@ -30,16 +31,18 @@
 
 mod backend;
 mod faults;
+mod kernels;
 mod memory;
 mod sparse;
 mod stream;
 mod work;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 pub use faults::{Call, PinRequest};
 use hostpin_hal::{
-    ChunkPolicy, DeviceInfo, DeviceKind, Error, PinLedger, Result, Route, os::Process,
+    ChunkPolicy, DeviceInfo, DeviceKind, Error, PinLedger, Result, Route, kernel::Launch,
+    os::Process,
 };
 pub use memory::Live;
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex};
@@ -74,6 +77,8 @@ struct State {
     faults: faults::Faults,
     memory: memory::Memory,
     work: work::Work,
+    /// By stream: the graph that it is capturing.
+    captures: BTreeMap<u64, Vec<Launch>>,
     policy: ChunkPolicy,
     available_ram: Option<u64>,
     queues: usize,
@@ -110,6 +115,7 @@ impl Sim {
             faults: faults::Faults::default(),
             memory: memory::Memory::new(),
             work: work::Work::default(),
+            captures: BTreeMap::new(),
             policy,
             available_ram: None,
             queues: 0,
@@ -143,6 +149,11 @@ impl Sim {
     /// Whether device pages can be mapped. At first they can.
     pub fn set_mapping(&self, supported: bool) {
         self.shared.state.lock().faults.no_mapping = !supported;
+    }
+
+    /// Whether the project's kernels can be loaded. At first they can.
+    pub fn set_kernels(&self, supported: bool) {
+        self.shared.state.lock().faults.no_kernels = !supported;
     }
 
     /// How far the aliases of later pins lie from their host pointers, or `None` for no alias. At

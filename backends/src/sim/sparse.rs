@@ -16,6 +16,13 @@ struct Extent {
 
 impl Sparse {
     pub fn write(&mut self, address: u64, bytes: &[u8]) {
+        if let Some((&start, Extent { bytes: Some(old), .. })) =
+            self.0.range_mut(..=address).next_back()
+            && let Some(old) = old.get_mut((address - start) as usize..)
+            && bytes.len() < old.len()
+        {
+            return old[..bytes.len()].copy_from_slice(bytes);
+        }
         static ZEROS: [u8; 4096] = [0; 4096];
         let zero = bytes.chunks(ZEROS.len()).all(|page| *page == ZEROS[..page.len()]);
         self.put(address, Extent { len: bytes.len(), bytes: (!zero).then(|| bytes.to_vec()) });

@@ -8,10 +8,14 @@ use std::{
     },
 };
 
-use hostpin_hal::{CopyQueue, Fence, RawCopy, Result, Timeline};
+use hostpin_hal::{
+    CopyQueue, Error, Fence, Graph, RawCopy, Result, StreamId, Timeline, kernel::Launch,
+};
+use parking_lot::MutexGuard;
 
 use super::{
-    Call, Shared,
+    Call, Shared, State,
+    kernels::Captured,
     memory::host_address,
     work::{Checked, Op, Point},
 };
@@ -22,13 +26,25 @@ const SLOW_POLLS: u32 = 3;
 /// The stream of a simulated engine. Its kernels run only when a fence that covers them is driven.
 pub struct Stream {
     shared: Arc<Shared>,
-    id: u64,
+    pub(super) id: u64,
 }
 
 impl Stream {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
         let id = shared.state.lock().work.tick();
         Self { shared, id }
+    }
+
+    /// Counts a call that cannot go into a graph.
+    pub(super) fn enter(&self, call: Call) -> Result<MutexGuard<'_, State>> {
+        let mut state = self.uncaptured()?;
+        state.faults.enter(call)?;
+        Ok(state)
+    }
+
+    fn uncaptured(&self) -> Result<MutexGuard<'_, State>> {
+        let state = self.shared.enter()?;
+        if state.captures.contains_key(&self.id) { Err(Error::capturing()) } else { Ok(state) }
     }
 
     /// Enqueues a kernel that reads device memory, or pinned memory by its alias, and hands the
@@ -42,12 +58,9 @@ impl Stream {
         len: usize,
         reader: impl FnOnce(&[u8]) + Send + 'static,
     ) -> Result<()> {
-        let mut state = self.shared.enter()?;
+        let mut state = self.uncaptured()?;
         state.faults.check_device()?;
-        let host = match state.memory.check_device(address, len) {
-            Ok(()) => Ok(None),
-            Err(outside) => state.memory.behind(address, len).map(Some).ok_or(outside),
-        };
+        let host = state.memory.host_behind(address, len, false);
         let host = state.police(host)?.map(host_address);
         state.work.push(self.id, Op::Read { address, len, host, reader: Box::new(reader) });
         Ok(())
@@ -55,7 +68,7 @@ impl Stream {
 
     /// Enqueues a kernel that writes device memory.
     pub fn write(&self, address: u64, bytes: Vec<u8>) -> Result<()> {
-        let mut state = self.shared.enter()?;
+        let mut state = self.uncaptured()?;
         state.faults.check_device()?;
         let checked = state.memory.check_device(address, bytes.len());
         state.police(checked)?;
@@ -74,14 +87,12 @@ impl Stream {
 // never steps over a wait.
 unsafe impl Timeline for Stream {
     fn record(&self) -> Result<Arc<dyn Fence>> {
-        let mut state = self.shared.enter()?;
-        state.faults.enter(Call::Record)?;
-        let point = state.work.end(self.id);
+        let point = self.enter(Call::Record)?.work.end(self.id);
         Ok(Arc::new(LazyFence { shared: self.shared.clone(), point, polls: AtomicU32::new(0) }))
     }
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
-        self.shared.enter()?.faults.enter(Call::WaitFor)?;
+        drop(self.enter(Call::WaitFor)?);
         match (&**fence as &dyn Any).downcast_ref::<LazyFence>() {
             Some(ours) if Arc::ptr_eq(&ours.shared, &self.shared) => {
                 self.shared.enter()?.work.push(self.id, Op::WaitFor(ours.point));
@@ -89,6 +100,36 @@ unsafe impl Timeline for Stream {
             }
             _ => fence.wait(),
         }
+    }
+
+    fn check_not_capturing(&self) -> Result<()> {
+        self.uncaptured().map(drop)
+    }
+
+    fn stream_id(&self) -> Option<StreamId> {
+        Some(StreamId::new(Arc::as_ptr(&self.shared).addr(), self.id))
+    }
+
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        let mut state = self.shared.enter()?;
+        state.faults.enter(Call::Launch)?;
+        match state.captures.get_mut(&self.id) {
+            Some(graph) => graph.push(*launch),
+            None => state.work.push(self.id, Op::Kernel(*launch)),
+        }
+        Ok(())
+    }
+
+    fn begin_capture(&self) -> Result<()> {
+        self.uncaptured()?.captures.insert(self.id, Vec::new());
+        Ok(())
+    }
+
+    fn end_capture(&self) -> Result<Box<dyn Graph>> {
+        let mut state = self.shared.enter()?;
+        let launches = state.captures.remove(&self.id).ok_or("ending no capture".to_owned());
+        let stream = Self { shared: self.shared.clone(), id: self.id };
+        Ok(Box::new(Captured { stream, launches: state.police(launches)? }))
     }
 }
 
@@ -135,7 +176,7 @@ impl Copier {
     }
 
     fn enqueue(&self, call: Call, copies: &[RawCopy], op: fn(Checked) -> Op) -> Result<()> {
-        let mut state = self.0.shared.enter()?;
+        let mut state = self.0.uncaptured()?;
         let fate = state.faults.enter(call);
         state.faults.check_device()?;
         let checked = match copies {
@@ -164,6 +205,7 @@ impl Drop for Copier {
 }
 
 // SAFETY: the stream keeps these promises.
+#[deny(clippy::missing_trait_methods)]
 unsafe impl Timeline for Copier {
     fn record(&self) -> Result<Arc<dyn Fence>> {
         self.0.record()
@@ -171,6 +213,27 @@ unsafe impl Timeline for Copier {
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> Result<()> {
         self.0.wait_for(fence)
+    }
+
+    fn check_not_capturing(&self) -> Result<()> {
+        self.0.check_not_capturing()
+    }
+
+    fn stream_id(&self) -> Option<StreamId> {
+        self.0.stream_id()
+    }
+
+    unsafe fn launch(&self, launch: &Launch) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.launch(launch) }
+    }
+
+    fn begin_capture(&self) -> Result<()> {
+        self.0.begin_capture()
+    }
+
+    fn end_capture(&self) -> Result<Box<dyn Graph>> {
+        self.0.end_capture()
     }
 }
 
@@ -185,8 +248,7 @@ unsafe impl CopyQueue for Copier {
     }
 
     unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {
-        let mut state = self.0.shared.enter()?;
-        state.faults.enter(Call::Zero)?;
+        let mut state = self.0.enter(Call::Zero)?;
         let checked = state.memory.check_device(address, len);
         state.police(checked)?;
         state.work.push(self.0.id, Op::Zero { address, len });

@@ -5,11 +5,12 @@ use std::{
     slice,
 };
 
-use hostpin_hal::RawCopy;
+use hostpin_hal::{RawCopy, kernel::Launch};
 
 use super::{
-    Shared,
-    memory::{Memory, host_address, overlap},
+    Shared, State,
+    kernels::Reach,
+    memory::{host_address, overlap},
 };
 
 /// The point after the operations of one stream that are numbered up to `position`.
@@ -27,6 +28,7 @@ pub(super) enum Op {
     Zero { address: u64, len: usize },
     Read { address: u64, len: usize, host: Option<u64>, reader: Reader },
     Write { address: u64, bytes: Vec<u8> },
+    Kernel(Launch),
     WaitFor(Point),
 }
 
@@ -37,22 +39,29 @@ pub(super) struct Checked(pub RawCopy);
 unsafe impl Send for Checked {}
 
 impl Op {
-    /// Host and device addresses never coincide, so one question serves for both.
-    fn touches(&self, start: u64, len: usize) -> bool {
-        let hit = |address, bytes| overlap(start, len, address, bytes);
+    /// Whether it writes in a range or, if that `is_written` meanwhile, uses it at all. Host and
+    /// device addresses never coincide, so one question serves for both. A kernel's own accesses
+    /// are checked when it runs.
+    fn conflicts(&self, start: u64, len: usize, is_written: bool) -> bool {
+        let writes = |address, bytes| overlap(start, len, address, bytes);
+        let reads = |address, bytes| is_written && writes(address, bytes);
         match self {
-            Self::Upload(Checked(copy)) | Self::Download(Checked(copy)) => {
-                hit(host_address(copy.host), copy.len) || hit(copy.device, copy.len)
+            Self::Upload(Checked(copy)) => {
+                reads(host_address(copy.host), copy.len) || writes(copy.device, copy.len)
             }
-            Self::Zero { address, len } => hit(*address, *len),
-            Self::Read { address, len, host, .. } => hit(host.unwrap_or(*address), *len),
-            Self::Write { address, bytes } => hit(*address, bytes.len()),
-            Self::WaitFor(_) => false,
+            Self::Download(Checked(copy)) => {
+                writes(host_address(copy.host), copy.len) || reads(copy.device, copy.len)
+            }
+            Self::Zero { address, len } => writes(*address, *len),
+            Self::Read { address, len, host, .. } => reads(host.unwrap_or(*address), *len),
+            Self::Write { address, bytes } => writes(*address, bytes.len()),
+            Self::Kernel(_) | Self::WaitFor(_) => false,
         }
     }
 
     /// Does the work. A kernel's reader is returned with its bytes, to be called unlocked.
-    fn run(self, memory: &mut Memory) -> Option<(Reader, Vec<u8>)> {
+    fn run(self, point: Point, state: &mut State) -> Option<(Reader, Vec<u8>)> {
+        let State { memory, work, violations, .. } = state;
         match self {
             Self::Upload(Checked(RawCopy { host, device, len, .. })) => {
                 // SAFETY: whoever enqueued the copy keeps its source allocated and unwritten.
@@ -68,6 +77,10 @@ impl Op {
             // The range was checked at the launch, and cannot be freed with work pending.
             Self::Read { address, len, reader, .. } => {
                 return Some((reader, memory.read(address, len).unwrap_or_default()));
+            }
+            Self::Kernel(launch) => {
+                let outcome = launch.simulate(&mut Reach { memory, work, point });
+                violations.extend(outcome.err().map(|cause| format!("in a kernel, {cause}")));
             }
             Self::WaitFor(_) => {}
         }
@@ -107,8 +120,25 @@ impl Work {
     }
 
     pub fn check_idle(&self, start: u64, len: usize) -> Result<(), String> {
-        if self.pending.values().flatten().any(|(_, op)| op.touches(start, len)) {
+        if self.pending.values().flatten().any(|(_, op)| op.conflicts(start, len, true)) {
             return Err(format!("releasing {len} bytes at {start:#x} with work pending on them"));
+        }
+        Ok(())
+    }
+
+    /// Checks an access of the kernel at `point` against what was enqueued before it and is still
+    /// pending, which is what the kernel was not ordered after.
+    pub fn check_unraced(
+        &self,
+        point: Point,
+        start: u64,
+        len: usize,
+        is_write: bool,
+    ) -> Result<(), String> {
+        let is_earlier = |(position, _): &&(u64, Op)| *position < point.position;
+        let mut earlier = self.pending.values().flat_map(|ops| ops.iter().take_while(is_earlier));
+        if earlier.any(|(_, op)| op.conflicts(start, len, is_write)) {
+            return Err(format!("{len} bytes at {start:#x} are in use on another stream"));
         }
         Ok(())
     }
@@ -124,7 +154,7 @@ impl Work {
 
     /// Takes the next operation that `point` depends on. A wait names an earlier point, so the
     /// walk ends.
-    fn next_for(&mut self, mut point: Point) -> Option<Op> {
+    fn next_for(&mut self, mut point: Point) -> Option<(Point, Op)> {
         while let &Op::WaitFor(other) = self.head(point)? {
             if self.has_passed(other) {
                 break;
@@ -132,11 +162,11 @@ impl Work {
             point = other;
         }
         let ops = self.pending.get_mut(&point.stream)?;
-        let (_, op) = ops.pop_front()?;
+        let (position, op) = ops.pop_front()?;
         if ops.is_empty() {
             self.pending.remove(&point.stream);
         }
-        Some(op)
+        Some((Point { position, ..point }, op))
     }
 }
 
@@ -145,8 +175,8 @@ impl Shared {
         let _running = self.running.lock();
         loop {
             let mut state = self.state.lock();
-            let Some(op) = state.work.next_for(point) else { return };
-            let report = op.run(&mut state.memory);
+            let Some((at, op)) = state.work.next_for(point) else { return };
+            let report = op.run(at, &mut state);
             drop(state);
             if let Some((reader, bytes)) = report {
                 reader(&bytes);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{check_split, nonzero, space::Reservation};
-use crate::{Backend, Result};
+use crate::{Backend, Held, Result};
 
 /// An exclusive range of one device allocation, which is freed with its last range.
 pub struct DeviceBuffer {
@@ -86,6 +86,11 @@ impl DeviceBuffer {
         }
         self.len += next.len;
         Ok(())
+    }
+
+    /// What keeps the memory allocated.
+    pub(crate) fn allocation(&self) -> Held {
+        self.allocation.clone()
     }
 
     pub(crate) fn backend(&self) -> &Arc<dyn Backend> {

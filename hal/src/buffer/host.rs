@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{check_split, nonzero, pages::Pages};
-use crate::{Error, HostPinAllocator, Result, os};
+use crate::{Error, Held, HostPinAllocator, Result, os};
 
 /// How firmly host memory is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,6 +108,11 @@ impl HostBuffer {
     /// The first byte, for code that reads and writes the buffer by pointer and holds no slice.
     pub fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    /// What keeps the memory mapped and pinned.
+    pub(crate) fn chunk(&self) -> Held {
+        self.pages.clone()
     }
 
     /// The length, without making a reference to bytes that a copy may be writing.

@@ -9,6 +9,7 @@
 //! ```
 
 mod copies;
+mod kernels;
 mod memory;
 mod ordering;
 mod rig;
@@ -45,6 +46,12 @@ const CHECKS: &[(&str, Test)] = &[
     ("polling ends, and only after the copy", ordering::polling),
     ("many fences can be held, and stay passed", ordering::many_fences),
     ("threads can share a queue", ordering::threads),
+    ("a kernel runs between the copies around it", kernels::in_order),
+    ("a captured kernel runs at each launch of its graph", kernels::graphs),
+    (
+        "the resolving kernel serves every kind of miss, and gives up on a silent host",
+        kernels::resolving,
+    ),
 ];
 
 /// The outcome of every check, in the order in which they ran.

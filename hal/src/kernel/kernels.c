@@ -1,0 +1,376 @@
+// The kernels, for every vendor. dialects.h is compiled in front of this file.
+//
+// abi.rs has the same constants and structs, and says what each field means. simulation.rs has the
+// same logic. `.ci/kernels --write` renews the generated code.
+//
+// No block ever waits for another, so any device can run any number of them, in any order.
+
+#define THREADS 256
+#define MAX_EXPERTS 4096
+#define MAX_MISSES 512
+#define MAX_TRAYS 128
+
+#define PADDING (-1)
+#define MISS (-1)
+#define ABSENT (-2)
+#define ON_FILE 0
+#define UNPINNED 1
+#define SPOILED 0xFFFFFFFEu
+
+#define BAD_ID 1
+#define TOO_MANY_MISSES 2
+#define NOT_STAGED 3
+
+#define AT(type, address) ((GLOBAL type *)(address))
+
+typedef struct {
+    u64 sent_bytes;
+    i64 fault_value;
+    u32 fault, fault_layer;
+    u32 epoch, patience, trays, tray_bytes;
+    u32 is_batch, has_given_up, next_tray;
+    u32 has_overlap, owner, rung, tickets, finished;
+} Head;
+
+typedef struct {
+    u32 ring, ring_len, standby, standby_end, unserved, unused[3];
+} Bank;
+
+typedef struct {
+    u64 address;
+    u32 number, victim;
+    float ask;
+    u32 newcomer, unused[2];
+} Offer;
+
+typedef struct {
+    u32 hits, misses;
+} Uses;
+
+typedef struct {
+    u32 bell, is_stray, refused_in, given_up_in, count;
+    u32 rows[MAX_MISSES], filled[MAX_TRAYS], emptied[MAX_TRAYS];
+} Mailbox;
+
+typedef struct {
+    u64 ids, slots, is_open, head, places, bids, sources, uses, bank, offers, mailbox, trays, size;
+    u32 count, is_wide, layer, first, experts, widest, number, unused;
+} Resolve;
+
+typedef struct {
+    u64 to, from, len, cleared;
+} Copy;
+
+typedef struct {
+    u64 bank, stride, size, slots, sums;
+    u32 count, is_wide;
+} Digest;
+
+// What one call does about its misses. Every block works out the same, from a table that only the
+// last block to finish changes.
+typedef struct {
+    u32 routed[MAX_EXPERTS / 32], missed[MAX_EXPERTS / 32];
+    // By miss, in the order of their ids.
+    unsigned short id[MAX_MISSES];
+    u32 offer[MAX_MISSES];
+    // The misses that the host must stage.
+    unsigned short staged[MAX_MISSES];
+    u32 has_misses, misses, staged_count, standby, unserved, is_batch;
+    // What the first thread tells the others.
+    u32 tray, is_last;
+} Plan;
+
+#define NO_TRAY 0xFFFFFFFFu
+
+FUNCTION i64 get(u64 array, u32 is_wide, u32 at) {
+    return is_wide ? AT(i64, array)[at] : AT(i32, array)[at];
+}
+
+FUNCTION void put(u64 array, u32 is_wide, u32 at, i32 value) {
+    if (is_wide) AT(i64, array)[at] = value;
+    else AT(i32, array)[at] = value;
+}
+
+FUNCTION u32 has_bit(IN_SHARED u32 *bits, u32 at) { return bits[at / 32] >> at % 32 & 1; }
+
+// One of `threads` threads' share of a copy. Four reads at a time keep the link full.
+FUNCTION void copy(u64 target, u64 source, u64 len, u32 thread, u32 threads) {
+    GLOBAL Vector *to = AT(Vector, target), *from = AT(Vector, source);
+    u64 count = len / sizeof(Vector), at = thread;
+    for (; at + 3 * threads < count; at += 4 * threads) {
+        Vector a = load_vector_fresh(from + at), b = load_vector_fresh(from + at + threads);
+        Vector c = load_vector_fresh(from + at + 2 * threads);
+        Vector d = load_vector_fresh(from + at + 3 * threads);
+        to[at] = a, to[at + threads] = b, to[at + 2 * threads] = c, to[at + 3 * threads] = d;
+    }
+    for (; at < count; at += threads) to[at] = load_vector_fresh(from + at);
+}
+
+// A step keeps its first fault.
+FUNCTION void fail(Resolve call, u32 fault, i64 value) {
+    GLOBAL Head *head = AT(Head, call.head);
+    if (take_if_zero(&head->fault, fault) == 0) {
+        head->fault_layer = call.layer;
+        head->fault_value = value;
+    }
+}
+
+FUNCTION i32 place_of(Resolve call, i64 id) {
+    return (u64)id < call.experts ? AT(i32, call.places)[call.first + id] : ABSENT;
+}
+
+// All that a call does if every id hits. The first block gives each id a valid slot, which for a
+// miss is replaced later.
+FUNCTION void look_up(Resolve call, IN_SHARED Plan *plan) {
+    u32 is_open = *AT(u32, call.is_open);
+    for (u32 at = THREAD; at < call.count; at += THREADS) {
+        i64 id = get(call.ids, call.is_wide, at);
+        i32 place = place_of(call, id);
+        if (is_open && place == MISS) set_bits(&plan->has_misses, 1u);
+        if (BLOCK != 0) continue;
+
+        i32 slot = id == PADDING ? PADDING : is_open && place >= 0 ? place : 0;
+        put(call.slots, call.is_wide, at, slot);
+        if (!is_open) {
+            store_fresh(&AT(Mailbox, call.mailbox)->is_stray, 1u);
+        } else if (place != ABSENT) {
+            GLOBAL Uses *uses = AT(Uses, call.uses) + call.first + id;
+            add(place == MISS ? &uses->misses : &uses->hits, 1u);
+        } else if (id != PADDING) {
+            fail(call, BAD_ID, id);
+        }
+    }
+}
+
+FUNCTION void mark_ids(Resolve call, IN_SHARED Plan *plan) {
+    if (THREAD < MAX_EXPERTS / 32) plan->routed[THREAD] = plan->missed[THREAD] = 0;
+    BARRIER();
+    for (u32 at = THREAD; at < call.count; at += THREADS) {
+        i64 id = get(call.ids, call.is_wide, at);
+        i32 place = place_of(call, id);
+        if (place != ABSENT) set_bits(&plan->routed[id / 32], 1u << id % 32);
+        if (place == MISS) set_bits(&plan->missed[id / 32], 1u << id % 32);
+    }
+    BARRIER();
+}
+
+// The first block may not have counted this call's hits yet.
+FUNCTION u32 is_used(Resolve call, IN_SHARED Plan *plan, u32 row) {
+    u32 id = row - call.first;
+    return AT(Uses, call.uses)[row].hits != 0 || (id < call.experts && has_bit(plan->routed, id));
+}
+
+// Takes the next standby slot for the miss in `row`, if it may have that.
+FUNCTION u32 is_admitted(Resolve call, IN_SHARED Plan *plan, u32 standby_end, u32 row) {
+    GLOBAL Offer *offers = AT(Offer, call.offers);
+    GLOBAL u64 *sources = AT(u64, call.sources);
+    float bid = AT(float, call.bids)[row];
+    if (plan->is_batch || bid < 0) return 0;
+    u32 next = plan->standby;
+    while (next < standby_end && is_used(call, plan, offers[next].victim)) next++;
+    plan->standby = next;
+    // In place of a newcomer from the file, the victim may drop to the file.
+    if (next == standby_end ||
+        (sources[offers[next].victim] == ON_FILE && sources[row] != ON_FILE)) {
+        plan->unserved++;
+        return 0;
+    }
+    if (bid <= offers[next].ask) return 0;
+    plan->standby++;
+    return 1;
+}
+
+// Gives each miss a slot, on one thread. After a fault the plan has no misses.
+FUNCTION void make_plan(Resolve call, IN_SHARED Plan *plan) {
+    GLOBAL Head *head = AT(Head, call.head);
+    Bank bank = *AT(Bank, call.bank);
+    u32 words = (call.experts + 31) / 32, routed = 0, missed = 0;
+    for (u32 word = 0; word < words; word++) {
+        routed += count_bits(plan->routed[word]);
+        missed += count_bits(plan->missed[word]);
+    }
+    plan->misses = plan->staged_count = plan->unserved = 0;
+    plan->standby = bank.standby;
+    plan->is_batch = head->is_batch || routed > call.widest;
+    if (missed > bank.ring_len) {
+        return fail(call, TOO_MANY_MISSES, (i64)bank.ring_len << 32 | missed);
+    }
+    u32 owner = take_if_zero(&head->owner, call.number);
+    if (owner != 0 && owner != call.number) {
+        store_fresh(&head->has_overlap, 1u);
+        return;
+    }
+
+    for (u32 word = 0; word < words; word++) {
+        for (u32 bits = plan->missed[word]; bits != 0; bits &= bits - 1) {
+            u32 id = 32 * word + count_bits((bits & -bits) - 1), miss = plan->misses++;
+            if (AT(u64, call.sources)[call.first + id] <= UNPINNED) {
+                plan->staged[plan->staged_count++] = miss;
+            }
+            u32 stays = is_admitted(call, plan, bank.standby_end, call.first + id);
+            plan->id[miss] = id;
+            plan->offer[miss] = stays ? plan->standby - 1 : bank.ring++;
+        }
+    }
+}
+
+// The block that comes first asks the host for the misses that are not pinned.
+FUNCTION void ring_bell(Resolve call, IN_SHARED Plan *plan) {
+    GLOBAL Head *head = AT(Head, call.head);
+    GLOBAL Mailbox *mailbox = AT(Mailbox, call.mailbox);
+    if (add(&head->rung, 1u) != 0 || load_fresh(&head->has_given_up)) return;
+    for (u32 at = 0; at < plan->staged_count; at++) {
+        store_fresh(&mailbox->rows[at], call.first + plan->id[plan->staged[at]]);
+    }
+    store_fresh(&mailbox->count, plan->staged_count);
+    fence_system();
+    store_fresh(&mailbox->bell, 1u);
+    fence_system();
+}
+
+// Waits for the host to fill a tray. Each look crosses the link, so counting them measures time.
+FUNCTION u32 await_tray(Resolve call, u32 serial, u32 *looks) {
+    GLOBAL Head *head = AT(Head, call.head);
+    GLOBAL Mailbox *mailbox = AT(Mailbox, call.mailbox);
+    while (!load_fresh(&head->has_given_up)) {
+        if (load_fresh(&mailbox->filled[serial % head->trays]) == serial + 1) {
+            fence_system();
+            return 1;
+        }
+        u32 is_refused = ++*looks % 64 == 0 && load_fresh(&mailbox->refused_in) == head->epoch;
+        if (is_refused || *looks >= head->patience) {
+            store_fresh(&head->has_given_up, 1u);
+            store_fresh(&mailbox->given_up_in, head->epoch);
+        }
+    }
+    return 0;
+}
+
+FUNCTION u32 trays_per_expert(Resolve call) {
+    u32 tray_bytes = AT(Head, call.head)->tray_bytes;
+    return (call.size + tray_bytes - 1) / tray_bytes;
+}
+
+// Blocks draw trays in order, so the one that the host needs back is always with a running block.
+FUNCTION void copy_staged(Resolve call, IN_SHARED Plan *plan) {
+    GLOBAL Head *head = AT(Head, call.head);
+    GLOBAL Mailbox *mailbox = AT(Mailbox, call.mailbox);
+    u32 each = trays_per_expert(call), first = head->next_tray, looks = 0;
+    for (;;) {
+        if (THREAD == 0) {
+            u32 tray = add(&head->tickets, 1u);
+            u32 is_wanted = tray < plan->staged_count * each;
+            plan->tray = is_wanted && await_tray(call, first + tray, &looks) ? tray : NO_TRAY;
+        }
+        BARRIER();
+        u32 tray = plan->tray;
+        if (tray == NO_TRAY) return;
+
+        u32 position = (first + tray) % head->trays;
+        u64 offset = (u64)(tray % each) * head->tray_bytes, left = call.size - offset;
+        u64 slot = AT(Offer, call.offers)[plan->offer[plan->staged[tray / each]]].address;
+        u64 len = left < head->tray_bytes ? left : head->tray_bytes;
+        copy(slot + offset, call.trays + (u64)position * head->tray_bytes, len, THREAD, THREADS);
+        BARRIER();
+        if (THREAD == 0) store_fresh(&mailbox->emptied[position], first + tray + 1);
+    }
+}
+
+// The position of `id` among the misses.
+FUNCTION u32 rank_of(IN_SHARED Plan *plan, u32 id) {
+    u32 rank = count_bits(plan->missed[id / 32] & ((1u << id % 32) - 1));
+    for (u32 word = 0; word < id / 32; word++) rank += count_bits(plan->missed[word]);
+    return rank;
+}
+
+// Gives the misses their slots, and enters those that stay in the table.
+FUNCTION void commit(Resolve call, IN_SHARED Plan *plan) {
+    GLOBAL Head *head = AT(Head, call.head);
+    GLOBAL Bank *bank = AT(Bank, call.bank);
+    GLOBAL Offer *offers = AT(Offer, call.offers);
+    for (u32 at = THREAD; at < call.count; at += THREADS) {
+        i64 id = get(call.ids, call.is_wide, at);
+        if ((u64)id < call.experts && has_bit(plan->missed, id)) {
+            put(call.slots, call.is_wide, at, offers[plan->offer[rank_of(plan, id)]].number);
+        }
+    }
+    u32 has_failed = plan->staged_count != 0 && load_fresh(&head->has_given_up);
+    for (u32 miss = THREAD; miss < plan->misses; miss += THREADS) {
+        GLOBAL Offer *offer = offers + plan->offer[miss];
+        if (plan->offer[miss] < bank->ring + bank->ring_len) continue;
+        u32 row = call.first + plan->id[miss];
+        u32 is_spoiled = has_failed && AT(u64, call.sources)[row] <= UNPINNED;
+        AT(i32, call.places)[offer->victim] = MISS;
+        AT(i32, call.places)[row] = is_spoiled ? MISS : (i32)offer->number;
+        offer->newcomer = is_spoiled ? SPOILED : row;
+    }
+    if (THREAD != 0) return;
+    if (has_failed) fail(call, NOT_STAGED, 0);
+    bank->standby = plan->standby;
+    bank->unserved += plan->unserved;
+    head->sent_bytes += plan->misses * call.size;
+    head->next_tray += plan->staged_count * trays_per_expert(call);
+    head->is_batch = plan->is_batch;
+    head->rung = head->tickets = head->finished = head->owner = 0;
+}
+
+FUNCTION void serve_misses(Resolve call, IN_SHARED Plan *plan) {
+    mark_ids(call, plan);
+    if (THREAD == 0) {
+        make_plan(call, plan);
+        if (plan->staged_count != 0) ring_bell(call, plan);
+    }
+    BARRIER();
+    if (plan->misses == 0) return;
+
+    for (u32 miss = 0; miss < plan->misses; miss++) {
+        u64 source = AT(u64, call.sources)[call.first + plan->id[miss]];
+        u64 slot = AT(Offer, call.offers)[plan->offer[miss]].address;
+        if (source <= UNPINNED) continue;
+        copy(slot, source, call.size, BLOCK * THREADS + THREAD, BLOCKS * THREADS);
+    }
+    if (plan->staged_count != 0) copy_staged(call, plan);
+
+    BARRIER();
+    if (THREAD == 0) {
+        fence_device();
+        plan->is_last = add(&AT(Head, call.head)->finished, 1u) == BLOCKS - 1;
+        fence_device();
+    }
+    BARRIER();
+    if (plan->is_last) commit(call, plan);
+}
+
+KERNEL void hostpin_resolve(Resolve call) {
+    SHARED Plan plan;
+    if (THREAD == 0) plan.has_misses = 0;
+    BARRIER();
+    look_up(call, &plan);
+    BARRIER();
+    if (plan.has_misses) serve_misses(call, &plan);
+}
+
+// Moves a step's table to the device and back on the engine's own stream.
+KERNEL void hostpin_copy(Copy call) {
+    copy(call.to, call.from, call.len, BLOCK * THREADS + THREAD, BLOCKS * THREADS);
+    if (call.cleared != 0 && BLOCK == 0 && THREAD == 0) *AT(u32, call.cleared) = 0;
+}
+
+// Stands in for an engine's kernel: it reads the slots that it is given, and adds up their words.
+KERNEL void hostpin_digest(Digest call) {
+    SHARED u32 total;
+    u32 position = BLOCK % call.count, threads = BLOCKS / call.count * THREADS, sum = 0;
+    i64 slot = get(call.slots, call.is_wide, position);
+    if (slot == PADDING) return;
+    if (THREAD == 0) total = 0;
+    BARRIER();
+    GLOBAL Vector *words = AT(Vector, call.bank + slot * call.stride);
+    for (u64 at = BLOCK / call.count * THREADS + THREAD; at < call.size / 16; at += threads) {
+        Vector v = words[at];
+        u32 weight = 8 * (u32)at + 1;
+        sum += v.x * weight + v.y * (weight + 2) + v.z * (weight + 4) + v.w * (weight + 6);
+    }
+    add(&total, sum);
+    BARRIER();
+    if (THREAD == 0) add(AT(u32, call.sums) + position, total);
+}

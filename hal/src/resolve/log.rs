@@ -1,0 +1,109 @@
+//! What the kernels of one step did.
+
+use std::mem;
+
+use super::layout::Layout;
+use crate::kernel::abi::{self, Bank, Head, Offer, Uses, values_in};
+
+/// What the kernels of one step did. All of it holds after a fault too.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Log {
+    /// One for each expert that was named.
+    pub lookups: Vec<Lookups>,
+    /// The standby slots that no longer hold their experts.
+    pub taken: Vec<Taken>,
+    /// By bank: the misses that found its standby list used up.
+    pub unserved: Vec<usize>,
+    /// The bytes of all misses.
+    pub sent_bytes: u64,
+    /// The first reason why the step's result is wrong.
+    pub fault: Option<Fault>,
+}
+
+/// How often a step named an expert.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lookups {
+    /// The expert.
+    pub expert: usize,
+    /// While it had a slot.
+    pub hits: u32,
+    /// While it had none.
+    pub misses: u32,
+}
+
+/// A standby slot that was written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Taken {
+    /// The expert that had it.
+    pub victim: usize,
+    /// The expert that has it now, unless a fault spoiled that. It may be an earlier victim.
+    pub newcomer: Option<usize>,
+}
+
+/// Why a step's result is wrong. Every id still got a slot that can be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant names its fields")]
+pub enum Fault {
+    /// The `layer` has no expert `id`.
+    BadId { layer: u32, id: i64 },
+    /// One call had more distinct `misses` than the ring has `slots`.
+    TooManyMisses { misses: usize, slots: usize },
+    /// The host did not stage an expert of `layer`, or not in time.
+    NotStaged { layer: u32 },
+    /// Two calls ran at the same time.
+    Overlap,
+    /// A kernel ran while no step was open, since the last log.
+    Stray,
+}
+
+impl Log {
+    /// Reads what came back into `image`, of which `offers` are in use, and clears the counts.
+    pub(super) fn take(layout: &Layout, image: &mut [u8], offers: usize) -> Self {
+        let parts = &layout.parts;
+        let expert = |row: u32| layout.expert_in(row).map(|(expert, _)| expert);
+        let head: Head = values_in(&mut image[parts.head.clone()])[0];
+        let banks: Vec<Bank> = values_in(&mut image[parts.banks.clone()]).to_vec();
+
+        let mut lookups = Vec::new();
+        for (row, uses) in (0..).zip(values_in::<Uses>(&mut image[parts.uses.clone()])) {
+            if *uses != Uses::default() {
+                let Uses { hits, misses } = mem::take(uses);
+                lookups.extend(expert(row).map(|expert| Lookups { expert, hits, misses }));
+            }
+        }
+
+        // Calls that overlap may write any standby slot, and note it wrongly or not at all.
+        let has_overlap = head.owner != 0 || head.has_overlap != 0;
+        let offers: &[Offer] = &values_in(&mut image[parts.offers.clone()])[..offers];
+        let standby = |bank: &Bank| (bank.ring + bank.ring_len) as usize..bank.standby_end as usize;
+        let listed = banks.iter().flat_map(|bank| &offers[standby(bank)]);
+        let written = listed.filter(|offer| has_overlap || offer.newcomer != abi::NOT_TAKEN);
+        let taken = written.filter_map(|offer| {
+            let newcomer = expert(offer.newcomer).filter(|_| !has_overlap);
+            Some(Taken { victim: expert(offer.victim)?, newcomer })
+        });
+
+        let (layer, value) = (head.fault_layer, head.fault_value);
+        let fault = match head.fault {
+            _ if has_overlap => Some(Fault::Overlap),
+            abi::BAD_ID => Some(Fault::BadId { layer, id: value }),
+            abi::TOO_MANY_MISSES => Some(Fault::TooManyMisses {
+                misses: value as u32 as usize,
+                slots: (value >> 32) as usize,
+            }),
+            abi::NOT_STAGED => Some(Fault::NotStaged { layer }),
+            _ => None,
+        };
+        Self {
+            lookups,
+            taken: taken.collect(),
+            unserved: banks.iter().map(|bank| bank.unserved as usize).collect(),
+            sent_bytes: head.sent_bytes,
+            fault,
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! Turning expert ids into slots on the device, where a graph can do it without the host.
+//!
+//! A [`Table`] says where each expert is, and which slots a miss may have. It goes to the device
+//! when a step is opened, and comes back as a [`Log`] when that is closed. In between the kernel
+//! follows it and decides nothing. For a miss that is not pinned, the kernel rings the
+//! [`Doorbell`] and waits, for about a second at most, while the host passes it the bytes.
+//!
+//! An engine needs only [`Routing`] of all this. The rest is for a store.
+
+mod doorbell;
+mod layout;
+mod log;
+pub(crate) mod proof;
+mod routing;
+mod table;
+
+pub use doorbell::{Doorbell, Tray};
+pub use layout::Layer;
+pub use log::{Fault, Log, Lookups, Taken};
+pub use routing::{IdWidth, Routing};
+pub use table::Table;

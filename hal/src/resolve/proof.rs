@@ -1,0 +1,134 @@
+//! The kernel's self-test, which makes it safe to ship for cards that it has never run on.
+//!
+//! One small step takes every path that a miss can. Then one that nobody answers shows that the
+//! kernel gives up, and how long a look for a tray takes.
+
+use std::{
+    convert::Infallible,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{Doorbell, Fault, IdWidth, Layer, Log, Table, Taken, layout::Layout, table::Pin};
+use crate::{DeviceBuffer, Error, HostBuffer, Queue, Result, Transfer, kernel::Arrays};
+
+/// How long a kernel waits for the host: half of what Windows lets it run.
+const TIME_LIMIT: Duration = Duration::from_secs(1);
+/// Looks that are within the limit on any link. A busy card can make the trial seem slower.
+const LEAST_PATIENCE: u32 = 200_000;
+const TRIAL_LOOKS: u32 = 4096;
+
+/// The staged expert takes five trays, and there are two. So a stale cache would show.
+const TRAY_BYTES: usize = 256;
+const SIZE: usize = 5 * TRAY_BYTES;
+
+// The experts. The first two start in slots 4 and 3, and the slots before those are the ring.
+const HIT: usize = 0;
+const VICTIM: usize = 1;
+const HOT: usize = 2;
+const COLD: usize = 3;
+const STAGED: usize = 4;
+
+const IDS: [i64; 6] = [COLD as i64, HIT as i64, HOT as i64, -1, STAGED as i64, HOT as i64];
+const SLOTS: [i64; 6] = [0, 4, 3, -1, 1, 3];
+/// The misses, each with its slot.
+const ARRIVALS: [(usize, usize); 3] = [(COLD, 0), (STAGED, 1), (HOT, 3)];
+
+struct Rig<'a> {
+    table: Table,
+    stream: &'a Queue,
+    arrays: Arrays,
+    slots: Vec<Transfer<DeviceBuffer>>,
+}
+
+/// Returns how many looks a kernel may take within the time limit.
+pub(crate) fn run(stream: &Queue, pin: Pin) -> Result<u32> {
+    let mut rig = Rig::new(stream, pin)?;
+    let (is_over, doorbell) = (AtomicBool::new(false), rig.table.doorbell());
+    rig.table.set_patience(LEAST_PATIENCE);
+    let log = thread::scope(|scope| {
+        let host = thread::Builder::new().spawn_scoped(scope, || answer(&doorbell, &is_over));
+        host.map_err(|cause| Error::Os { call: "starting a thread", cause })?;
+        let log = rig.step();
+        is_over.store(true, Relaxed);
+        log
+    })?;
+    ensure(log.fault.is_none(), "a kernel that waits for the host")?;
+    ensure(log.taken == [Taken { victim: VICTIM, newcomer: Some(HOT) }], WRONG)?;
+    rig.check_results()?;
+
+    rig.table.set_patience(TRIAL_LOOKS);
+    let mut trial = || {
+        let started = Instant::now();
+        let gave_up = rig.step()?.fault == Some(Fault::NotStaged { layer: 0 });
+        ensure(gave_up, WRONG).map(|()| started.elapsed())
+    };
+    let looks = f64::from(TRIAL_LOOKS) * TIME_LIMIT.div_duration_f64(trial()?.min(trial()?));
+    Ok((looks as u32).max(LEAST_PATIENCE))
+}
+
+const WRONG: &str = "the kernel, which gave a wrong result in its self-test,";
+
+fn ensure(holds: bool, feature: &'static str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Unsupported(feature)) }
+}
+
+fn bytes_of(expert: usize) -> Vec<u8> {
+    (0..SIZE).map(|at| ((at + 37 * expert) % 251 + 1) as u8).collect()
+}
+
+fn answer(doorbell: &Doorbell, is_over: &AtomicBool) {
+    while !is_over.load(Relaxed) {
+        for tray in doorbell.take_request().unwrap_or_default() {
+            let Ok(()) = tray.fill(|bytes| {
+                bytes.copy_from_slice(&bytes_of(tray.expert())[tray.offset()..][..bytes.len()]);
+                Ok::<_, Infallible>(())
+            });
+        }
+        thread::yield_now();
+    }
+}
+
+impl<'a> Rig<'a> {
+    fn new(stream: &'a Queue, pin: Pin) -> Result<Self> {
+        let layer = Layer::new(0, SIZE, (0..=STAGED).map(|it| (it as u32, it)).collect());
+        let mut table = Table::unproved(stream, Layout::new(vec![layer])?, pin, 2, TRAY_BYTES)?;
+        let mut pinned = pin(3 * SIZE)?;
+        for (expert, slot) in [(VICTIM, Some(3)), (HOT, None), (COLD, None)] {
+            let mut home = pinned.split_front(SIZE)?;
+            home.copy_from_slice(&bytes_of(expert));
+            table.set_row(expert, slot, Some(&home))?;
+        }
+        table.set_row(HIT, Some(4), None)?;
+        table.set_bids((0..=STAGED).map(|it| Some(if it == HOT { 2.0 } else { 0.0 })))?;
+
+        let mut memory = DeviceBuffer::allocate(stream.backend(), 4 * SIZE)?;
+        let slots = (0..4).map(|_| memory.split_front(SIZE).map(Transfer::new));
+        let mut arrays = Arrays::new(stream, IDS.len(), IdWidth::Bits32)?;
+        arrays.set(&IDS)?;
+        Ok(Self { table, stream, arrays, slots: slots.collect::<Result<_>>()? })
+    }
+
+    fn step(&mut self) -> Result<Log> {
+        let (table, timeline) = (&mut self.table, self.stream.timeline());
+        for (number, slot) in (0..).zip(&self.slots[..3]) {
+            table.offer_ring(0, slot, number)?;
+        }
+        table.offer_standby(0, &self.slots[3], 3, VICTIM, 1.0)?;
+        table.open(timeline)?;
+        // SAFETY: the table and the arrays both wait for the stream before they go.
+        table.resolve(0, &unsafe { self.arrays.routing(0..IDS.len()) }?, timeline)?;
+        table.close()
+    }
+
+    fn check_results(&mut self) -> Result<()> {
+        ensure(self.arrays.results()?.0 == SLOTS, WRONG)?;
+        for (expert, slot) in ARRIVALS {
+            let mut bytes = Transfer::new(HostBuffer::map(SIZE, false)?);
+            self.stream.write_back([(&mut self.slots[slot], &mut bytes, SIZE)])?;
+            ensure(**bytes.wait()? == bytes_of(expert), WRONG)?;
+        }
+        Ok(())
+    }
+}
