@@ -5,10 +5,11 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 use anyhow::Result;
 use crc32fast::Hasher;
 use expert_memory::{Config, Expert, ExpertId, ExpertSource, Progress, Stats, Store, Trace};
-use hostpin_hal::{Backend, DeviceInfo, Timeline};
+use hostpin_hal::{self as hal, Backend, DeviceInfo, Queue, Timeline};
 use serde::Serialize;
 
 use crate::{
+    captured::Captured,
     interrupt,
     readback::Readback,
     terminal::{self, Counting},
@@ -23,6 +24,8 @@ pub struct Engine {
     pub timeline: Arc<dyn Timeline>,
     /// Fetches of at most this many experts never overflow the ring.
     pub ring_slots: usize,
+    /// Where the store was loaded to resolve, a stream for that.
+    pub stream: Option<Queue>,
     /// With it, every fetched expert is checked.
     readback: Option<Readback>,
 }
@@ -39,6 +42,8 @@ pub struct Played {
     pub seconds: f64,
     /// The store's counts after each pass.
     pub history: Vec<Stats>,
+    /// Whether each token was one launch of a graph.
+    pub is_graph: bool,
 }
 
 impl Engine {
@@ -50,8 +55,14 @@ impl Engine {
         verify: bool,
     ) -> Result<Self> {
         interrupt::catch()?;
-        // Both come first: a driver that has refused a pin may refuse these as well.
+        // These come first: a driver that has refused a pin may refuse these as well.
         let queue = backend.create_queue()?;
+        let stream = config.resolve.then(|| match Queue::for_kernels(backend) {
+            Err(lost @ hal::Error::DeviceLost { .. }) => Err(lost),
+            // The store's warning says why.
+            stream => stream.or_else(|_| Queue::new(backend)),
+        });
+        let stream = stream.transpose()?;
         let readback = verify.then(|| Readback::new(backend, queue.clone(), source.clone()));
         let readback = readback.transpose()?;
 
@@ -62,7 +73,8 @@ impl Engine {
             interrupt::flow()
         })?;
         let ring_slots = store.report().vram.map_or(1, |vram| vram.ring_slots);
-        Ok(Self { device: backend.info().clone(), store, timeline: queue, ring_slots, readback })
+        let device = backend.info().clone();
+        Ok(Self { device, store, timeline: queue, ring_slots, stream, readback })
     }
 
     pub fn show_warnings(self) -> Self {
@@ -112,21 +124,29 @@ impl Engine {
     }
 
     /// Decodes `trace`. Swaps land between tokens, so the counts do not depend on timing.
+    ///
+    /// An engine that resolves still fetches a pass of several tokens, as it would a prompt.
     pub fn replay(&mut self, trace: &Trace) -> Result<Played> {
         let bar = terminal::progress("Replaying", Counting::Steps, trace.tokens().len() as u64)?;
         bar.set_message("tokens");
+        let checked = self.readback.as_ref().map(Readback::source);
+        let capture = |stream| Captured::new(&self.store, stream, trace, self.ring_slots, checked);
+        let mut captured = self.stream.as_ref().map(capture).transpose()?;
         let (started, mut history) = (Instant::now(), Vec::new());
         let mut tokens = trace.tokens();
         for pass in trace.passes() {
-            match pass {
-                1 => tokens.next().map_or(Ok(()), |layers| self.decode(layers))?,
+            interrupt::check()?;
+            match (pass, &mut captured) {
+                (1, Some(captured)) => tokens.next().map_or(Ok(()), |it| captured.decode(it))?,
+                (1, None) => tokens.next().map_or(Ok(()), |layers| self.decode(layers))?,
                 _ => self.decode_together(tokens.by_ref().take(pass))?,
             }
             self.store.settle()?;
             history.push(self.store.stats());
             bar.inc(pass as u64);
         }
-        Ok(Played { seconds: started.elapsed().as_secs_f64(), history })
+        let is_graph = captured.is_some_and(|captured| captured.is_graph());
+        Ok(Played { seconds: started.elapsed().as_secs_f64(), history, is_graph })
     }
 
     /// Checks every expert, if this engine verifies. The store counts these fetches as uses, so

@@ -4,6 +4,7 @@
 //! one value that is both `Display` and `Serialize`, so people and scripts get the same facts.
 
 mod bench;
+mod captured;
 mod commands;
 mod engine;
 mod flags;

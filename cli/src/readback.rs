@@ -44,6 +44,10 @@ impl Readback {
         Ok(Self { source, queue, buffer: Arc::new(buffer) })
     }
 
+    pub fn source(&self) -> Arc<dyn ExpertSource> {
+        self.source.clone()
+    }
+
     /// Checks a lease that was fetched on this queue, and returns the CRC-32 of what came back.
     pub fn check(&mut self, lease: &Lease) -> Result<Hasher> {
         let (mut crc, mut batch, mut used) = (Hasher::new(), Vec::new(), 0);

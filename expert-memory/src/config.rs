@@ -63,6 +63,8 @@ pub struct Config {
     /// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and
     /// grow it back when there is room. Off by default.
     pub follow_free_vram: bool,
+    /// Get ready for [`Store::resolve`](crate::Store::resolve), which implies banks. Off by default.
+    pub resolve: bool,
 }
 
 impl Default for Config {
@@ -88,6 +90,7 @@ impl Default for Config {
             banks: false,
             stride_multiple: 1,
             follow_free_vram: false,
+            resolve: false,
         }
     }
 }
@@ -133,6 +136,10 @@ impl Config {
             Some((_, rule)) => Err(Error::Invalid((*rule).into())),
             None => Ok(()),
         }
+    }
+
+    pub(crate) fn has_banks(&self) -> bool {
+        self.banks || self.resolve
     }
 
     pub(crate) fn threads(&self) -> usize {

@@ -75,6 +75,15 @@ impl Inventory {
         if self.sizes[index] == 0 { Err(Error::UnknownExpert(id)) } else { Ok(index) }
     }
 
+    /// One of the held experts of `layer`.
+    pub fn any_of_layer(&self, layer: u32) -> Result<usize> {
+        let experts = self.source.catalog().experts();
+        let from_first = experts.partition_point(|expert| expert.id.layer < layer)..experts.len();
+        let mut of_layer = from_first.take_while(|&index| self.layer(index) == layer);
+        let held = of_layer.find(|&index| self.sizes[index] > 0);
+        held.ok_or_else(|| Error::Invalid(format!("there is no expert of layer {layer} here")))
+    }
+
     pub fn expert(&self, index: usize) -> &Expert {
         &self.source.catalog().experts()[index]
     }

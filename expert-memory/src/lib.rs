@@ -11,6 +11,7 @@
 //! | pin an engine's own blocks or file mappings | [`Pins`] |
 //! | replace one big pinned allocation | [`Complement`] |
 //! | have each layer's experts on the device | [`Store`] |
+//! | do that inside a captured graph | [`Store::resolve`] |
 //! | start with the right experts cached | [`Profile`] |
 //!
 //! The crate knows no vendor and has no `unsafe`: it works through the traits of [`hal`], and
@@ -68,13 +69,14 @@ pub use complement::Complement;
 pub use config::{Config, SwapPolicy};
 pub use error::{Error, Result};
 pub use hostpin_hal as hal;
+pub use hostpin_hal::resolve::{IdWidth, Routing};
 pub use model::{Format, Location, Model, OtherTensor, Reason};
 pub use pins::{Block, Pins};
 pub use profile::Profile;
 pub use progress::Progress;
 pub use report::{RamReport, Refusal, Report, Stop, Tally, Tiers, VramReport};
 pub use source::ExpertSource;
-pub use store::{Bank, Lease, Loan, Stats, Store, Waits};
+pub use store::{Bank, Lease, Loan, Stats, Step, Store, Waits};
 pub use synthetic::SyntheticModel;
 pub use trace::Trace;
 pub use view::{ExpertView, Tier};

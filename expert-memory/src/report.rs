@@ -131,7 +131,7 @@ pub struct RamReport {
     pub duplicate_bytes: u64,
     /// The standby: room for the coldest cached experts, which are written back ahead of need.
     pub spare_bytes: u64,
-    /// The staging ring.
+    /// The staging ring, and the table and doorbell of `resolve`.
     pub staging_bytes: u64,
 }
 

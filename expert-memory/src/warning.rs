@@ -30,6 +30,8 @@ pub enum WarningKind {
     Input,
     /// The store took more RAM, so that VRAM could move between experts of different sizes.
     RamGrew,
+    /// The kernel cannot run here, so `resolve` goes by the host and cannot be captured.
+    GraphsOff,
 }
 
 /// A downgrade. It is serialised as one string, the message and then the remedy.

@@ -102,6 +102,12 @@ pub fn refill(plan: &Plan) -> Result<Row> {
     Ok(race(plan, Row::new(plan, "refill", title, GB_PER_SECOND), contenders)?.of_ceiling(0.9))
 }
 
+/// The GB/s of one large pinned copy, once the link is awake.
+pub fn speed(plan: &Plan) -> Result<f64> {
+    let link = Work::new(plan, USUAL_EXPERT).pinned_link(plan)?;
+    link.large_copies().and_then(|_| link.large_copies())
+}
+
 fn expect_moved(moved: u64, counted: u64) -> Result<()> {
     ensure!(moved == counted, "{moved} bytes crossed the link, and {counted} were timed");
     Ok(())
@@ -189,10 +195,12 @@ impl Link {
     }
 
     fn ceiling(&self) -> Contender<'_> {
+        Ceiling.by("one large pinned copy", || self.large_copies())
+    }
+
+    fn large_copies(&self) -> Result<f64> {
         let len = self.host.len();
-        Ceiling.by("one large pinned copy", move || {
-            rate((PASSES * len) as u64, || self.upload((0..PASSES).map(|_| 0..len)))
-        })
+        rate((PASSES * len) as u64, || self.upload((0..PASSES).map(|_| 0..len)))
     }
 
     /// One call for each expert, and a wait after each `batch` of them.

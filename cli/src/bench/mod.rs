@@ -11,6 +11,7 @@ mod plan;
 mod process;
 mod race;
 mod row;
+mod step;
 
 use std::{
     fmt,
@@ -50,6 +51,9 @@ pub struct Args {
     /// Where to generate the model [default: the temporary folder]
     #[arg(long, value_name = "FOLDER")]
     scratch: Option<PathBuf>,
+    /// Routing for the resolve group: 8 of 128 experts in each of 48 layers [default: synthetic]
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Samples of each contender, after a warm-up
     #[arg(long, value_name = "N", default_value_t = 5)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..=1000))]
@@ -84,6 +88,8 @@ enum Group {
     Choose,
     /// Replay a trace with swaps on and off
     Replay,
+    /// Decode in one graph, with every expert a hit and on a trace
+    Resolve,
     /// CPU time of an idle store
     Idle,
     /// Load the model from the page cache
@@ -184,6 +190,7 @@ impl Group {
             Self::Lease => vec![latency::lease(plan)?],
             Self::Choose => vec![latency::choose(plan)?],
             Self::Replay => vec![latency::replay(plan)?],
+            Self::Resolve => step::rows(plan)?,
             Self::Idle => vec![process::idle(plan)?],
             Self::Load => vec![loading::warm(plan)?],
             Self::Ram => vec![process::ram(plan)?],

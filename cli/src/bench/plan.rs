@@ -24,7 +24,9 @@ pub struct Plan {
     pub is_gpu: bool,
     /// What a pass over the link moves.
     pub link_bytes: usize,
-    model_bytes: u64,
+    pub model_bytes: u64,
+    /// The routing that the user gave.
+    pub trace: Option<PathBuf>,
     given: Option<PathBuf>,
     scratch: PathBuf,
     generated: OnceCell<ScratchModel>,
@@ -59,6 +61,7 @@ impl Plan {
             is_gpu,
             link_bytes: link_bytes.min(GIB) as usize,
             model_bytes,
+            trace: args.trace.clone(),
             given: args.model.clone(),
             scratch: args.scratch.clone().unwrap_or_else(env::temp_dir),
             generated: OnceCell::new(),

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use expert_memory::{Model, Report, Store};
+use expert_memory::{ExpertSource, Model, Report, Store, Trace};
 use hostpin_hal::DeviceKind;
 use serde::{Deserialize, Serialize};
 
@@ -89,11 +89,15 @@ pub fn idle(plan: &Plan) -> Result<Row> {
     // Experts that stay in the source cross through the stager, which wakes every thread there is.
     let source = MemorySource::filled(&[MIB as usize], 32)?;
     let mut config = plan.with_cache(8 * MIB);
-    (config.ram_budget, config.require_pinned) = (Some(8 * MIB), false);
+    (config.ram_budget, config.require_pinned, config.resolve) = (Some(8 * MIB), false, true);
     let used_store = || {
         let mut engine = Engine::load(&plan.backend, source.clone(), &config, false)?;
         let all: Vec<_> = engine.store.catalog().experts().iter().map(|it| it.id).collect();
         engine.decode([&all[..]].into_iter())?;
+        // And a step that resolves them wakes those of the doorbell.
+        let mut trace = Trace::empty(source.catalog());
+        trace.push_token(&all)?;
+        engine.replay(&trace)?;
         cpu_at_rest()
     };
     let contenders =

@@ -43,7 +43,7 @@ pub struct Loaded {
 }
 
 pub fn run(args: &Args) -> Result<Loaded> {
-    Loaded::conclude(args.load(args.open_model()?)?)
+    Loaded::conclude(args.load(args.open_model()?, false)?)
 }
 
 impl Args {
@@ -51,8 +51,9 @@ impl Args {
         Ok(Model::open(&self.model)?.direct_reads(!self.buffered_reads))
     }
 
-    pub fn load(&self, model: Model) -> Result<Engine> {
-        let config = self.placement.config(model.catalog())?;
+    pub fn load(&self, model: Model, resolves: bool) -> Result<Engine> {
+        let mut config = self.placement.config(model.catalog())?;
+        config.resolve = resolves;
         let engine = Engine::load(&self.target.open()?, Arc::new(model), &config, self.verify)?;
         Ok(engine.show_warnings())
     }

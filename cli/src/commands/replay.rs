@@ -23,6 +23,9 @@ pub struct Args {
     /// Write the counts of use as a CSV, for --profile at the next start
     #[arg(long, value_name = "FILE", help_heading = None)]
     save_profile: Option<PathBuf>,
+    /// Look the experts up on the device, each token as one launch of a graph
+    #[arg(long, help_heading = None)]
+    captured: bool,
 }
 
 #[derive(Serialize)]
@@ -33,6 +36,8 @@ pub struct Replayed {
     stats: Stats,
     waits: Waits,
     replay_seconds: f64,
+    /// Whether each token was one launch of a graph.
+    captured: bool,
     #[serde(skip)]
     history: Vec<Stats>,
 }
@@ -44,7 +49,7 @@ pub fn run(args: &Args) -> Result<Replayed> {
         scratch::folder_for(path)?;
         Profile::check_save(path)?;
     }
-    let mut engine = args.load.load(model)?;
+    let mut engine = args.load.load(model, args.captured)?;
     let played = engine.replay(&trace)?;
     if let Some(path) = &args.save_profile {
         engine.store.profile()?.save(path)?;
@@ -53,13 +58,15 @@ pub fn run(args: &Args) -> Result<Replayed> {
 }
 
 impl Replayed {
-    pub fn conclude(engine: Engine, Played { seconds, history }: Played) -> Result<Self> {
+    pub fn conclude(engine: Engine, played: Played) -> Result<Self> {
+        let Played { seconds, history, is_graph } = played;
         let (stats, waits) = (engine.store.stats(), engine.store.waits());
         Ok(Self {
             loaded: Loaded::conclude(engine)?,
             stats,
             waits,
             replay_seconds: seconds,
+            captured: is_graph,
             history,
         })
     }
@@ -71,7 +78,8 @@ impl fmt::Display for Replayed {
         let (seconds, per_token) = (self.replay_seconds, 1.0 / tokens.max(1) as f64);
         writeln!(f, "{}", self.loaded)?;
         let (tokens, millis) = (count(tokens as usize, "token"), 1e3 * seconds * per_token);
-        field(f, "Replayed", format!("{tokens} in {seconds:.2} s, {millis:.2} ms each"))?;
+        let how = if self.captured { ", as one graph" } else { "" };
+        field(f, "Replayed", format!("{tokens} in {seconds:.2} s, {millis:.2} ms each{how}"))?;
         field(f, "Hits", format!("{:.1}%, {hits} of {lookups} lookups", percent(hits, lookups)))?;
         let Stats {
             bytes_from_vram, bytes_from_pinned, bytes_from_pageable, bytes_from_file, ..

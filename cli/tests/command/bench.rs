@@ -13,10 +13,14 @@ fn every_group_gives_its_rows_or_says_why_not_and_no_target_is_judged_without_a_
     let results = Folder::new().json(&format!("{QUICK} --backend host"));
     let mut seen = [names(&results["rows"], "name"), names(&results["skipped"], "group")].concat();
     seen.sort_unstable();
-    let all = "choose cold fetch idle lease load ram refill replay staged stream stream-512k";
+    let all =
+        "choose cold fetch idle lease load ram refill replay resolve staged stream stream-512k";
     assert_eq!(seen.join(" "), all);
     let skipped = names(&results["skipped"], "group");
-    assert!(skipped.iter().all(|group| ["cold", "ram", "idle"].contains(group)), "{skipped:?}");
+    assert!(
+        skipped.iter().all(|group| ["cold", "ram", "idle", "resolve"].contains(group)),
+        "{skipped:?}"
+    );
     for row in results["rows"].as_array().unwrap() {
         assert_eq!(row["series"][0]["role"], "hostpin");
         let series = row["series"].as_array().unwrap();
@@ -57,4 +61,16 @@ fn a_failing_group_loses_no_other_result() {
 #[test]
 fn measuring_nothing_is_no_success() {
     assert_has(&Folder::new().fails("bench --only idle --skip idle", 1), &["no group"]);
+}
+
+#[test]
+fn the_captured_step_is_measured_beside_its_bound_and_fetch() {
+    let folder = Folder::new();
+    let args = "bench --backend sim --size 2MiB --repeats 1 --only resolve";
+    let rows = &folder.json(args)["rows"];
+    assert_eq!(names(rows, "name"), ["resolve-hit", "resolve"]);
+    assert_eq!(names(&rows[1]["series"], "role"), ["hostpin", "ceiling", "baseline"]);
+    assert_eq!(names(&rows[1]["targets"], "against"), names(&rows[1]["series"], "name")[1..]);
+    let refused = folder.run(&format!("{args} --trace trace.jsonl")).code(1);
+    assert_has(&stderr(&refused), &["trace.jsonl: line 1: it has 4 layers"]);
 }

@@ -90,3 +90,30 @@ fn a_profile_of_another_form_is_not_saved_over() {
     assert_has(&error, &["hot: saving would replace"]);
     assert_eq!(folder.read("hot"), trace);
 }
+
+#[test]
+fn a_captured_replay_has_the_same_fields_and_checks_every_resolved_expert_on_every_tier() {
+    let folder = Folder::new();
+    let plain = folder.json(REPLAY);
+    let fields = |it: &Value| Vec::from_iter(it.as_object().unwrap().keys().cloned());
+    assert_eq!(fields(&folder.json(&format!("{REPLAY} --captured"))), fields(&plain));
+    for flags in ["", "--ram-budget 170KiB", "--ring-slots 1"] {
+        let captured = folder.json(&format!("{REPLAY} --captured --verify {flags}"));
+        assert_eq!([&plain["captured"], &captured["captured"]], [false, true]);
+        assert_eq!(captured["verified"]["crc32"], folder.crc32("model.safetensors"));
+        assert_eq!(
+            [&captured["tokens"], &captured["lookups"]],
+            [&plain["tokens"], &plain["lookups"]]
+        );
+        assert!(number(&captured["swaps"]) > 0, "{flags}");
+        assert_eq!(number(&captured["staged_bytes"]) > 0, flags.contains("ram"));
+    }
+}
+
+#[test]
+fn without_kernels_a_captured_replay_goes_by_the_host_and_does_not_claim_a_graph() {
+    let (folder, on_host) = (Folder::new(), REPLAY.replace("sim", "host"));
+    let replayed = folder.json(&format!("{on_host} --captured"));
+    assert_eq!(replayed["captured"], false);
+    assert_eq!(replayed["lookups"], TOKENS * 4 * TOP_K);
+}

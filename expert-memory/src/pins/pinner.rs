@@ -76,10 +76,15 @@ impl Pinner {
         HostBuffer::map(len, self.huge_pages)
     }
 
-    /// A fresh pinned chunk of `len` bytes, rounded up to whole pages, unless it is refused.
-    pub fn try_pin(&self, len: usize) -> Result<Option<HostBuffer>> {
+    /// A fresh pinned chunk of `len` bytes, rounded up to whole pages.
+    pub fn pin(&self, len: usize) -> hal::Result<HostBuffer> {
         let len = len.next_multiple_of(os::page_size());
-        self.try_pin_from(self.pages_to_register(len)?.as_mut(), len)
+        self.pin_from(self.pages_to_register(len)?.as_mut(), len)
+    }
+
+    /// The same, unless it is refused.
+    pub fn try_pin(&self, len: usize) -> Result<Option<HostBuffer>> {
+        unless_declined(self.pin(len))
     }
 
     /// Takes a reserve of up to `bytes`, unless that was done before. `meanwhile` runs once the
@@ -98,7 +103,7 @@ impl Pinner {
         let mut pages = self.pages_to_register(missing)?;
         meanwhile()?;
         while missing > 0
-            && let Some(held) = self.try_pin_from(pages.as_mut(), missing.min(piece))?
+            && let Some(held) = unless_declined(self.pin_from(pages.as_mut(), missing.min(piece)))?
         {
             missing -= held.len();
             pieces.push(held);
@@ -177,19 +182,18 @@ impl Pinner {
         Ok(Some(pages))
     }
 
-    fn try_pin_from(
-        &self,
-        pages: Option<&mut HostBuffer>,
-        len: usize,
-    ) -> Result<Option<HostBuffer>> {
-        let answer = match pages {
+    fn pin_from(&self, pages: Option<&mut HostBuffer>, len: usize) -> hal::Result<HostBuffer> {
+        match pages {
             Some(pages) => pages.register_front(&self.allocator, len),
             None => HostBuffer::allocate(&self.allocator, len),
-        };
-        match answer {
-            Err(error) if is_declined(&error) => Ok(None),
-            pinned => Ok(Some(pinned?)),
         }
+    }
+}
+
+fn unless_declined(answer: hal::Result<HostBuffer>) -> Result<Option<HostBuffer>> {
+    match answer {
+        Err(error) if is_declined(&error) => Ok(None),
+        pinned => Ok(Some(pinned?)),
     }
 }
 

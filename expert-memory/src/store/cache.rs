@@ -8,7 +8,7 @@ use std::{
 };
 
 use hostpin_hal::{Backend, Hold, HostBuffer};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
     Stats,
@@ -17,7 +17,7 @@ use super::{
     placement::{CellId, Change, Passed, Place, Placement, Role, SlotId, Withdrawal},
     stats::Meters,
 };
-use crate::{Result, SwapPolicy, Tier, Tiers, Warning, WarningKind, inventory::Inventory};
+use crate::{Error, Result, SwapPolicy, Tier, Tiers, Warning, WarningKind, inventory::Inventory};
 
 pub(super) struct Cache {
     /// First, because dropping it waits for all that the device still does.
@@ -35,6 +35,7 @@ pub(super) struct Cache {
     pub write_backs: Copier,
     pub meters: Arc<Meters>,
     pub amendments: Mutex<Amendments>,
+    pub step_ended: Condvar,
 }
 
 /// Never locked across I/O, a driver call, the release of memory or an engine's code.
@@ -42,6 +43,8 @@ pub(super) struct Table {
     pub placement: Placement,
     pub handles: Handles,
     pub stats: Stats,
+    /// The device has the placement. It is set only by whoever has the mover.
+    pub is_in_step: bool,
 }
 
 /// How the store differs from the report of its load.
@@ -55,6 +58,10 @@ pub(super) struct Amendments {
 }
 
 impl Table {
+    pub fn check_between_steps(&self) -> Result<()> {
+        if self.is_in_step { Err(Error::Busy("a step is under way")) } else { Ok(()) }
+    }
+
     /// Applies one end of a hold that has passed.
     pub fn pass(&mut self, end: Passed, hold: &Hold) {
         match end {
@@ -90,6 +97,21 @@ impl Cache {
             MutexGuard::unlocked(&mut table, || self.await_write(cell))?;
         }
         Ok(table)
+    }
+
+    /// Gives the placement back to the host.
+    pub fn leave_step(&self, mut table: MutexGuard<Table>) {
+        table.is_in_step = false;
+        self.step_ended.notify_all();
+        self.log_changes(table);
+    }
+
+    /// Waits until no step is under way, and returns whether it came to that. The caller has the
+    /// mover, so no other begins.
+    pub fn await_step(&self, patience: Duration) -> bool {
+        let table = &mut self.table.lock();
+        self.step_ended.wait_while_for(table, |table| table.is_in_step, patience);
+        !table.is_in_step
     }
 
     /// Each expert once, in the fastest memory that has it now.

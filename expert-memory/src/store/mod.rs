@@ -6,16 +6,18 @@
 //! | `memory` | owns the slots and cells that the placement numbers |
 //! | `moving` | makes the copies, retires their fences, and resizes the cache |
 //! | `serving` | leases, loans and banks |
+//! | `resolving` | steps that the device serves by itself |
 //! | `loading` | builds all that, in an order that survives a driver's refusals |
 //!
-//! Locks, in the order in which they may nest: the mover, the staging buffers, the retirement's
-//! lanes, the table.
+//! Locks, in the order in which they may nest: the resolver, the mover, the kernel's table, the
+//! staging buffers, the retirement's lanes, the table.
 
 mod cache;
 mod loading;
 mod memory;
 mod moving;
 mod placement;
+mod resolving;
 mod serving;
 mod stats;
 
@@ -25,14 +27,16 @@ use std::{
     sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
-use hostpin_hal::{self as hal, Backend, Timeline, os::Process};
-use parking_lot::Mutex;
+use hostpin_hal::{self as hal, Backend, Timeline, os::Process, resolve::Routing};
+use parking_lot::{Mutex, MutexGuard};
 
 use self::{
     cache::Cache,
     moving::{Keeper, Mover},
+    resolving::Resolver,
 };
 pub use self::{
+    resolving::Step,
     serving::{Bank, Lease, Loan},
     stats::{Stats, Waits},
 };
@@ -47,6 +51,9 @@ const NAME: &str = "the store";
 /// kernels, drop the lease and call [`advance`](Self::advance). After each token call
 /// [`end_token`](Self::end_token). Any thread may call any method, and clones share one store.
 ///
+/// An engine that captures its decode step in a graph calls [`resolve`](Self::resolve) for each
+/// layer instead, and runs each token in a [`Step`].
+///
 /// An error leaves the store usable and every expert readable, unless the device was lost; then
 /// every later call fails with that error. So does every call in a forked child, where the report
 /// and the statistics are those of the load.
@@ -58,6 +65,8 @@ pub struct Store {
 }
 
 struct Shared {
+    /// First, because dropping it waits for the kernels that use the cache.
+    resolver: Option<Resolver>,
     cache: Cache,
     mover: Mutex<Mover>,
     is_lending: AtomicBool,
@@ -115,6 +124,40 @@ impl Store {
         self.shared.checked(|| Lease::prefetch(&self.shared, experts))
     }
 
+    /// Enqueues, on `timeline`, finding the slots of a layer's experts in its [`Bank`] and bringing
+    /// the misses there. The host is not told the ids, and the call can be captured in a graph.
+    /// It takes [`Config::resolve`].
+    ///
+    /// The slots hold for the work that is enqueued on that timeline before the next resolve, within
+    /// the step. One call serves as many distinct misses as the ring has slots, 512 at most. What
+    /// goes wrong on the device is the error of [`Step::finish`].
+    ///
+    /// A call that is not being captured must be in a step, and on its timeline. A graph is valid
+    /// for as long as the store and the banks that it reads are, however the cache changes.
+    pub fn resolve(
+        &self,
+        layer: u32,
+        routing: &Routing,
+        timeline: &Arc<dyn Timeline>,
+    ) -> Result<()> {
+        let store = &self.shared;
+        store.checked(|| store.resolver()?.resolve(store, layer, routing, timeline))
+    }
+
+    /// Lets the device serve the resolves that run on `timeline` until the step is finished.
+    ///
+    /// Meanwhile another step, and every call that would take or move a slot, is [`Error::Busy`].
+    /// Leases and a loan from before stay good.
+    pub fn begin_step(&self, timeline: &Arc<dyn Timeline>) -> Result<Step> {
+        self.shared.checked(|| Step::begin(&self.shared, timeline))
+    }
+
+    /// Whether [`resolve`](Self::resolve) runs on the device. If the kernel could not, each call
+    /// waits for its ids and fetches them, with the same results, and cannot be captured.
+    pub fn can_capture(&self) -> bool {
+        self.shared.resolver.as_ref().is_some_and(Resolver::is_on_device)
+    }
+
     /// Says that all until the next [`end_token`](Self::end_token) is a prompt or a large batch, so
     /// that its misses evict nothing.
     ///
@@ -130,9 +173,11 @@ impl Store {
     /// Moves swaps and refills on by a bounded step. Call it between layers: the sooner a refill
     /// lands, the more it is worth. The host waits only while up to 32 MiB are staged.
     pub fn advance(&self) -> Result<()> {
-        let Shared { cache, mover, .. } = &*self.shared;
-        self.shared
-            .checked(|| mover.try_lock().map_or(Ok(()), |mut it| it.advance(cache).map(drop)))
+        let cache = &self.shared.cache;
+        self.shared.checked(|| match self.shared.mover.try_lock() {
+            Some(mut mover) if !cache.table.lock().is_in_step => mover.advance(cache).map(drop),
+            _ => Ok(()),
+        })
     }
 
     /// Ages the use counts by one token, writes the coldest cached experts back to RAM so that the
@@ -141,21 +186,12 @@ impl Store {
     /// If use has moved far between experts of different sizes, it also divides the cache anew, and
     /// waits for that.
     pub fn end_token(&self) -> Result<()> {
-        let Shared { cache, mover, .. } = &*self.shared;
-        self.shared.checked(|| {
-            let mut table = cache.table.lock();
-            table.stats.tokens += 1;
-            table.placement.begin_step();
-            drop(table);
-            let upkeep = mover.try_lock().map_or(Ok(()), |mut mover| mover.end_token(cache));
-            cache.table.lock().placement.age();
-            upkeep
-        })
+        self.shared.checked(|| self.shared.end_token())
     }
 
     /// Waits until every swap and refill has landed, but for those that live leases block.
     pub fn settle(&self) -> Result<()> {
-        self.shared.checked(|| self.shared.mover.lock().settle(&self.shared.cache))
+        self.shared.checked(|| self.shared.mover()?.settle(&self.shared.cache))
     }
 
     /// Lends at least `bytes` from the cold end of the cache, for work on `timeline`.
@@ -177,7 +213,7 @@ impl Store {
     ///
     /// With [`Config::follow_free_vram`], `bytes` is also the most that the cache grows back to.
     pub fn resize(&self, bytes: u64) -> Result<u64> {
-        self.shared.checked(|| self.shared.mover.lock().resize(&self.shared.cache, bytes))
+        self.shared.checked(|| self.shared.mover()?.resize(&self.shared.cache, bytes))
     }
 
     /// The slots of a layer's experts as strided tensors. It takes [`Config::banks`].
@@ -241,6 +277,30 @@ impl Store {
 }
 
 impl Shared {
+    /// Takes the mover, unless a step is under way.
+    fn mover(&self) -> Result<MutexGuard<'_, Mover>> {
+        let mover = self.mover.lock();
+        self.cache.table.lock().check_between_steps()?;
+        Ok(mover)
+    }
+
+    fn resolver(&self) -> Result<&Resolver> {
+        let missing = || Error::Invalid("the store was loaded without `resolve`".into());
+        self.resolver.as_ref().ok_or_else(missing)
+    }
+
+    fn end_token(&self) -> Result<()> {
+        let (cache, mover) = (&self.cache, self.mover.try_lock());
+        let mut table = cache.table.lock();
+        table.check_between_steps()?;
+        table.stats.tokens += 1;
+        table.placement.begin_step();
+        drop(table);
+        let upkeep = mover.map_or(Ok(()), |mut mover| mover.end_token(cache));
+        cache.table.lock().placement.age();
+        upkeep
+    }
+
     /// A child's copies of the locks may be held by threads that it does not have.
     fn is_forked(&self) -> bool {
         !self.process.is_current()

@@ -15,7 +15,7 @@ use crate::Tier;
 pub struct Stats {
     /// Tokens ended.
     pub tokens: u64,
-    /// Experts leased or fetched.
+    /// Experts leased, fetched or resolved.
     pub lookups: u64,
     /// Those that were in the cache when asked for.
     pub hits: u64,
@@ -53,15 +53,16 @@ pub struct Waits {
 }
 
 impl Stats {
-    pub(super) fn count(&mut self, found_in: Tier, bytes: usize) {
-        self.lookups += 1;
-        self.hits += u64::from(found_in == Tier::Vram);
+    pub(super) fn count(&mut self, found_in: Tier, bytes: usize, times: u32) {
+        let times = u64::from(times);
+        self.lookups += times;
+        self.hits += times * u64::from(found_in == Tier::Vram);
         *match found_in {
             Tier::Vram => &mut self.bytes_from_vram,
             Tier::Pinned => &mut self.bytes_from_pinned,
             Tier::Locked | Tier::Pageable => &mut self.bytes_from_pageable,
             Tier::File => &mut self.bytes_from_file,
-        } += bytes as u64;
+        } += times * bytes as u64;
     }
 }
 
@@ -73,7 +74,7 @@ pub(super) struct Meter(AtomicU64);
 #[derive(Default)]
 pub(super) struct Meters {
     pub staged_bytes: Meter,
-    /// Sent by fetches, and not by prefetches.
+    /// Sent by fetches and resolves, and not by prefetches.
     pub awaited_bytes: Meter,
     pub link_time: Meter,
     pub stager_time: Meter,
@@ -117,6 +118,19 @@ impl Meters {
             stager_seconds: self.stager_time.seconds(),
             disk_seconds: self.disk_time.seconds(),
         }
+    }
+
+    /// Divides the time `waited` between RAM and the source as its jobs took it. Each job comes with
+    /// whether it read the source.
+    pub fn add_staging(&self, waited: Duration, jobs: impl Iterator<Item = (Duration, bool)>) {
+        let (mut all, mut reads) = (Duration::ZERO, Duration::ZERO);
+        for (took, is_read) in jobs {
+            all += took;
+            reads += if is_read { took } else { Duration::ZERO };
+        }
+        let reading = waited.mul_f64(reads.div_duration_f64(all.max(Duration::from_nanos(1))));
+        self.disk_time.add_time(reading);
+        self.stager_time.add_time(waited.saturating_sub(reading));
     }
 
     pub fn reset(&self) {

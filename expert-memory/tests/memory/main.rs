@@ -5,6 +5,7 @@
 mod banks;
 mod classes;
 mod complement;
+mod decoder;
 mod faults;
 #[cfg(target_os = "linux")]
 mod fork;
@@ -18,5 +19,6 @@ mod racing;
 mod resizing;
 mod serving;
 mod sizing;
+mod steps;
 mod support;
 mod swaps;

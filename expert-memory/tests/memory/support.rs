@@ -96,7 +96,7 @@ impl ExpertSource for Source {
 }
 
 /// Repeats with a prime period, so that a shifted or foreign piece never matches.
-fn part_bytes(id: ExpertId, part: usize, len: usize) -> Vec<u8> {
+pub fn part_bytes(id: ExpertId, part: usize, len: usize) -> Vec<u8> {
     let seed = u64::from(id.layer) << 40 | u64::from(id.expert) << 8 | part as u64;
     let mut period = [0; 251];
     fastrand::Rng::with_seed(seed).fill(&mut period);

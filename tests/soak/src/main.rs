@@ -4,8 +4,11 @@
 //! misses, swaps, lends and changes size. Each drops its leases before its reads have run, as an
 //! engine does, and compares every byte that it reads back. The fetches are divided between a store
 //! without banks, one with banks and one with a mirror.
+//!
+//! `hostpin-soak BACKEND resolve EXPERTS` does the like with one captured graph.
 
 mod reader;
+mod steps;
 
 use std::{
     env, fs, io,
@@ -27,8 +30,11 @@ const LAYERS: u32 = 8;
 const EXPERTS: u32 = 64;
 const SIZES: [usize; 2] = [48 << 10, 64 << 10];
 const TOP_K: usize = 4;
-/// With the budgets below, about a quarter of the 28 MiB ends in each of four tiers.
-const MACHINE: &str = "format = 1\n[pins]\nregions = ['9 MiB']";
+/// With these MiB of pins and the budgets below, about a quarter of the 28 MiB ends in each of four
+/// tiers.
+const PINS: usize = 9;
+/// The MiB that the doorbell pins.
+const TRAYS: usize = 8;
 /// What the allocator and the driver may still settle by after the first quarter of the run.
 const MAX_GROWTH: u64 = 16 << 20;
 
@@ -80,35 +86,50 @@ enum Setting {
     Plain,
     Banks,
     Mirror,
+    Resolve,
 }
 
 const SETTINGS: [Setting; 3] = [Setting::Plain, Setting::Banks, Setting::Mirror];
+
+fn load(
+    backend: &Arc<dyn Backend>,
+    source: &Arc<Source>,
+    ring_slots: usize,
+    setting: Setting,
+) -> Result<Store> {
+    let mut config = Config::default();
+    (config.vram_budget, config.ram_budget) = (Some(7 << 20), Some(14 << 20));
+    (config.max_chunk, config.pin_reserve) = (Some(512 << 10), Some(0));
+    // The thread that follows free VRAM finds nothing to do, but takes its locks all the same.
+    config.follow_free_vram = true;
+    config.banks = setting == Setting::Banks;
+    config.resolve = setting == Setting::Resolve;
+    if setting == Setting::Mirror {
+        config.mirror = true;
+        config.ram_budget = None;
+    }
+    (config.threads, config.ring_slots) = (4.try_into().ok(), ring_slots.try_into().ok());
+    let machine = format!(
+        "format = 1\n[pins]\nregions = ['{} MiB']",
+        PINS + if config.resolve { TRAYS } else { 0 }
+    );
+    let limited = Machine::parse("soak", &machine)?.lay_over(backend.clone());
+    let store = Store::load(limited, source.clone(), &config)?;
+    let tiers = store.report().tiers;
+    let unpinned = tiers.locked.experts + tiers.pageable.experts;
+    let counts = [tiers.vram.experts, tiers.pinned.experts, unpinned, tiers.file.experts];
+    let counts = &counts[..if config.mirror { 3 } else { 4 }];
+    ensure!(counts.iter().all(|&experts| experts > 50), "a tier is nearly empty: {tiers:?}");
+    Ok(store)
+}
 
 impl Soak {
     fn new(backend: &Arc<dyn Backend>, threads: usize, setting: Setting) -> Result<Self> {
         let readers =
             (0..threads).map(|_| Reader::new(backend, LAYERS as usize * TOP_K * SIZES[1]));
         let readers = readers.collect::<Result<_>>()?;
-        let mut config = Config::default();
-        (config.vram_budget, config.ram_budget) = (Some(7 << 20), Some(14 << 20));
-        (config.max_chunk, config.pin_reserve) = (Some(512 << 10), Some(0));
-        // The thread that follows free VRAM finds nothing to do, but takes its locks all the same.
-        config.follow_free_vram = true;
-        config.banks = setting == Setting::Banks;
-        if setting == Setting::Mirror {
-            config.mirror = true;
-            config.ram_budget = None;
-        }
-        (config.threads, config.ring_slots) =
-            (4.try_into().ok(), (2 * threads * TOP_K).try_into().ok());
-        let (source, limited) =
-            (Arc::new(Source::new()?), Machine::parse("soak", MACHINE)?.lay_over(backend.clone()));
-        let store = Store::load(limited, source.clone(), &config)?;
-        let tiers = store.report().tiers;
-        let unpinned = tiers.locked.experts + tiers.pageable.experts;
-        let counts = [tiers.vram.experts, tiers.pinned.experts, unpinned, tiers.file.experts];
-        let counts = &counts[..if config.mirror { 3 } else { 4 }];
-        ensure!(counts.iter().all(|&experts| experts > 50), "a tier is nearly empty: {tiers:?}");
+        let source = Arc::new(Source::new()?);
+        let store = load(backend, &source, 2 * threads * TOP_K, setting)?;
         Ok(Self { source, store, readers, fetches: 0.into(), loans: 0.into(), resizes: 0.into() })
     }
 
@@ -156,7 +177,7 @@ impl Soak {
             && let Some(loan) =
                 unless_busy(self.store.lend(rng.u64(1..1 << 20), &reader.timeline()))?
         {
-            reader.overwrite(&loan)?;
+            reader::overwrite(&*reader.queue, &loan)?;
             self.loans.fetch_add(1, Relaxed);
         }
         if rng.u8(..48) == 0 && unless_busy(self.store.resize(rng.u64(3 << 20..9 << 20)))?.is_some()
@@ -201,12 +222,14 @@ fn resident_bytes() -> Result<u64> {
 
 fn main() -> Result<()> {
     let args: Vec<String> = env::args().skip(1).collect();
-    let [backend, fetches, threads @ ..] = &args[..] else {
-        bail!("usage: hostpin-soak BACKEND FETCHES [THREADS]");
+    let [backend, fetches, rest @ ..] = &args[..] else {
+        bail!("usage: hostpin-soak BACKEND FETCHES [THREADS], or BACKEND resolve EXPERTS");
     };
-    let (fetches, threads) =
-        (fetches.parse::<u64>()?, threads.first().map_or(Ok(4), |n| n.parse())?);
     let backend = hostpin_backends::open(backend.parse()?, &DeviceSelector::default())?;
+    if let ("resolve", [experts]) = (fetches.as_str(), rest) {
+        return steps::run(&backend, experts.parse()?);
+    }
+    let (fetches, threads) = (fetches.parse::<u64>()?, rest.first().map_or(Ok(4), |n| n.parse())?);
     let each = fetches.div_ceil(SETTINGS.len() as u64);
     SETTINGS.into_iter().try_for_each(|setting| run(&backend, each, threads, setting))
 }

@@ -7,7 +7,7 @@ use expert_memory::{Lease, Loan};
 use hostpin_hal::{Backend, CopyQueue, HostBuffer, RawCopy, Timeline};
 
 pub struct Reader {
-    queue: Arc<dyn CopyQueue>,
+    pub queue: Arc<dyn CopyQueue>,
     /// What is not handed to a download yet.
     free: HostBuffer,
     /// Being downloaded into, so untouched until `finish`.
@@ -39,15 +39,6 @@ impl Reader {
         Ok(unsafe { self.queue.download(&copies) }?)
     }
 
-    /// Enqueues destroying what is in a loan made on this timeline.
-    pub fn overwrite(&self, loan: &Loan) -> Result<()> {
-        for range in loan.ranges() {
-            // SAFETY: the range is ours until this queue has passed the loan's drop.
-            unsafe { self.queue.zero(range.start, (range.end - range.start) as usize) }?;
-        }
-        Ok(())
-    }
-
     /// Waits, and returns what was read since the last time.
     pub fn finish(&mut self) -> Result<&[u8]> {
         self.queue.record()?.wait()?;
@@ -67,4 +58,13 @@ impl Drop for Reader {
             std::mem::forget(std::mem::take(&mut self.busy));
         }
     }
+}
+
+/// Enqueues destroying what is in a loan made on `queue`.
+pub fn overwrite(queue: &dyn CopyQueue, loan: &Loan) -> Result<()> {
+    for range in loan.ranges() {
+        // SAFETY: the range is ours until the queue has passed the loan's drop.
+        unsafe { queue.zero(range.start, (range.end - range.start) as usize) }?;
+    }
+    Ok(())
 }

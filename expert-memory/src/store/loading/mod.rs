@@ -1,8 +1,8 @@
 //! Building a store.
 //!
-//! The order matters. Queues, events, the staging buffers and the standby come before the ladder,
-//! which leaves nothing for them. Free VRAM is measured last, because pinning takes VRAM too, for
-//! page tables. Only then is the cache filled.
+//! The order matters. Queues, events, the staging buffers, the kernel and the standby come before
+//! the ladder, which leaves nothing for them. Free VRAM is measured last, because pinning takes
+//! VRAM too, for page tables. Only then is the cache filled.
 
 mod budget;
 mod ram;
@@ -16,7 +16,7 @@ use std::{
 };
 
 use hostpin_hal::{Backend, DeviceKind, HostTimeline, Transfer, os::Process};
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 use self::{
     budget::Budget,
@@ -29,6 +29,7 @@ use super::{
     memory::{CellSupply, Classes, Handles, NewSlot, Vram},
     moving::{Copier, Keeper, Mover, Retirement, Stager},
     placement::Placement,
+    resolving::Resolver,
 };
 use crate::{
     Config, Error, ExpertSource, Progress, RamReport, Result, Tier, VramReport, Warning,
@@ -54,6 +55,8 @@ pub(super) fn load(
     let kind = backend.info().kind;
     let (cache, pinner) = empty_cache(&backend, &inventory, config, &mut warnings)?;
     let classes = cache.classes.clone();
+    let resolver = || Resolver::new(&cache, &pinner, config.threads(), &mut warnings);
+    let resolver = config.resolve.then(resolver).transpose()?;
 
     let (ram, free) = (Ram::read(backend.clone(), config)?, backend.free_vram()?);
     let watched = (kind != DeviceKind::Discrete).then(|| ram.clone());
@@ -116,7 +119,8 @@ pub(super) fn load(
         filler.left(),
         (kind == DeviceKind::Integrated).then(|| vram.cache_bytes()),
     );
-    let (ram_report, wanted_twice) = count_ram(&cache, &seating, filler.standby_bytes());
+    let (mut ram_report, wanted_twice) = count_ram(&cache, &seating, filler.standby_bytes());
+    ram_report.staging_bytes += resolver.as_ref().map_or(0, Resolver::pinned_bytes) as u64;
     prepare_standby(&cache, &seating)?;
     tracker.finish()?;
     let mut report = filler.placer.finish(cache.tiers(), warnings);
@@ -131,6 +135,7 @@ pub(super) fn load(
 
     let ceiling = config.vram_budget.unwrap_or(u64::MAX);
     let shared = Arc::new(Shared {
+        resolver,
         cache,
         mover: Mutex::new(Mover::new(vram, supply, cache_budget, ceiling)),
         is_lending: AtomicBool::new(false),
@@ -156,8 +161,9 @@ fn empty_cache(
     let most_vram = config.vram_budget.unwrap_or(u64::MAX).min(info.total_bytes);
     let classes = Classes::new(inventory, config, info.max_allocation_bytes, most_vram)?;
     let placement =
-        Placement::new(&classes.members(inventory, config)?, config.banks, config.swaps);
-    let table = Table { placement, handles: Handles::default(), stats: Stats::default() };
+        Placement::new(&classes.members(inventory, config)?, config.has_banks(), config.swaps);
+    let (handles, stats) = (Handles::default(), Stats::default());
+    let table = Table { placement, handles, stats, is_in_step: false };
     let table = Arc::new(Mutex::new(table));
     let retirement = Arc::new(Retirement::new(table.clone()));
     let copier = || Copier::new(backend, &retirement);
@@ -178,6 +184,7 @@ fn empty_cache(
         write_backs,
         meters,
         amendments: Mutex::default(),
+        step_ended: Condvar::new(),
     };
     Ok((cache, pinner))
 }

@@ -56,7 +56,7 @@ impl Classes {
             groups[sizes.partition_point(|&size| size >= inventory.size(expert)) - 1].push(expert);
         }
         let by_size = Self::of_groups(inventory, config, &groups);
-        if !config.banks {
+        if !config.has_banks() {
             return Ok(by_size);
         }
 
@@ -91,7 +91,7 @@ impl Classes {
             let (stride, experts) = (cell.next_multiple_of(alignment), group.len());
             all.push(Class { cell, stride, experts, layers, most_slots: experts });
         }
-        let rings = if config.banks { all.len() } else { 1 };
+        let rings = if config.has_banks() { all.len() } else { 1 };
         let one_of_each = all[..rings].iter().map(|class| class.stride).sum();
         let default = || default_ring_slots(inventory, one_of_each);
         let ring_slots = config.ring_slots.map_or_else(default, Into::into);
@@ -99,7 +99,7 @@ impl Classes {
             all,
             of,
             ring_slots: ring_slots.min(inventory.ranking().len()),
-            are_banks: config.banks,
+            are_banks: config.has_banks(),
             swaps_per_round: config.swaps.per_round,
         }
     }

@@ -56,6 +56,11 @@ impl Handles {
         self.locations[slot].1
     }
 
+    /// A slot that no copy is being enqueued for.
+    pub fn slot(&self, slot: SlotId) -> &Transfer<DeviceBuffer> {
+        self.slots[slot].buffer.as_ref().expect(EXCLUSIVE)
+    }
+
     pub fn take_slot(&mut self, slot: SlotId) -> Transfer<DeviceBuffer> {
         self.slots[slot].arrival = None;
         self.slots[slot].buffer.take().expect(EXCLUSIVE)

@@ -16,17 +16,19 @@ use hostpin_hal as hal;
 
 use crate::Result;
 
+/// More threads than this add nothing to a link of 50 GB/s.
+pub(super) const MAX_THREADS: usize = 16;
 /// How long the caller stays awake for the last jobs, where it has more than one helper.
 const PATIENCE: Duration = Duration::from_micros(200);
 
-pub(super) trait Job: Send + 'static {
+pub(in crate::store) trait Job: Send + 'static {
     fn run(&mut self) -> Result<()>;
 }
 
 /// What became of a run: a panic, an error, or neither.
-pub(super) type Outcome = thread::Result<Result<()>>;
+pub(in crate::store) type Outcome = thread::Result<Result<()>>;
 
-pub(super) struct Crew<J> {
+pub(in crate::store) struct Crew<J> {
     shared: Arc<Shared<J>>,
     patience: Duration,
 }
@@ -56,7 +58,7 @@ impl<J: Job> Crew<J> {
             Shared { board: board.into(), posted: Condvar::new(), finished: Condvar::new() };
         let patience = if size > 2 { PATIENCE } else { Duration::ZERO };
         let crew = Self { shared: Arc::new(shared), patience };
-        for _ in 1..size {
+        for _ in 1..size.min(MAX_THREADS) {
             let shared = crew.shared.clone();
             let spawned = thread::Builder::new().name("hostpin-stage".into()).spawn(move || {
                 let mut board = shared.work(shared.lock());

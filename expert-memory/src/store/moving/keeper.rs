@@ -55,11 +55,13 @@ fn look(store: &Shared, calm: &mut u32) -> Result<()> {
     let free = cache.backend.free_vram()?.usable_bytes();
     let mut mover = store.mover.lock();
     let calm_before = mem::take(calm);
-    if mover.keep_reserve(cache, free)? {
+    if mover.keep_reserve(cache, free, INTERVAL)? {
         return Ok(());
     }
     match mover.larger_budget(cache, free, GROWTH_STEP) {
-        Some(budget) if calm_before >= CALM_LOOKS => mover.resize_to(cache, budget)?,
+        Some(budget) if calm_before >= CALM_LOOKS && cache.await_step(INTERVAL) => {
+            mover.resize_to(cache, budget)?;
+        }
         Some(_) => *calm = calm_before + 1,
         None => {}
     }

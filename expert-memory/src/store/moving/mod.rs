@@ -12,6 +12,7 @@ mod stager;
 
 pub(super) use self::{
     copier::Copier,
+    crew::{Crew, Job, Outcome},
     keeper::Keeper,
     mover::Mover,
     resizing::{deficit, room},

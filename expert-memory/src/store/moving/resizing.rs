@@ -99,13 +99,19 @@ impl Mover {
         rebuilt.map(drop)
     }
 
-    /// Shrinks the cache by what the reserve lacks. False if it lacks nothing.
-    pub(super) fn keep_reserve(&mut self, cache: &Cache, free: u64) -> Result<bool> {
+    /// Shrinks the cache by what the reserve lacks, unless a step outlasts `patience`. False if it
+    /// lacks nothing.
+    pub(super) fn keep_reserve(
+        &mut self,
+        cache: &Cache,
+        free: u64,
+        patience: Duration,
+    ) -> Result<bool> {
         let Some(deficit) = deficit(free, self.cells.config().vram_reserve) else {
             return Ok(false);
         };
         let before = self.vram.cache_bytes();
-        if before == 0 {
+        if before == 0 || !cache.await_step(patience) {
             return Ok(true);
         }
         self.resize_to(cache, before.saturating_sub(deficit))?;

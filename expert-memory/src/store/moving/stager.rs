@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use super::{
     copier::{Copier, Target, Upload},
-    crew::{Crew, Job, Outcome},
+    crew::{Crew, Job, MAX_THREADS, Outcome},
 };
 use crate::{
     Error, Result, Warning, WarningKind,
@@ -29,8 +29,6 @@ use crate::{
 };
 
 const BUFFERS: usize = 4;
-/// More threads than this add nothing to a link of 50 GB/s.
-const MAX_THREADS: usize = 16;
 /// A buffer has one expert's worth for each thread, up to this much: 64 MiB for the whole ring.
 const MAX_SHARE: usize = 1 << 20;
 /// A ring is not shrunk below this to get it pinned.
@@ -265,17 +263,11 @@ impl Stager {
         enqueued.inspect(|()| self.meters.staged_bytes.add(end as u64))
     }
 
-    /// Runs `jobs`, and divides the time between RAM and the source as their jobs took it.
     fn run(&self, crew: &mut Crew<Fill>, jobs: Vec<Fill>) -> (Vec<Fill>, Outcome) {
         let started = Instant::now();
         let (jobs, outcome) = crew.run(jobs);
-        let waited = started.elapsed();
-        let all: Duration = jobs.iter().map(|job| job.took).sum();
-        let reads: Duration =
-            jobs.iter().filter(|job| job.cell.is_none()).map(|job| job.took).sum();
-        let reading = waited.mul_f64(reads.div_duration_f64(all.max(Duration::from_nanos(1))));
-        self.meters.disk_time.add_time(reading);
-        self.meters.stager_time.add_time(waited.saturating_sub(reading));
+        let took = jobs.iter().map(|job| (job.took, job.cell.is_none()));
+        self.meters.add_staging(started.elapsed(), took);
         (jobs, outcome)
     }
 }

@@ -145,9 +145,15 @@ impl Heat {
         self.blocks[entry.block as usize].include(entry);
     }
 
-    pub fn touch(&mut self, expert: usize) {
+    /// By expert: its count, unless it is [fixed](Standing::Fixed).
+    pub fn movable_counts(&self) -> impl Iterator<Item = Option<f32>> {
+        let count = |it: &Entry| (it.standing != Standing::Fixed).then(|| it.count / self.weight);
+        self.experts.iter().map(count)
+    }
+
+    pub fn touch(&mut self, expert: usize, uses: u32) {
         let entry = &mut self.experts[expert];
-        entry.count += self.weight;
+        entry.count += self.weight * uses as f32;
         if entry.standing == Standing::Outside {
             self.blocks[entry.block as usize].include(entry);
         }
@@ -246,7 +252,7 @@ mod tests {
         let mut heat = Heat::new(&Vec::from_iter((0..400).map(member)), 2);
         for _ in 0..500 {
             for _ in 0..20 {
-                heat.touch(rng.usize(..400));
+                heat.touch(rng.usize(..400), 1);
                 heat.set_standing(rng.usize(..400), [Outside, Cached, Fixed][rng.usize(..3)]);
             }
             heat.age(8.0);
@@ -274,12 +280,12 @@ mod tests {
     fn a_use_counts_half_after_the_half_life_and_nothing_in_the_end() {
         let mut heat =
             Heat::new(&[Some(Member { class: 0, layer: 0, layer_size: 1, count: 7.0 })], 1);
-        heat.touch(0);
+        heat.touch(0, 1);
         (0..32).for_each(|_| heat.age(32.0));
         assert!((heat.count(0) - 4.0).abs() < 1e-3);
         (0..2000).for_each(|_| heat.age(32.0));
         assert_eq!(heat.count(0), 0.0);
-        heat.touch(0);
+        heat.touch(0, 1);
         assert_eq!(heat.count(0), 1.0);
         heat.age(f32::MIN_POSITIVE);
         assert_eq!(heat.count(0), 0.0);

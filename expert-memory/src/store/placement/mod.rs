@@ -24,6 +24,7 @@ mod requests;
 mod reshaping;
 mod ring;
 mod standby;
+mod steps;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -37,6 +38,7 @@ pub(super) use self::{
     reshaping::Withdrawal,
     ring::MOVING,
     standby::{Rehoming, WriteBack},
+    steps::Standby,
 };
 use crate::{SwapPolicy, Tier};
 
@@ -173,6 +175,8 @@ pub(super) struct Placement {
     heat: Heat,
     step: Step,
     log: Vec<Change>,
+    /// The experts that have changed since the device was last told.
+    stale: Vec<usize>,
 }
 
 struct Expert {
@@ -188,6 +192,7 @@ struct Expert {
     /// A prefetch brought it into the cache, so its first lookup is no hit.
     is_prefetched: bool,
     is_shunned: bool,
+    is_stale: bool,
 }
 
 #[derive(Clone)]
@@ -263,6 +268,7 @@ impl Placement {
             uses: 0,
             is_prefetched: false,
             is_shunned: false,
+            is_stale: false,
         };
         Self {
             policy,
@@ -283,6 +289,7 @@ impl Placement {
                 imbalance: 0,
             },
             log: Vec::new(),
+            stale: Vec::new(),
         }
     }
 
@@ -365,6 +372,9 @@ impl Placement {
     fn note_change(&mut self, expert: usize) {
         let Expert { class, state, cell, is_shunned, .. } = self.experts[expert];
         self.log.push(Change { expert, state, cell });
+        if !mem::replace(&mut self.experts[expert].is_stale, true) {
+            self.stale.push(expert);
+        }
         let standing = match state {
             State::Outside if !is_shunned => Standing::Outside,
             State::Cached(_) => Standing::Cached,

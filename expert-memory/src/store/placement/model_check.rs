@@ -4,7 +4,7 @@
 
 use fastrand::Rng;
 
-use super::*;
+use super::{steps::Row, *};
 
 const EXPERTS: usize = 48;
 const PER_LAYER: usize = 12;
@@ -28,6 +28,7 @@ struct Tally {
     rehomings: usize,
     loans: usize,
     removals: usize,
+    device_swaps: usize,
 }
 
 struct Model<'a> {
@@ -48,6 +49,8 @@ struct Model<'a> {
     work: Vec<Work>,
     /// The log, replayed.
     table: Vec<(State, Option<CellId>)>,
+    /// What the device has been told.
+    rows: Vec<Row>,
 }
 
 fn class_of(expert: usize) -> usize {
@@ -80,6 +83,7 @@ impl<'a> Model<'a> {
             unsent: Vec::new(),
             work: Vec::new(),
             table: vec![(State::Outside, None); EXPERTS],
+            rows: vec![Row::default(); EXPERTS],
         };
         // The first few start in the cache, and have no cell unless their slot is mirrored.
         for expert in 0..EXPERTS {
@@ -232,7 +236,7 @@ impl<'a> Model<'a> {
         let lease: Vec<_> = experts.iter().map(|&it| (it, self.placement.lease(it).0)).collect();
         for &(expert, place) in &lease {
             self.assert_is_readable(expert, place);
-            self.placement.count(expert);
+            self.placement.count(expert, 1);
         }
         self.leases.push(lease);
     }
@@ -249,7 +253,7 @@ impl<'a> Model<'a> {
     fn finish_fetch(&mut self) {
         let (loads, lease) = self.unsent.swap_remove(self.rng.usize(..self.unsent.len()));
         if self.send(loads, true) {
-            lease.iter().for_each(|&(expert, _)| self.placement.count(expert));
+            lease.iter().for_each(|&(expert, _)| self.placement.count(expert, 1));
             self.leases.push(lease);
         } else {
             self.drop_lease(lease);
@@ -278,6 +282,53 @@ impl<'a> Model<'a> {
         self.write_back(write_backs);
         assert!(self.placement.swap(&hot, margin, per_round) <= per_round);
         self.placement.age();
+    }
+
+    /// A step whose kernels may read any row, and write any slot that they are offered.
+    fn device_step(&mut self) {
+        let stale = self.placement.stale_rows().to_vec();
+        self.await_writes(&stale);
+        for (expert, row) in self.placement.take_stale_rows() {
+            self.rows[expert] = row;
+        }
+        let ring: Vec<_> =
+            (0..self.placement.rings.len()).flat_map(|it| self.placement.clear_ring(it)).collect();
+        let standby: Vec<_> = (0..2).flat_map(|it| self.placement.ready_standby(it)).collect();
+        let mut bidders: Vec<usize> =
+            (0..).zip(self.placement.bids()).filter_map(|(it, bid)| bid.map(|_| it)).collect();
+        // Other threads finish what they have begun.
+        while !self.unsent.is_empty() && self.rng.bool() {
+            self.finish_fetch();
+        }
+
+        for (expert, Row { slot, cell }) in self.rows.iter().enumerate() {
+            let places = slot.map(Place::Slot).into_iter().chain(cell.map(Place::Cell));
+            assert!(places.clone().count() > 0 || !self.has_ram, "expert {expert} has no place");
+            places.for_each(|place| self.assert_is_readable(expert, place));
+        }
+        for slot in ring {
+            self.assert_is_writable(Place::Slot(slot), |_| true);
+            self.slots[slot] = None;
+        }
+        let mut taken = Vec::new();
+        for Standby { victim, slot, .. } in standby {
+            self.assert_is_writable(Place::Slot(slot), |work| work.is_followed);
+            let is_homeless = |expert: usize| self.rows[expert].cell.is_none();
+            let may_come = |&it: &usize| {
+                let is_evicted = taken.iter().any(|&(victim, _)| victim == it);
+                let is_miss = self.rows[it].slot.is_none() || is_evicted;
+                is_miss
+                    && class_of(it) == class_of(victim)
+                    && (!is_homeless(victim) || is_homeless(it))
+            };
+            self.rng.shuffle(&mut bidders);
+            let Some(at) = bidders.iter().position(may_come) else { continue };
+            let newcomer = Some(bidders.swap_remove(at)).filter(|_| self.rng.u8(..8) > 0);
+            bidders.retain(|&it| it != victim || self.rng.bool());
+            self.slots[slot] = newcomer;
+            taken.push((victim, newcomer));
+        }
+        self.tally.device_swaps += self.placement.replace(&taken);
     }
 
     fn rehome(&mut self) {
@@ -376,7 +427,7 @@ impl<'a> Model<'a> {
         // Popularity drifts, so that the cache never stops adapting.
         let near = |rng: &mut Rng| (number / 16 + rng.usize(..20)) % EXPERTS;
         let experts: Vec<usize> = (0..self.rng.usize(..5)).map(|_| near(&mut self.rng)).collect();
-        match self.rng.u8(..40) {
+        match self.rng.u8(..41) {
             0..=7 => self.claim(&experts),
             8..=16 if !self.unsent.is_empty() => self.finish_fetch(),
             17 | 18 => self.lease(&experts),
@@ -393,6 +444,7 @@ impl<'a> Model<'a> {
             36 => self.resize(),
             37 if self.rng.u8(..4) == 0 => self.move_ring(&experts),
             37 if !self.has_ram => self.remove_cells(),
+            38 => self.device_step(),
             // Fences of different timelines pass in any order.
             _ => (0..self.work.len() / 2 + 1).for_each(|_| {
                 if let Some(at) = self.rng.choice(0..self.work.len()) {
@@ -462,7 +514,7 @@ fn every_expert_has_a_complete_copy_and_nothing_in_use_is_overwritten() {
         }
         model.finish();
     }
-    let Tally { swaps, write_backs, rehomings, loans, removals } = tally;
-    let counts = [swaps, write_backs, rehomings, loans, removals];
+    let Tally { swaps, write_backs, rehomings, loans, removals, device_swaps } = tally;
+    let counts = [swaps, write_backs, rehomings, loans, removals, device_swaps];
     assert!(counts.iter().all(|&count| count > 500), "too little was tried: {counts:?}");
 }

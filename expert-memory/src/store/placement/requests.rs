@@ -115,10 +115,10 @@ impl Placement {
         Ok(Claim { slots, tiers, loads })
     }
 
-    /// Counts a use, once its request has succeeded. So trying again heats nothing twice.
-    pub fn count(&mut self, expert: usize) {
-        self.experts[expert].uses += 1;
-        self.heat.touch(expert);
+    /// Counts uses, once their request has succeeded. So trying again heats nothing twice.
+    pub fn count(&mut self, expert: usize, uses: u32) {
+        self.experts[expert].uses += u64::from(uses);
+        self.heat.touch(expert, uses);
     }
 
     /// Keeps the rest of this step from evicting anything.
@@ -177,7 +177,7 @@ impl Placement {
     }
 
     /// The tier that a lookup counts for.
-    fn look_up(&mut self, expert: usize, need: Need) -> Tier {
+    pub(super) fn look_up(&mut self, expert: usize, need: Need) -> Tier {
         let is_prefetched = &mut self.experts[expert].is_prefetched;
         if need == Need::Now && mem::take(is_prefetched) {
             self.home(expert)
@@ -227,12 +227,16 @@ impl Placement {
         }
     }
 
-    /// The cache slot that a miss may keep. The lookup under way is not in its count yet.
+    /// What a miss adds to its count, which lacks the lookup under way, to bid for a slot.
+    pub(super) fn miss_bonus(&self) -> f32 {
+        // One use of the margin pays for a swap's upload, which a miss makes anyway.
+        1.0 - (self.policy.margin - 1.0).max(0.0)
+    }
+
+    /// The cache slot that a miss may keep.
     fn admit(&mut self, expert: usize, need: Need) -> Option<SlotId> {
         if self.wants_slot(expert) && !self.step.is_batch {
-            // One use of the margin pays for a swap's upload, which a miss makes anyway.
-            let margin = (self.policy.margin - 1.0).max(0.0);
-            self.displace(expert, self.heat.count(expert) + 1.0 - margin);
+            self.displace(expert, self.heat.count(expert) + self.miss_bonus());
         }
         let slot = self.idle_promise(expert)?;
         self.experts[expert].is_prefetched = need == Need::Soon;

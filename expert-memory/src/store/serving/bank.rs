@@ -13,8 +13,8 @@ use crate::{
 /// is the start of the `p`th of [`part_ranges`](Self::part_ranges). So each part is one tensor
 /// `[slots, ...]`, and a fused kernel takes [`Lease::slots`](super::Lease::slots) for expert ids.
 ///
-/// Read only the slots that a lease names. The others hold other experts, of other layers too, or
-/// have no memory behind them.
+/// Read only the slots that a lease or a resolve names. The others hold other experts, of other
+/// layers too, or have no memory behind them.
 ///
 /// A bank keeps its store alive, and its figures hold for as long as it lives. Where the driver
 /// [maps pages](Self::is_mapped), they never change.
@@ -28,11 +28,7 @@ pub struct Bank {
 
 impl Bank {
     pub(in crate::store) fn new(store: &Arc<Shared>, layer: u32) -> Result<Self> {
-        let inventory = &store.cache.inventory;
-        let mut held = inventory.ranking().iter().copied();
-        let Some(expert) = held.find(|&expert| inventory.layer(expert) == layer) else {
-            return Err(Error::Invalid(format!("there is no expert of layer {layer} here")));
-        };
+        let expert = store.cache.inventory.any_of_layer(layer)?;
         if !store.cache.classes.are_banks() {
             return Err(Error::Invalid("the store was loaded without banks".into()));
         }
@@ -53,7 +49,7 @@ impl Bank {
         self.shape.stride
     }
 
-    /// One more than the highest slot number that a lease can give.
+    /// One more than the highest slot number that a lease or a resolve can give.
     pub fn slots(&self) -> usize {
         self.shape.slots
     }

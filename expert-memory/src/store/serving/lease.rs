@@ -51,6 +51,7 @@ impl Lease {
             cache.retirement.poll()?;
             table = cache.table_for(&experts)?;
         }
+        table.check_between_steps()?;
         let lease = |&expert: &usize| {
             let (place, tier) = table.placement.lease(expert);
             table.count(expert, tier, cache.inventory.size(expert));
@@ -68,7 +69,25 @@ impl Lease {
         ids: &[ExpertId],
         timeline: &Arc<dyn Timeline>,
     ) -> Result<Self> {
-        let (lease, tiers, arrivals) = Self::bring(store, ids, timeline, Need::Now)?;
+        Self::fetch(store, ids, timeline, Table::check_between_steps)
+    }
+
+    /// The same, for the step that is under way.
+    pub(in crate::store) fn for_step(
+        store: &Arc<Shared>,
+        ids: &[ExpertId],
+        timeline: &Arc<dyn Timeline>,
+    ) -> Result<Self> {
+        Self::fetch(store, ids, timeline, |_| Ok(()))
+    }
+
+    fn fetch(
+        store: &Arc<Shared>,
+        ids: &[ExpertId],
+        timeline: &Arc<dyn Timeline>,
+        check: fn(&Table) -> Result<()>,
+    ) -> Result<Self> {
+        let (lease, tiers, arrivals) = Self::bring(store, ids, timeline, Need::Now, check)?;
         arrivals.iter().try_for_each(|arrival| arrival.order_before(timeline))?;
         let mut table = store.cache.table.lock();
         for (&expert, tier) in lease.experts.iter().zip(tiers) {
@@ -80,7 +99,7 @@ impl Lease {
 
     /// Starts bringing the misses, for a fetch to come.
     pub(in crate::store) fn prefetch(store: &Arc<Shared>, ids: &[ExpertId]) -> Result<()> {
-        Self::bring(store, ids, &store.host, Need::Soon).map(drop)
+        Self::bring(store, ids, &store.host, Need::Soon, Table::check_between_steps).map(drop)
     }
 
     /// The experts, in the order in which they were asked for.
@@ -108,11 +127,13 @@ impl Lease {
         ids: &[ExpertId],
         timeline: &Arc<dyn Timeline>,
         need: Need,
+        check: fn(&Table) -> Result<()>,
     ) -> Result<(Self, Vec<Tier>, Vec<Hold>)> {
         let experts = indices(store, ids, timeline)?;
         let cache = &store.cache;
         let (mut table, Claim { slots, tiers, loads }) = loop {
             let mut table = cache.table_for(&experts)?;
+            check(&table)?;
             match table.placement.claim(&experts, need) {
                 Err(Error::Busy(MOVING)) => drop(table),
                 claim => break (table, claim?),
@@ -176,8 +197,8 @@ impl Drop for Lease {
 
 impl Table {
     fn count(&mut self, expert: usize, found_in: Tier, bytes: usize) {
-        self.placement.count(expert);
-        self.stats.count(found_in, bytes);
+        self.placement.count(expert, 1);
+        self.stats.count(found_in, bytes, 1);
     }
 
     fn spot(&self, place: Place) -> Spot {

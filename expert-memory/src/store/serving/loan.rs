@@ -38,7 +38,7 @@ impl Loan {
     ) -> Result<Self> {
         timeline.check_not_capturing()?;
         let cache = &store.cache;
-        let mut mover = store.mover.lock();
+        let mut mover = store.mover()?;
         let all = mover.vram.cache_bytes();
         if bytes == 0 || bytes > all {
             let (bytes, all) = (human(bytes), human(all));
@@ -106,7 +106,7 @@ impl Loan {
     pub fn give_back(self) -> Result<()> {
         let store = self.store.clone();
         drop(self);
-        store.checked(|| store.mover.lock().settle(&store.cache))
+        store.checked(|| store.mover()?.settle(&store.cache))
     }
 }
 

@@ -1,0 +1,273 @@
+//! A decode step whose routing stays on the device, beside one with every expert resident.
+
+use std::{cell::Cell, num::NonZeroUsize, sync::Arc};
+
+use anyhow::{Result, ensure};
+use expert_memory::{Bank, ExpertId, ExpertSource, IdWidth, Stats, Store, Trace};
+use hostpin_hal::{DeviceBuffer, Error, Queue, Transfer, kernel::Arrays};
+
+use super::{
+    Skipped, link,
+    plan::Plan,
+    race::{race, seconds},
+    row::{
+        Bound::AtMost,
+        Role::{Baseline, Ceiling, Hostpin},
+        Row,
+    },
+};
+use crate::{
+    captured::{self, Call, Program, entries},
+    engine::Engine,
+    memory_source::MemorySource,
+    terminal::{percent, size},
+};
+
+// The shape of Qwen3-30B-A3B, whose experts have this size in four bits.
+const LAYERS: usize = 48;
+const PER_LAYER: usize = 128;
+const TOP_K: usize = 8;
+const EXPERT_BYTES: usize = 2_749_440;
+/// With these before each layer's experts, a resident step takes about 3 ms on an H100.
+const SMALL_KERNELS: usize = 24;
+const SMALL_BYTES: usize = 256;
+
+/// What all contenders share.
+struct Model<'a> {
+    plan: &'a Plan,
+    source: Arc<MemorySource>,
+    expert_bytes: usize,
+    stream: Queue,
+    /// One layer's experts, which stand for every layer's in the resident step.
+    resident: Transfer<DeviceBuffer>,
+}
+
+/// A stand-in for an engine's step: at each layer some small kernels, and one that reads all of the
+/// routed experts.
+struct Decoder {
+    /// First, because dropping them waits for the stream.
+    arrays: Arrays,
+    _small: Arrays,
+    _bank: Option<Bank>,
+    program: Program,
+}
+
+pub fn rows(plan: &Plan) -> Result<Vec<Row>> {
+    let stream = match Queue::for_kernels(&plan.backend) {
+        Err(Error::Unsupported(_) | Error::Unavailable { .. }) => {
+            return Err(Skipped("this backend cannot run the kernels").into());
+        }
+        stream => stream?,
+    };
+    let share = plan.model_bytes as usize / (LAYERS * PER_LAYER);
+    let expert_bytes = (share / 256 * 256).clamp(256, EXPERT_BYTES);
+    let mut resident =
+        Transfer::new(DeviceBuffer::allocate(&plan.backend, PER_LAYER * expert_bytes)?);
+    stream.zero(&mut resident)?;
+    let source = MemorySource::filled(&[expert_bytes; LAYERS], PER_LAYER)?;
+    let model = Model { plan, source, expert_bytes, stream, resident };
+    Ok(vec![model.all_hit()?, model.on_trace()?])
+}
+
+impl Model<'_> {
+    fn all_hit(&self) -> Result<Row> {
+        let steps = if self.plan.is_gpu { 100 } else { 1 };
+        let store = self.load(true)?;
+        let all: Vec<_> = store.catalog().experts().iter().map(|expert| expert.id).collect();
+        let lease = store.lease(&all, self.stream.timeline())?;
+        let cached: Vec<(ExpertId, u32)> =
+            all.iter().zip(lease.slots()).filter_map(|(&id, slot)| Some((id, slot?))).collect();
+        let layers = cached.chunk_by(|a, b| a.0.layer == b.0.layer);
+        let routed = layers.flat_map(|layer| layer.iter().take(TOP_K));
+        let (ids, slots): (Vec<_>, Vec<_>) =
+            routed.map(|&(id, slot)| (i64::from(id.expert), i64::from(slot))).unzip();
+        drop(lease);
+        ensure!(ids.len() == LAYERS * TOP_K, "the cache lacks {TOP_K} experts of some layer");
+
+        let bank = store.bank(0)?;
+        let (mut resolving, mut plain) =
+            (self.decoder(Some(&bank), Some(&store))?, self.decoder(Some(&bank), None)?);
+        resolving.arrays.set(&ids)?;
+        plain.arrays.set(&slots)?;
+        let (before, resident_seconds) = (store.stats(), Cell::new(0.0));
+        // The microseconds that `step` adds to a layer, when the two take turns.
+        let added = |step: &dyn Fn() -> Result<f64>| {
+            let (mut ours, mut resident) = (0.0, 0.0);
+            for _ in 0..steps {
+                resident += seconds(|| self.run_and_wait(&plain.program))?;
+                ours += step()?;
+            }
+            resident_seconds.set(resident / steps as f64);
+            Ok((ours - resident) * 1e6 / (steps * LAYERS) as f64)
+        };
+        let inside = || {
+            let step = store.begin_step(self.stream.timeline())?;
+            self.wait()?;
+            let seconds = seconds(|| self.run_and_wait(&resolving.program))?;
+            Ok(step.finish().map(|()| seconds)?)
+        };
+        let whole = || seconds(|| self.step(&store, &resolving.program));
+        let contenders = vec![
+            Hostpin.by("hostpin", || added(&inside)),
+            Baseline.by("with the calls between steps", || added(&whole)),
+        ];
+        let title = "what resolving adds to a layer of a captured step, if all hit".into();
+        let row = race(self.plan, Row::new(self.plan, "resolve-hit", title, "µs"), contenders)?;
+        let Stats { lookups, hits, .. } = store.stats();
+        ensure!(lookups - before.lookups == hits - before.hits, "not every expert was a hit");
+        let note = format!("the resident step takes {:.2} ms", resident_seconds.get() * 1e3);
+        Ok(row.target(AtMost(2.5)).note(note))
+    }
+
+    fn on_trace(&self) -> Result<Row> {
+        const BOUND: &str = "resident, plus the link's time";
+        const FETCH: &str = "fetch, and a graph for each layer";
+        let (plan, catalog) = (self.plan, self.source.catalog());
+        let trace = match &plan.trace {
+            Some(path) => Trace::open(path, catalog)?,
+            None => Trace::synthetic(catalog, if plan.is_gpu { 128 } else { 4 }, TOP_K, 0)?,
+        };
+        let is_top_k = trace.tokens().flatten().all(|experts| experts.len() == TOP_K);
+        ensure!(is_top_k, "the trace must have {TOP_K} experts in each layer");
+        let number = |id: &ExpertId| i64::from(id.expert);
+        let tokens: Vec<Vec<i64>> =
+            trace.tokens().map(|it| it.flatten().map(number).collect()).collect();
+        let per_token = |seconds: f64| seconds * 1e3 / tokens.len() as f64;
+        let (resolved, fetched) = (Cell::new(Stats::default()), Cell::new(Stats::default()));
+        let (resident_ms, link_speed) = (Cell::new(0.0), Cell::new(0.0));
+
+        // Each sample starts afresh, so it pays for warming the cache.
+        let resolve = || {
+            let store = self.load(true)?;
+            let mut decoder = self.decoder(Some(&store.bank(0)?), Some(&store))?;
+            let mut decode = |ids: &Vec<i64>| {
+                decoder.arrays.set(ids)?;
+                self.step(&store, &decoder.program)
+            };
+            let seconds = seconds(|| tokens.iter().try_for_each(&mut decode))?;
+            resolved.set(store.stats());
+            Ok(per_token(seconds))
+        };
+        let bound = || {
+            let mut decoder = self.decoder(None, None)?;
+            let mut decode = |ids: &Vec<i64>| {
+                decoder.arrays.set(ids)?;
+                self.run_and_wait(&decoder.program)
+            };
+            resident_ms.set(per_token(seconds(|| tokens.iter().try_for_each(&mut decode))?));
+            link_speed.set(link::speed(plan)?);
+            let sending = resolved.get().uploaded_bytes as f64 / 1e9 / link_speed.get();
+            Ok(resident_ms.get() + per_token(sending))
+        };
+        let contenders = vec![
+            Hostpin.by("hostpin", resolve),
+            Ceiling.by(BOUND, bound),
+            Baseline.by(FETCH, || self.fetch(&trace, &fetched).map(per_token)),
+        ];
+        let experts = size(self.expert_bytes as u64);
+        let title =
+            format!("a token of {LAYERS} x {PER_LAYER} experts of {experts}, a quarter cached");
+        let row = race(plan, Row::new(plan, "resolve", title, "ms"), contenders)?;
+        let [ours, theirs] = [resolved.get(), fetched.get()].map(|it| percent(it.hits, it.lookups));
+        let sent = size(resolved.get().uploaded_bytes / tokens.len() as u64);
+        let (resident, link) = (resident_ms.get(), link_speed.get());
+        Ok((row.against(BOUND, AtMost(1.12)).against(FETCH, AtMost(1.0)))
+            .note(format!("{ours:.2}% hit, and {theirs:.2}% with fetch"))
+            .note(format!("{resident:.2} ms resident; {sent} a token at {link:.1} GB/s")))
+    }
+
+    /// The seconds that `trace` takes if the host waits at each layer to learn its experts.
+    fn fetch(&self, trace: &Trace, stats: &Cell<Stats>) -> Result<f64> {
+        let (store, timeline) = (self.load(false)?, self.stream.timeline());
+        let bank = store.bank(0)?;
+        let (mut arrays, small) = (self.arrays(TOP_K)?, self.small_arrays()?);
+        let mut calls = vec![Call::Kernel(captured::digest(&arrays, 0..TOP_K, &bank)?)];
+        calls.extend(self.small_kernels(&small)?);
+        // SAFETY: the arrays wait for the stream, before the bank goes.
+        let layer = unsafe { Program::new(timeline, calls) }?;
+        let mut decode = |experts: &[ExpertId]| {
+            let lease = store.fetch(experts, timeline)?;
+            arrays.set(&Vec::from_iter(lease.slots().flatten().map(i64::from)))?;
+            layer.run()?;
+            drop(lease);
+            store.advance()?;
+            self.wait()
+        };
+        let seconds = seconds(|| {
+            for mut layers in trace.tokens() {
+                layers.try_for_each(&mut decode)?;
+                store.end_token()?;
+            }
+            Ok(())
+        })?;
+        stats.set(store.stats());
+        Ok(seconds)
+    }
+
+    fn load(&self, resolves: bool) -> Result<Store> {
+        let mut config = self.plan.with_cache(self.source.catalog().bytes() / 4);
+        (config.banks, config.resolve) = (true, resolves);
+        config.ring_slots = NonZeroUsize::new(2 * TOP_K);
+        let store = Engine::load(&self.plan.backend, self.source.clone(), &config, false)?.store;
+        ensure!(store.can_capture() == resolves, Skipped("the kernel failed its self-test"));
+        let banks = [0, 1].map(|layer| store.bank(layer).map(|bank| bank.address()).ok());
+        ensure!(
+            banks[0] == banks[1],
+            Skipped("this driver's allocations are too small for one bank")
+        );
+        Ok(store)
+    }
+
+    /// A step that reads `bank`, or else the resident experts, after it resolves in `store`, if any.
+    fn decoder(&self, bank: Option<&Bank>, store: Option<&Store>) -> Result<Decoder> {
+        let (arrays, small) = (self.arrays(LAYERS * TOP_K)?, self.small_arrays()?);
+        let (address, stride) = bank.map_or((self.resident.address(), self.expert_bytes), |bank| {
+            (bank.address(), bank.stride())
+        });
+        let mut calls = Vec::new();
+        for layer in 0..LAYERS {
+            let part = entries(layer, TOP_K);
+            calls.extend(self.small_kernels(&small)?);
+            if let Some(store) = store {
+                // SAFETY: it runs only in steps of this stream, which are waited for.
+                let routing = unsafe { arrays.routing(part.clone()) }?;
+                calls.push(Call::Resolve(store.clone(), layer as u32, routing));
+            }
+            calls.push(Call::Kernel(arrays.digest(part, address, stride, self.expert_bytes)?));
+        }
+        // SAFETY: the decoder keeps the arrays and the bank, and the model outlives it.
+        let program = unsafe { Program::new(self.stream.timeline(), calls) }?;
+        Ok(Decoder { arrays, _small: small, _bank: bank.cloned(), program })
+    }
+
+    fn arrays(&self, len: usize) -> Result<Arrays> {
+        Ok(Arrays::new(&self.stream, len, IdWidth::Bits32)?)
+    }
+
+    fn small_arrays(&self) -> Result<Arrays> {
+        let mut arrays = self.arrays(TOP_K)?;
+        arrays.set(&Vec::from_iter(0..TOP_K as i64))?;
+        Ok(arrays)
+    }
+
+    fn small_kernels(&self, small: &Arrays) -> Result<impl Iterator<Item = Call>> {
+        let launch =
+            small.digest(0..TOP_K, self.resident.address(), self.expert_bytes, SMALL_BYTES)?;
+        Ok((0..SMALL_KERNELS).map(move |_| Call::Kernel(launch)))
+    }
+
+    fn step(&self, store: &Store, program: &Program) -> Result<()> {
+        let step = store.begin_step(self.stream.timeline())?;
+        program.run()?;
+        Ok(step.finish()?)
+    }
+
+    fn run_and_wait(&self, program: &Program) -> Result<()> {
+        program.run()?;
+        self.wait()
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(self.stream.timeline().record()?.wait()?)
+    }
+}

@@ -1,0 +1,129 @@
+//! The transitions of a step that the device serves by itself.
+//!
+//! The device gets a copy of the placement, and the slots that it may write. Until its log is
+//! applied, the store must make no request and move nothing. Fences may pass meanwhile.
+
+use std::mem;
+
+use super::{CellId, Need, Placement, SlotId, State};
+use crate::Tier;
+
+/// What the device is told of an expert.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::store) struct Row {
+    /// One that is still arriving counts as a miss, so that no step waits for a refill.
+    pub slot: Option<SlotId>,
+    pub cell: Option<CellId>,
+}
+
+/// A cached expert that a miss may evict, if its bid is more than `ask`.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::store) struct Standby {
+    pub victim: usize,
+    pub slot: SlotId,
+    pub ask: f32,
+}
+
+impl Placement {
+    /// The experts whose rows may have changed. None of them may be [unwritten](Self::unwritten)
+    /// when the rows are taken.
+    pub fn stale_rows(&self) -> &[usize] {
+        &self.stale
+    }
+
+    pub fn take_stale_rows(&mut self) -> Vec<(usize, Row)> {
+        let mut rows = Vec::with_capacity(self.stale.len());
+        for expert in mem::take(&mut self.stale) {
+            let row = Row { slot: self.cached_slot(expert), cell: self.whole_cell(expert) };
+            // The end of a write-back changes the row, but not the expert.
+            self.experts[expert].is_stale = row.cell != self.experts[expert].cell;
+            self.stale.extend(self.experts[expert].is_stale.then_some(expert));
+            rows.push((expert, row));
+        }
+        rows
+    }
+
+    /// By expert: its count, if it may take a standby slot once it misses.
+    pub fn bids(&self) -> impl Iterator<Item = Option<f32>> {
+        self.heat.movable_counts()
+    }
+
+    /// Empties the slots of a class's ring that no live lease holds, and returns them.
+    pub fn clear_ring(&mut self, class: usize) -> Vec<SlotId> {
+        let is_free = |&slot: &SlotId| self.slots[slot].claims == 0;
+        let ring: Vec<SlotId> = self.rings[class].iter().copied().filter(is_free).collect();
+        ring.iter().for_each(|&slot| self.leave_ring(slot));
+        ring
+    }
+
+    /// The part of a standby list that can leave at once, so that no step waits for a write-back.
+    /// Those without a cell come last: only a miss from the file may evict them.
+    pub fn ready_standby(&self, class: usize) -> Vec<Standby> {
+        let ready = |&victim: &usize| {
+            let slot = self.cached_slot(victim).filter(|&slot| self.slots[slot].users == 0)?;
+            let is_written = self.whole_cell(victim) == self.experts[victim].cell;
+            let ask = self.heat.count(victim) - self.miss_bonus();
+            (is_written && !self.step.is_batch).then_some(Standby { victim, slot, ask })
+        };
+        let mut standby: Vec<Standby> =
+            self.classes[class].standby.iter().filter_map(ready).collect();
+        standby.sort_by_key(|it| self.experts[it.victim].cell.is_none());
+        standby
+    }
+
+    /// The most distinct experts of this one's layer that a step can use and not be a batch.
+    pub fn widest_step_beside(&self, expert: usize) -> usize {
+        self.step.room_at_first[self.experts[expert].layer]
+    }
+
+    /// Becomes a user of the expert's cell, if that can be read.
+    pub fn read_cell(&mut self, expert: usize) -> Option<CellId> {
+        self.whole_cell(expert).inspect(|&cell| self.cells[cell].users += 1)
+    }
+
+    /// Counts the device's lookups of an expert, and returns how many found it in which tier.
+    pub fn count_lookups(&mut self, expert: usize, hits: u32, misses: u32) -> [(Tier, u32); 2] {
+        let was_prefetched = hits > 0 && self.look_up(expert, Need::Now) != Tier::Vram;
+        self.count(expert, hits.saturating_add(misses));
+        let first = u32::from(was_prefetched);
+        [(Tier::Vram, hits - first), (self.home(expert), misses.saturating_add(first))]
+    }
+
+    /// Each victim's slot was written, and holds the newcomer or nothing of use. A victim may be
+    /// another's newcomer. Returns the number of newcomers.
+    pub fn replace(&mut self, taken: &[(usize, Option<usize>)]) -> usize {
+        let slots: Vec<_> = taken.iter().map(|&(victim, _)| self.cached_slot(victim)).collect();
+        slots.iter().flatten().for_each(|&slot| self.evict(slot));
+        let mut newcomers = 0;
+        for (slot, &(_, newcomer)) in slots.into_iter().zip(taken) {
+            let slot = slot.expect("an expert that was offered stays cached during the step");
+            let class = &mut self.classes[self.slots[slot].class];
+            let Some(newcomer) = newcomer else {
+                class.vacant.push(slot);
+                self.slots[slot].is_swapping = true;
+                continue;
+            };
+            class.newcomers += 1;
+            newcomers += 1;
+            self.slots[slot].occupant = Some(newcomer);
+            self.set_state(newcomer, State::Cached(slot));
+        }
+        newcomers
+    }
+
+    /// So many misses found a class's standby list used up.
+    pub fn note_unserved(&mut self, class: usize, misses: usize) {
+        self.classes[class].newcomers += misses;
+    }
+
+    fn cached_slot(&self, expert: usize) -> Option<SlotId> {
+        match self.experts[expert].state {
+            State::Cached(slot) => Some(slot),
+            _ => None,
+        }
+    }
+
+    fn whole_cell(&self, expert: usize) -> Option<CellId> {
+        self.experts[expert].cell.filter(|&cell| !self.cells[cell].is_writing)
+    }
+}

@@ -1,0 +1,155 @@
+//! Handing the placement to the kernel for a step, and taking it back.
+
+use std::sync::Arc;
+
+use hostpin_hal::{
+    Hold, Timeline,
+    resolve::{self, Fault, Layer, Log, Lookups, Routing},
+};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{doorman::Doorman, expert_id};
+use crate::{
+    Error, Result,
+    pins::Pinner,
+    store::{
+        cache::{Cache, Table},
+        moving::Outcome,
+        placement::{Passed, Standby},
+    },
+};
+
+pub(super) struct OnDevice {
+    doorman: Doorman,
+    table: Mutex<resolve::Table>,
+}
+
+impl OnDevice {
+    pub fn new(cache: &Cache, pinner: &Pinner, threads: usize) -> Result<Self> {
+        let table = resolve::Table::new(&cache.backend, layers(cache), |len| pinner.pin(len))?;
+        let doorman = Doorman::start(cache, table.doorbell(), threads)?;
+        Ok(Self { doorman, table: Mutex::new(table) })
+    }
+
+    pub fn pinned_bytes(&self) -> usize {
+        self.table.lock().pinned_bytes()
+    }
+
+    pub fn resolve(
+        &self,
+        layer: u32,
+        routing: &Routing,
+        timeline: &Arc<dyn Timeline>,
+    ) -> Result<()> {
+        Ok(self.table.lock().resolve(layer, routing, timeline)?)
+    }
+
+    /// The caller has the mover. After an error no step is under way.
+    pub fn open(&self, cache: &Cache, timeline: &Arc<dyn Timeline>) -> Result<()> {
+        let mut copy = self.table.lock();
+        let mut table = cache.table.lock();
+        while let Some(cell) = table.placement.unwritten(table.placement.stale_rows()) {
+            MutexGuard::unlocked(&mut table, || cache.await_write(cell))?;
+        }
+        table.is_in_step = true;
+        let readers = publish(&mut table, cache.classes.len(), &mut copy);
+        drop(table);
+
+        let opened = readers.and_then(|readers| {
+            readers.iter().try_for_each(|reader| reader.order_before(timeline))?;
+            Ok(copy.open(timeline)?)
+        });
+        if opened.is_err() {
+            // With no step open, this only withdraws the offers.
+            let _ = copy.close();
+            cache.leave_step(cache.table.lock());
+        } else if copy.needs_host() {
+            self.doorman.wake();
+        }
+        opened
+    }
+
+    /// Waits for the step, and returns what became of it. After an error it is still under way.
+    pub fn close(&self, cache: &Cache) -> Result<Outcome> {
+        let mut copy = self.table.lock();
+        // One failed wait says little about the work behind it, so ask twice.
+        let log = copy.close().or_else(|_| copy.close())?;
+        drop(copy);
+        let failure = self.doorman.rest(log.fault.is_none());
+        // They were begun a step ago. The next standby list is ready only as far as they are over.
+        let written = cache
+            .meters
+            .link_time
+            .time(|| cache.retirement.wait_for(|end| matches!(end, Passed::Written { .. })));
+        apply(cache, &log);
+        Ok(match (log.fault, failure) {
+            (Some(Fault::NotStaged { .. }), Some(failure)) => failure,
+            (Some(fault), _) => Ok(Err(error_for(fault))),
+            (None, _) => Ok(written),
+        })
+    }
+}
+
+fn layers(cache: &Cache) -> Vec<Layer> {
+    let (inventory, placement) = (&cache.inventory, &cache.table.lock().placement);
+    let held = Vec::from_iter((0..inventory.capacity()).filter(|&it| inventory.size(it) > 0));
+    let layer = |experts: &[usize]| {
+        let ids = experts.iter().map(|&it| (inventory.expert(it).id.expert, it)).collect();
+        let mut layer = Layer::new(inventory.layer(experts[0]), inventory.size(experts[0]), ids);
+        layer.bank = cache.classes.of(experts[0]);
+        layer.widest = placement.widest_step_beside(experts[0]);
+        layer
+    };
+    held.chunk_by(|&a, &b| inventory.layer(a) == inventory.layer(b)).map(layer).collect()
+}
+
+/// Brings the kernel's `copy` up to date. Returns the dropped leases that may still read the rings.
+fn publish(table: &mut Table, banks: usize, copy: &mut resolve::Table) -> Result<Vec<Hold>> {
+    let Table { placement, handles, .. } = table;
+    let number = |slot| handles.number(slot).expect("a store that resolves has banks");
+    for (expert, row) in placement.take_stale_rows() {
+        copy.set_row(expert, row.slot.map(number), row.cell.map(|it| handles.cell(it)).as_deref())?;
+    }
+    copy.set_bids(placement.bids())?;
+    let mut readers = Vec::new();
+    for bank in 0..banks {
+        for slot in placement.clear_ring(bank) {
+            copy.offer_ring(bank, handles.slot(slot), number(slot))?;
+            readers.extend_from_slice(handles.readers(slot));
+        }
+        for Standby { victim, slot, ask } in placement.ready_standby(bank) {
+            copy.offer_standby(bank, handles.slot(slot), number(slot), victim, ask)?;
+        }
+    }
+    readers.dedup();
+    Ok(readers)
+}
+
+fn apply(cache: &Cache, log: &Log) {
+    let mut table = cache.table.lock();
+    for &Lookups { expert, hits, misses, .. } in &log.lookups {
+        for (tier, times) in table.placement.count_lookups(expert, hits, misses) {
+            table.stats.count(tier, cache.inventory.size(expert), times);
+        }
+    }
+    let taken: Vec<_> = log.taken.iter().map(|it| (it.victim, it.newcomer)).collect();
+    table.stats.swaps += table.placement.replace(&taken) as u64;
+    for (class, &misses) in log.unserved.iter().enumerate() {
+        table.placement.note_unserved(class, misses);
+    }
+    cache.fetches.bytes.add(log.sent_bytes);
+    cache.meters.awaited_bytes.add(log.sent_bytes);
+    cache.leave_step(table);
+}
+
+fn error_for(fault: Fault) -> Error {
+    match fault {
+        Fault::BadId { layer, id } => {
+            expert_id(layer, id).map_or_else(|beyond| beyond, Error::UnknownExpert)
+        }
+        Fault::TooManyMisses { misses, slots } => Error::RingTooSmall { misses, slots },
+        Fault::NotStaged { .. } => Error::Busy("the host did not stage a layer's misses in time"),
+        Fault::Stray => Error::Invalid("a graph that resolves was launched outside a step".into()),
+        _ => Error::Invalid("two streams resolved at the same time".into()),
+    }
+}

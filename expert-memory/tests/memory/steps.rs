@@ -1,0 +1,538 @@
+//! Resolving on the device, in steps.
+
+use std::{
+    io,
+    panic::{self, AssertUnwindSafe},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
+
+use expert_memory::{
+    Config, Error, IdWidth, Routing, Store, Tier, Trace, WarningKind,
+    hal::{self, Backend, DeviceBuffer, HostTimeline, Queue},
+};
+use hostpin_backends::{
+    host::Host,
+    sim::{Call, Sim},
+};
+
+use crate::{decoder::Decoder, loans::scribble, support::*};
+
+const SIZE: usize = 4 * KIB;
+
+/// Where `resolve` runs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Way {
+    Kernel,
+    Host,
+}
+
+const WAYS: [Way; 2] = [Way::Kernel, Way::Host];
+
+struct Scene {
+    decoder: Decoder,
+    store: Store,
+    source: Arc<Source>,
+    sim: Arc<Sim>,
+}
+
+/// Two layers of 16 experts: the first 8 are cached, and the ring has 4 slots.
+fn scene(way: Way, change: impl FnOnce(&Sim, &mut Config)) -> Scene {
+    let (sim, source) = (sim(SIZE), Source::new(&vec![vec![3000, 900]; 2], 16));
+    let mut config = cache_of(8 * SIZE);
+    (config.resolve, config.ring_slots) = (true, 4.try_into().ok());
+    let hot = block(0..2, 0..4).into_iter().map(|id| (id, 1.0));
+    config.profile = expert_memory::Profile::from_counts(hot).unwrap();
+    config.swaps.half_life = 1.0;
+    sim.set_kernels(way == Way::Kernel);
+    change(&sim, &mut config);
+    let store = Store::load(sim.clone(), source.clone(), &config).unwrap();
+    assert_eq!(store.can_capture(), way == Way::Kernel);
+    Scene { decoder: Decoder::new(&sim, &store, 6, IdWidth::Bits64).unwrap(), store, source, sim }
+}
+
+impl Scene {
+    /// Every expert is right by both ways of asking, and nothing leaks.
+    fn end(self) {
+        let Self { mut decoder, store, source, sim } = self;
+        for first in (0..16).step_by(2) {
+            decoder.token(&[&[first, first + 1], &[first + 1, first]]).unwrap();
+        }
+        Engine::new(&sim).verify(&store, &source.ids());
+        drop((decoder, store));
+        assert_clean(&sim);
+    }
+}
+
+fn all_on_file(_: &Sim, config: &mut Config) {
+    config.ram_budget = Some(0);
+}
+
+#[test]
+fn repeats_and_padding_resolve_in_both_widths_and_each_miss_crosses_once() {
+    for (way, width) in
+        WAYS.into_iter().flat_map(|it| [(it, IdWidth::Bits32), (it, IdWidth::Bits64)])
+    {
+        let mut scene = scene(way, |_, config| config.swaps.per_round = 0);
+        scene.decoder = Decoder::new(&scene.sim, &scene.store, 6, width).unwrap();
+        let slots = scene.decoder.token(&[&[9, 0, -1, 9, 12, 0], &[]]).unwrap();
+        assert!(slots[0] == slots[3] && slots[1] == slots[5] && slots[0] != slots[4], "{slots:?}");
+        assert_eq!([slots[2], slots[6], slots[11]], [-1; 3]);
+        let stats = scene.store.stats();
+        assert_eq!((stats.tokens, stats.lookups, stats.hits), (1, 5, 2));
+        assert_eq!(
+            [stats.uploaded_bytes, stats.bytes_from_pinned],
+            [2, 3].map(|it| it * SIZE as u64)
+        );
+        assert_eq!(
+            scene.store.profile().unwrap().counts().find(|it| it.0 == id(0, 9)).unwrap().1,
+            2.0
+        );
+        scene.end();
+    }
+}
+
+#[test]
+fn a_hot_miss_keeps_its_slot_and_a_batch_evicts_nothing() {
+    for way in WAYS {
+        let mut scene = scene(way, |_, _| ());
+        (0..4).for_each(|_| _ = scene.decoder.token(&[&[], &[]]).unwrap());
+        scene.store.begin_batch().unwrap();
+        scene.decoder.token(&[&[9], &[]]).unwrap();
+        let before = scene.store.stats();
+        assert_eq!(before.swaps, 0);
+
+        let slot = scene.decoder.token(&[&[10], &[]]).unwrap()[0];
+        assert_eq!(scene.decoder.token(&[&[10], &[]]).unwrap()[0], slot);
+        let after = scene.store.stats();
+        assert_eq!((after.hits - before.hits, after.swaps - before.swaps), (1, 1), "{way:?}");
+        assert_eq!(after.uploaded_bytes - before.uploaded_bytes, SIZE as u64);
+        scene.end();
+    }
+}
+
+#[test]
+fn a_call_that_names_much_of_a_layer_evicts_nothing() {
+    let mut scene = scene(Way::Kernel, |_, config| config.ring_slots = 16.try_into().ok());
+    scene.decoder = Decoder::new(&scene.sim, &scene.store, 12, IdWidth::Bits32).unwrap();
+    (0..4).for_each(|_| _ = scene.decoder.token(&[&[], &[]]).unwrap());
+    scene.decoder.token(&[&Vec::from_iter(4..16), &[9]]).unwrap();
+    assert_eq!(scene.store.stats().swaps, 0);
+    scene.decoder.token(&[&[], &[10]]).unwrap();
+    assert!(scene.store.stats().swaps > 0);
+    scene.end();
+}
+
+#[test]
+fn hits_are_within_a_point_of_those_of_fetch() {
+    let source = Source::uniform(16, 64, 256);
+    let trace =
+        Trace::synthetic(expert_memory::ExpertSource::catalog(&*source), 150, 6, 1).unwrap();
+    let rate = |resolves: bool| {
+        let (sim, mut config) = (sim(KIB), cache_of(256 * 256));
+        config.resolve = true;
+        let store = Store::load(sim.clone(), source.clone(), &config).unwrap();
+        let mut decoder = Decoder::new(&sim, &store, 6, IdWidth::Bits32).unwrap();
+        for layers in trace.tokens() {
+            if resolves {
+                let ids =
+                    |it: &[expert_memory::ExpertId]| it.iter().map(|id| id.expert.into()).collect();
+                let layers: Vec<Vec<i64>> = layers.map(ids).collect();
+                decoder.token(&Vec::from_iter(layers.iter().map(Vec::as_slice))).unwrap();
+            } else {
+                decode(&store, &Vec::from_iter(layers.flatten().copied()), 1);
+            }
+            store.settle().unwrap();
+        }
+        assert!(store.stats().swaps > 100);
+        store.stats().hits as f64 / store.stats().lookups as f64
+    };
+    let (resolved, fetched) = (rate(true), rate(false));
+    assert!((resolved - fetched).abs() < 0.01, "{resolved} and {fetched}");
+}
+
+#[test]
+fn one_graph_stays_right_on_every_tier_through_swaps_loans_leases_and_resizing() {
+    for (seed, layout) in (0..12).zip([Layout::MappedBanks, Layout::PlainBanks].into_iter().cycle())
+    {
+        let (sim, source) =
+            (sim(SIZE), Source::new(&[vec![3000, 900], vec![7000], vec![3900]], 24));
+        let mut config = cache_of(80 * KIB);
+        layout.apply(&sim, &mut config);
+        (config.resolve, config.ring_slots) = (true, 8.try_into().ok());
+        (config.ram_budget, config.max_chunk) = (Some(180 << 10), Some(16 * KIB));
+        (config.swaps.half_life, config.mirror) = (4.0, seed % 3 == 0);
+        sim.refuse_pins(|pin| pin.pinned_bytes + pin.len > 200 * KIB);
+        let store = Store::load(sim.clone(), source.clone(), &config).unwrap();
+        let tiers = store.report().tiers;
+        let counts = [tiers.vram, tiers.pinned, tiers.pageable, tiers.file].map(|it| it.experts);
+        assert!(store.can_capture() && !counts.contains(&0), "{counts:?}");
+
+        let mut decoder = Decoder::new(&sim, &store, 5, IdWidth::Bits32).unwrap();
+        let (engine, mut rng) = (Engine::new(&sim), fastrand::Rng::with_seed(seed));
+        let (mut loan, mut lease) = (None, None);
+        for token in 0..150 {
+            let mut route =
+                || [(); 5].map(|()| (token / 8 + rng.i64(0..10).min(rng.i64(0..24))) % 24);
+            let layers = [route(), route(), route()];
+            decoder.token(&layers.each_ref().map(|it| &it[..])).unwrap();
+            lease.iter().for_each(|lease| engine.compute(lease));
+            let some = [(); 2].map(|()| id(rng.u32(..3), rng.u32(..24)));
+            match rng.u8(..12) {
+                0 if loan.take().is_none() => {
+                    loan = store.lend(rng.u64(1..20 << 10), &engine.timeline).ok();
+                    loan.iter().for_each(|loan| scribble(&engine, loan));
+                }
+                1 => match store.resize(rng.u64(30 << 10..120 << 10)) {
+                    Ok(_) | Err(Error::Busy(_)) => {}
+                    Err(error) => panic!("{error}"),
+                },
+                2 if lease.take().is_none() => lease = store.fetch(&some, &engine.timeline).ok(),
+                3 => store.prefetch(&some[..1]).unwrap(),
+                4 => engine.layer(&store, &some[..1]).unwrap(),
+                _ => {}
+            }
+        }
+        let stats = store.stats();
+        assert!(stats.swaps > 20 && stats.staged_bytes > 0 && stats.hits > 200, "{stats:?}");
+        drop((loan, lease));
+        engine.verify(&store, &source.ids());
+        drop((decoder, store, engine));
+        assert_clean(&sim);
+    }
+}
+
+#[test]
+fn an_expert_larger_than_all_trays_passes_through_them() {
+    let (sim, source) = (sim(SIZE), Source::uniform(1, 4, MIB + 4096));
+    let mut config = cache_of(0);
+    (config.resolve, config.ram_budget, config.threads) = (true, Some(0), 4.try_into().ok());
+    sim.refuse_pins(|pin| pin.len > 400 * KIB);
+    let store = Store::load(sim.clone(), source, &config).unwrap();
+    assert!(store.can_capture());
+    Decoder::new(&sim, &store, 3, IdWidth::Bits32).unwrap().token(&[&[3, 0, 2]]).unwrap();
+    assert_eq!(store.stats().staged_bytes, 3 * (MIB as u64 + 4096));
+    drop(store);
+    assert_clean(&sim);
+}
+
+#[test]
+fn a_bad_id_fails_its_step_and_no_other() {
+    for way in WAYS {
+        let mut scene = scene(way, |_, _| ());
+        for (bad, message) in [
+            (16, "there is no expert 16 of layer 1 here"),
+            (-2, "there is no expert -2 of layer 1 here"),
+            (1 << 32, "there is no expert 4294967296 of layer 1 here"),
+            (i64::MIN, "there is no expert -9223372036854775808 of layer 1 here"),
+        ] {
+            let error = scene.decoder.token(&[&[0, 9], &[10, bad, 1]]).unwrap_err();
+            assert_eq!(error.to_string(), message);
+            scene.decoder.token(&[&[0, 9], &[10, 1]]).unwrap();
+        }
+        scene.end();
+    }
+}
+
+#[test]
+fn an_expert_of_another_rank_is_unknown() {
+    for way in WAYS {
+        let held = |_: &Sim, config: &mut Config| {
+            config.experts = Some([block(0..2, 0..4), block(0..2, 8..12)].concat());
+        };
+        let mut scene = scene(way, held);
+        scene.decoder.token(&[&[0, 11], &[8]]).unwrap();
+        for other in [5, 13] {
+            let error = scene.decoder.token(&[&[0, other], &[]]).unwrap_err();
+            assert!(
+                matches!(error, Error::UnknownExpert(it) if it == id(0, other as u32)),
+                "{error}"
+            );
+        }
+    }
+}
+
+#[test]
+fn more_misses_than_the_ring_has_slots_fail_that_step() {
+    for way in WAYS {
+        let mut scene = scene(way, |_, _| ());
+        let error = scene.decoder.token(&[&[8, 9, 10, 11, 12, 0], &[]]).unwrap_err();
+        assert!(matches!(error, Error::RingTooSmall { misses: 5, slots: 4, .. }), "{error}");
+        scene.decoder.token(&[&[8, 9, 10, 11, 11, 0], &[]]).unwrap();
+        scene.end();
+    }
+}
+
+#[test]
+fn a_failed_read_is_the_steps_error_and_leaves_no_half_written_expert_cached() {
+    for way in WAYS {
+        let mut scene = scene(way, all_on_file);
+        // The cached experts grow cold, so that the miss is given the slot of one.
+        (0..4).for_each(|_| _ = scene.decoder.token(&[&[], &[]]).unwrap());
+        *scene.source.trap.lock() =
+            |it| if it == id(0, 9) { Err(io::Error::other("injected")) } else { Ok(()) };
+        let error = scene.decoder.token(&[&[8, 9], &[10]]).unwrap_err();
+        assert_eq!(error.to_string(), "reading expert 9 of layer 0: injected");
+        *scene.source.trap.lock() = |_| Ok(());
+        scene.decoder.token(&[&[8, 9], &[10]]).unwrap();
+        scene.store.settle().unwrap();
+        assert_eq!(scene.store.report().tiers.vram.experts, 8);
+        scene.end();
+    }
+}
+
+#[test]
+fn a_source_that_panics_does_so_in_the_engines_thread() {
+    let mut scene = scene(Way::Kernel, all_on_file);
+    *scene.source.trap.lock() = |_| panic!("a fault in the source");
+    assert!(panic::catch_unwind(AssertUnwindSafe(|| scene.decoder.token(&[&[9], &[]]))).is_err());
+    *scene.source.trap.lock() = |_| Ok(());
+    scene.end();
+}
+
+#[test]
+fn a_read_that_hangs_times_out_and_its_late_bytes_go_nowhere() {
+    static HANGS: AtomicBool = AtomicBool::new(true);
+    let mut scene = scene(Way::Kernel, |_, config| {
+        (config.ram_budget, config.swaps.per_round) = (Some(0), 0);
+    });
+    *scene.source.trap.lock() = |_| {
+        while HANGS.load(Relaxed) {
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    };
+    let error = scene.decoder.token(&[&[9], &[10]]).unwrap_err();
+    assert!(matches!(error, Error::Busy(cause) if cause.contains("in time")), "{error}");
+    // What needs no read goes on meanwhile.
+    scene.decoder.token(&[&[0], &[1]]).unwrap();
+    HANGS.store(false, Relaxed);
+    scene.end();
+}
+
+#[test]
+fn during_a_step_whatever_would_move_a_slot_is_refused_and_so_is_another_stream() {
+    for way in WAYS {
+        let scene = scene(way, |_, _| ());
+        let (store, other) = (&scene.store, Engine::new(&scene.sim).timeline);
+        let outside = "must be captured, or in a step and on that step's stream";
+        let resolve = |timeline| store.resolve(0, &scene.decoder.routing(0), timeline).unwrap_err();
+        assert!(resolve(scene.decoder.timeline()).to_string().contains(outside));
+
+        let step = store.begin_step(scene.decoder.timeline()).unwrap();
+        let answers = [
+            store.begin_step(&other).map(drop),
+            store.fetch(&[id(0, 9)], &other).map(drop),
+            store.lease(&[id(0, 0)], &other).map(drop),
+            store.prefetch(&[id(0, 9)]),
+            store.lend(1, &other).map(drop),
+            store.resize(0).map(drop),
+            store.settle(),
+            store.end_token(),
+        ];
+        for answer in answers {
+            assert!(matches!(answer, Err(Error::Busy("a step is under way"))), "{answer:?}");
+        }
+        assert!(resolve(&other).to_string().contains(outside));
+        store.advance().unwrap();
+        drop(step);
+        assert_eq!(store.stats().tokens, 1);
+        scene.end();
+    }
+}
+
+#[test]
+fn a_graph_that_is_launched_outside_a_step_writes_no_slot_and_is_reported() {
+    let mut scene = scene(Way::Kernel, |_, _| ());
+    scene.decoder.token(&[&[9, -1], &[10]]).unwrap();
+    let before = scene.store.stats();
+    assert_eq!(scene.decoder.launch_alone(&[&[11, -1, 0], &[]])[..3], [0, -1, 0]);
+    let error = scene.decoder.token(&[&[], &[]]).unwrap_err();
+    assert_eq!(error.to_string(), "a graph that resolves was launched outside a step");
+    assert_eq!(scene.store.stats().lookups, before.lookups);
+    scene.end();
+}
+
+#[test]
+fn without_the_kernel_there_is_a_warning_and_a_capture_is_refused() {
+    let no_alias = |sim: &Sim, _: &mut Config| {
+        sim.set_kernels(true);
+        sim.set_alias_offset(None);
+    };
+    for scene in [scene(Way::Host, |_, _| ()), scene(Way::Host, no_alias)] {
+        assert_eq!(kinds(&scene.store.report()), [WarningKind::GraphsOff]);
+        let timeline = scene.decoder.timeline();
+        timeline.begin_capture().unwrap();
+        let error = scene.store.resolve(0, &scene.decoder.routing(0), timeline).unwrap_err();
+        assert!(error.to_string().contains("capturing a resolve that goes by the host"), "{error}");
+        timeline.end_capture().unwrap();
+        scene.end();
+    }
+}
+
+#[test]
+fn on_the_host_backend_slots_are_plain_memory_and_nothing_is_downgraded() {
+    let mut config = cache_of(2 * SIZE);
+    config.resolve = true;
+    let store = Store::load(Host::new(), Source::uniform(1, 8, SIZE), &config).unwrap();
+    assert_eq!((store.can_capture(), kinds(&store.report())), (false, vec![]));
+    let (ids, mut slots, timeline) = ([7_i32, -1, 0], [9_i32; 3], HostTimeline::shared());
+    let (from, to) = (ids.as_ptr().expose_provenance(), slots.as_mut_ptr().expose_provenance());
+    // SAFETY: on this backend the arrays are device memory, and the work is over with each call.
+    let routing = unsafe { Routing::new(from as u64, to as u64, 3, IdWidth::Bits32) }.unwrap();
+    let step = store.begin_step(&timeline).unwrap();
+    store.resolve(0, &routing, &timeline).unwrap();
+    step.finish().unwrap();
+    let lease = store.fetch(&[id(0, 7), id(0, 0)], &timeline).unwrap();
+    assert!(lease.slots().eq([slots[0], slots[2]].map(|it| Some(it as u32))) && slots[1] == -1);
+}
+
+#[test]
+fn arrays_that_cannot_be_right_are_refused_and_so_is_a_foreign_stream() {
+    // SAFETY: none of them is resolved.
+    let refusal = |ids, slots, count| unsafe { Routing::new(ids, slots, count, IdWidth::Bits64) };
+    for (routing, cause) in [
+        (refusal(0, 64, 1), "null"),
+        (refusal(4, 64, 1), "aligned to 8 bytes"),
+        (refusal(64, 72, 2), "overlap"),
+        (refusal(8, 1 << 40, usize::MAX), "more than the 16777216"),
+    ] {
+        assert!(routing.unwrap_err().to_string().contains(cause), "{cause}");
+    }
+
+    let scene = scene(Way::Kernel, |_, _| ());
+    for foreign in [HostTimeline::shared(), Engine::new(&Sim::new()).timeline] {
+        let error = scene.store.begin_step(&foreign).unwrap_err().to_string();
+        assert!(error.contains("a stream of the store's own backend"), "{error}");
+    }
+    let error = scene.store.resolve(2, &scene.decoder.routing(0), scene.decoder.timeline());
+    assert!(error.unwrap_err().to_string().contains("no expert of layer 2"));
+    let plain = Store::load(scene.sim.clone(), scene.source.clone(), &cache_of(0)).unwrap();
+    let error = plain.begin_step(scene.decoder.timeline()).unwrap_err();
+    assert_eq!(error.to_string(), "the store was loaded without `resolve`");
+    drop(plain);
+    scene.end();
+}
+
+#[test]
+fn a_step_whose_end_cannot_be_waited_for_is_ended_by_the_next() {
+    let mut scene = scene(Way::Kernel, |_, _| ());
+    let step = scene.store.begin_step(scene.decoder.timeline()).unwrap();
+    scene.sim.fail_all(Call::Wait, driver_error);
+    assert!(step.finish().unwrap_err().to_string().contains("injected"));
+    assert!(matches!(scene.store.resize(0), Err(Error::Busy(_))));
+    scene.sim.heal();
+    scene.decoder.token(&[&[9], &[0]]).unwrap();
+    scene.end();
+}
+
+#[test]
+fn a_lost_device_fails_the_step_and_every_later_call() {
+    let scene = scene(Way::Kernel, |_, _| ());
+    let step = scene.store.begin_step(scene.decoder.timeline()).unwrap();
+    scene.sim.lose_device();
+    for answer in [step.finish(), scene.store.settle()] {
+        assert!(matches!(answer, Err(Error::Backend(hal::Error::DeviceLost { .. }))), "{answer:?}");
+    }
+}
+
+#[test]
+fn any_one_failed_driver_call_fails_one_step_at_most() {
+    let run = |nth: Option<u64>| {
+        let mut scene = scene(Way::Kernel, |_, config| config.ram_budget = Some(14 * SIZE as u64));
+        let first = scene.sim.calls();
+        nth.into_iter().for_each(|nth| scene.sim.fail_nth(nth, driver_error()));
+        let answers = [8, 8, 15, 12].map(|it| scene.decoder.token(&[&[it, it - 1], &[it]]));
+        let failures: Vec<_> = answers.into_iter().filter_map(Result::err).collect();
+        assert!(failures.len() <= 1, "{nth:?}: {failures:?}");
+        assert!(
+            failures.iter().all(|error| error.to_string().contains("injected")),
+            "{failures:?}"
+        );
+        let calls = scene.sim.calls() - first;
+        scene.sim.heal();
+        scene.end();
+        (calls, failures.len())
+    };
+    let reported: usize = (0..run(None).0).map(|nth| run(Some(nth)).1).sum();
+    assert!(reported > 10);
+}
+
+#[test]
+fn a_driver_call_that_fails_in_the_self_test_leaks_nothing() {
+    let load = |sim: &Arc<Sim>| {
+        let mut config = cache_of(0);
+        config.resolve = true;
+        Store::load(sim.clone(), Source::uniform(1, 2, SIZE), &config).map(|it| it.can_capture())
+    };
+    let counted = sim(SIZE);
+    assert!(load(&counted).unwrap());
+    let by_host = (0..counted.calls()).filter(|&nth| {
+        let sim = sim(SIZE);
+        sim.fail_nth(nth, driver_error());
+        let loaded = load(&sim);
+        assert_clean(&sim);
+        matches!(loaded, Ok(false))
+    });
+    assert!(by_host.count() > 10);
+}
+
+#[test]
+fn the_cache_follows_free_vram_between_steps_that_never_pause() {
+    let (sim, source) = (Sim::with_vram(256 << 20), Source::hollow(&[8 * MIB], 24));
+    let mut config = config();
+    (config.resolve, config.follow_free_vram) = (true, true);
+    (config.vram_reserve, config.ring_slots) = (32 << 20, 1.try_into().ok());
+    let backend: Arc<dyn Backend> = sim.clone();
+    let store = Store::load(backend.clone(), source, &config).unwrap();
+    let (stream, before) = (Queue::for_kernels(&backend).unwrap(), store.report().tiers.vram);
+    let mut step = store.begin_step(stream.timeline()).unwrap();
+    let free = backend.free_vram().unwrap().usable_bytes() as usize;
+    let _other_program = DeviceBuffer::allocate(&backend, free - MIB).unwrap();
+    while store.report().tiers.vram == before {
+        thread::sleep(Duration::from_millis(20));
+        step.finish().unwrap();
+        step = store.begin_step(stream.timeline()).unwrap();
+    }
+    assert!(backend.free_vram().unwrap().usable_bytes() >= 32 << 20);
+    drop(step);
+    assert_eq!(tier(&store, id(0, 0)), Tier::Vram);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn between_steps_the_doorbells_thread_sleeps() {
+    use std::{fs, sync::Mutex};
+    static THREAD: Mutex<Option<std::path::PathBuf>> = Mutex::new(None);
+    let mut scene = scene(Way::Kernel, |_, config| {
+        (config.ram_budget, config.threads) = (Some(0), 1.try_into().ok());
+        config.swaps.per_round = 0;
+    });
+    *scene.source.trap.lock() = |_| {
+        *THREAD.lock().unwrap() = Some(fs::canonicalize("/proc/thread-self")?);
+        Ok(())
+    };
+    scene.decoder.token(&[&[9], &[]]).unwrap();
+    let thread = THREAD.lock().unwrap().take().unwrap();
+    let read = |name| fs::read_to_string(thread.join(name)).unwrap();
+    assert_eq!(read("comm"), "hostpin-door\n");
+    // A thread that polls or naps is never found asleep twice with no switch in between.
+    let state = || {
+        thread::sleep(Duration::from_millis(20));
+        let status = read("status");
+        Vec::from_iter(
+            status
+                .lines()
+                .filter(|it| it.contains("State") || it.contains("ctxt"))
+                .map(String::from),
+        )
+    };
+    assert!((0..100).any(|_| {
+        let first = state();
+        first[0].contains("sleeping") && first == state()
+    }));
+}

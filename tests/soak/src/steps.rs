@@ -1,0 +1,188 @@
+//! One captured graph, launched step after step while the cache adapts, lends and changes size. A
+//! kernel sums up every expert that is resolved, where it lies on the device.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use expert_memory::{Bank, Error, ExpertId, ExpertSource, IdWidth, Loan, Store};
+use fastrand::Rng;
+use hostpin_hal::{
+    Backend, CopyQueue, Graph, Queue,
+    kernel::{self, Arrays},
+};
+
+use crate::{EXPERTS, LAYERS, Setting, Source, load, reader, unless_busy};
+
+/// The ids of one layer: a small batch.
+const WIDTH: usize = 24;
+
+struct Steps {
+    /// First, because dropping it waits for the stream.
+    arrays: Arrays,
+    graph: Box<dyn Graph>,
+    stream: Queue,
+    /// For a borrower, whose work is not ordered with the steps.
+    other_stream: Arc<dyn CopyQueue>,
+    store: Store,
+    _banks: Vec<Bank>,
+    /// By layer and expert.
+    sums: Vec<u32>,
+    rng: Rng,
+    loan: Option<Loan>,
+    checked: u64,
+    loans: u64,
+    bad_steps: u64,
+}
+
+/// Checks at least so many resolved `experts`.
+pub fn run(backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
+    let (mut steps, started) = (Steps::new(backend)?, Instant::now());
+    let (store, is_over, resizes) =
+        (steps.store.clone(), AtomicBool::new(false), AtomicU64::new(0));
+    let resize = |rng: &mut Rng| {
+        let size = unless_busy(store.resize(rng.u64(3 << 20..9 << 20)))?;
+        anyhow::Ok(resizes.fetch_add(size.is_some().into(), Relaxed))
+    };
+    thread::scope(|scope| {
+        // Another thread tries too, and is refused unless it comes between two steps.
+        let meddler = scope.spawn(|| {
+            let mut rng = Rng::with_seed(2);
+            while !is_over.load(Relaxed) {
+                thread::sleep(Duration::from_millis(10));
+                resize(&mut rng)?;
+            }
+            anyhow::Ok(())
+        });
+        let mut decode = || {
+            while steps.checked < experts {
+                steps.token()?;
+                steps.lend_or_take_back()?;
+                if steps.rng.u8(..48) == 0 {
+                    resize(&mut steps.rng)?;
+                }
+            }
+            anyhow::Ok(())
+        };
+        let decoded = decode();
+        is_over.store(true, Relaxed);
+        decoded.and(meddler.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })?;
+
+    let (stats, resizes) = (store.stats(), resizes.into_inner());
+    let Steps { checked, loans, bad_steps, .. } = steps;
+    println!(
+        "{}: {checked} resolved experts checked on the device in {} launches of one graph in \
+         {:.1?}, with {} swaps, {loans} loans, {resizes} resizes and {bad_steps} bad ids",
+        backend.info().name,
+        stats.tokens,
+        started.elapsed(),
+        stats.swaps,
+    );
+    let tiers = [stats.bytes_from_pinned, stats.bytes_from_pageable, stats.bytes_from_file];
+    let paths = [stats.hits, stats.swaps, loans, resizes, bad_steps];
+    ensure!(!tiers.contains(&0) && !paths.contains(&0), "not every path was taken: {stats:?}");
+    Ok(())
+}
+
+fn entries(layer: u32) -> Range<usize> {
+    layer as usize * WIDTH..(layer as usize + 1) * WIDTH
+}
+
+impl Steps {
+    fn new(backend: &Arc<dyn Backend>) -> Result<Self> {
+        let (stream, other_stream) = (Queue::for_kernels(backend)?, backend.create_queue()?);
+        let source = Arc::new(Source::new()?);
+        let store = load(backend, &source, WIDTH, Setting::Resolve)?;
+        let banks: Vec<Bank> = (0..LAYERS).map(|it| store.bank(it)).collect::<Result<_, _>>()?;
+        let arrays = Arrays::new(&stream, LAYERS as usize * WIDTH, IdWidth::Bits64)?;
+
+        let timeline = stream.timeline();
+        timeline.begin_capture()?;
+        for (layer, bank) in (0..).zip(&banks) {
+            let size = bank.parts()[0].bytes;
+            let digest = arrays.digest(entries(layer), bank.address(), bank.stride(), size)?;
+            // SAFETY: the graph is launched only in steps of this stream, and is kept beside the
+            // arrays, the banks and the store.
+            unsafe {
+                store.resolve(layer, &arrays.routing(entries(layer))?, timeline)?;
+                timeline.launch(&digest)?;
+            }
+        }
+        let graph = timeline.end_capture()?;
+        let experts = source.catalog().experts().iter();
+        Ok(Self {
+            sums: experts.map(|it| kernel::digest(source.bytes(it.id), 0)).collect(),
+            arrays,
+            graph,
+            stream,
+            other_stream,
+            store,
+            _banks: banks,
+            rng: Rng::with_seed(1),
+            loan: None,
+            checked: 0,
+            loans: 0,
+            bad_steps: 0,
+        })
+    }
+
+    fn token(&mut self) -> Result<()> {
+        // Skewed towards a window that drifts, so that swaps never stop.
+        let (drift, rng) = ((self.checked / 2000) as u32, &mut self.rng);
+        let mut route = || match rng.u8(..16) {
+            0 => -1,
+            _ => ((drift + (rng.f32().powi(4) * EXPERTS as f32) as u32) % EXPERTS).into(),
+        };
+        let mut ids: Vec<i64> = (0..LAYERS as usize * WIDTH).map(|_| route()).collect();
+        let bad = (rng.u8(..64) == 0).then(|| (rng.usize(..ids.len()), rng.u32(EXPERTS..)));
+        bad.into_iter().for_each(|(at, id)| ids[at] = id.into());
+
+        self.arrays.set(&ids)?;
+        let step = self.store.begin_step(self.stream.timeline())?;
+        // SAFETY: as at the capture.
+        unsafe { self.graph.launch() }?;
+        match (step.finish(), bad) {
+            (Err(Error::UnknownExpert(found)), Some((at, id))) => {
+                ensure!(found == ExpertId::new((at / WIDTH) as u32, id), "{found} was blamed");
+                self.bad_steps += 1;
+            }
+            (finished, _) => ensure!(finished.map(|()| bad.is_none())?, "a bad id went unnoticed"),
+        }
+        for (at, (id, sum)) in ids.into_iter().zip(self.arrays.results()?.1).enumerate() {
+            if (0..EXPERTS.into()).contains(&id) {
+                let (layer, expected) = (at / WIDTH, at / WIDTH * EXPERTS as usize + id as usize);
+                ensure!(sum == self.sums[expected], "wrong bytes in expert {id} of layer {layer}");
+                self.checked += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// A loan lasts for some steps.
+    fn lend_or_take_back(&mut self) -> Result<()> {
+        if self.rng.u8(..if self.loan.is_some() { 4 } else { 32 }) > 0 || self.loan.take().is_some()
+        {
+            return Ok(());
+        }
+        let bytes = self.rng.u64(1..1 << 20);
+        self.loan = unless_busy(self.store.lend(bytes, &(self.other_stream.clone() as _)))?;
+        self.loans += u64::from(self.loan.is_some());
+        self.loan.iter().try_for_each(|loan| reader::overwrite(&*self.other_stream, loan))
+    }
+}
+
+#[test]
+fn one_graph_gets_the_right_bytes_from_the_simulator() -> Result<()> {
+    let sim = hostpin_backends::sim::Sim::new();
+    run(&(sim.clone() as _), 40_000)?;
+    assert!(sim.violations().is_empty() && sim.live().is_empty());
+    Ok(())
+}
