@@ -1,6 +1,6 @@
 //! A decode step whose routing stays on the device, beside one with every expert resident.
 
-use std::{cell::Cell, num::NonZeroUsize, sync::Arc};
+use std::{array, cell::Cell, num::NonZeroUsize, sync::Arc};
 
 use anyhow::{Result, ensure};
 use expert_memory::{Bank, ExpertId, ExpertSource, IdWidth, Stats, Store, Trace};
@@ -127,11 +127,13 @@ impl Model<'_> {
             Some(path) => Trace::open(path, catalog)?,
             None => Trace::synthetic(catalog, if plan.is_gpu { 128 } else { 4 }, TOP_K, 0)?,
         };
-        let is_top_k = trace.tokens().flatten().all(|experts| experts.len() == TOP_K);
-        ensure!(is_top_k, "the trace must have {TOP_K} experts in each layer");
-        let number = |id: &ExpertId| i64::from(id.expert);
+        let is_narrow = trace.tokens().flatten().all(|experts| experts.len() <= TOP_K);
+        ensure!(is_narrow, "the trace has more than {TOP_K} experts in a layer");
+        let padded = |experts: &[ExpertId]| -> [i64; TOP_K] {
+            array::from_fn(|at| experts.get(at).map_or(-1, |id| id.expert.into()))
+        };
         let tokens: Vec<Vec<i64>> =
-            trace.tokens().map(|it| it.flatten().map(number).collect()).collect();
+            trace.tokens().map(|it| it.flat_map(padded).collect()).collect();
         let per_token = |seconds: f64| seconds * 1e3 / tokens.len() as f64;
         let (resolved, fetched) = (Cell::new(Stats::default()), Cell::new(Stats::default()));
         let (resident_ms, link_speed) = (Cell::new(0.0), Cell::new(0.0));
