@@ -10,8 +10,8 @@
 //             description allows it. An array of no elements may be NULL.
 // Handles     A function that makes a handle sets *out, to NULL on failure. Release each handle
 //             once, in any order: it keeps alive what it was made from. Releasing NULL does nothing.
-// Arguments   Strings, arrays and structs are not kept after the call. Strings are UTF-8, but a
-//             path on Unix is any bytes.
+// Arguments   Strings, arrays and structs are not kept after the call, but for a resolve's arrays
+//             on the device. Strings are UTF-8, but a path on Unix is any bytes.
 // Threads     Any thread may use any handle, and many at once, up to its release.
 // Forks       A forked child makes its own handles, and may release those that it inherits. One
 //             that needs the device or pinned memory answers HOSTPIN_STATUS_UNAVAILABLE there. The
@@ -30,7 +30,7 @@
 #include <stdint.h>
 
 // The revision of this header. It rises when something is added; nothing is changed or removed.
-#define HOSTPIN_API_VERSION 3
+#define HOSTPIN_API_VERSION 4
 
 // For `hostpin_source_open`: read through the page cache, which is slower from a cold disk and
 // leaves the files cached for the next start.
@@ -55,6 +55,9 @@
 // Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and
 // grow it back when there is room.
 #define HOSTPIN_CONFIG_FOLLOW_FREE_VRAM 32
+
+// Get ready for `hostpin_store_resolve_i32`, to decode in a graph. It implies banks.
+#define HOSTPIN_CONFIG_RESOLVE 64
 
 // In place of a part's number: all of the expert, with its padding, as one copy would move it.
 #define HOSTPIN_WHOLE 4294967295
@@ -93,9 +96,9 @@ enum HostpinStatus
     HOSTPIN_STATUS_UNKNOWN_EXPERT = 10,
     // `HOSTPIN_CONFIG_REQUIRE_PINNED` could not be met.
     HOSTPIN_STATUS_NOT_PINNED = 11,
-    // One fetch has more distinct misses than the ring has slots.
+    // One fetch or resolve has more distinct misses than the ring has slots.
     HOSTPIN_STATUS_RING_TOO_SMALL = 12,
-    // A lease or a loan is in the way. The same call can succeed once that is released.
+    // A lease, a loan or a step is in the way. The same call can succeed once that is released.
     HOSTPIN_STATUS_BUSY = 13,
     // The progress callback asked to stop.
     HOSTPIN_STATUS_CANCELLED = 14,
@@ -233,6 +236,8 @@ enum HostpinWarningKind
     HOSTPIN_WARNING_KIND_INPUT = 9,
     // The store took more RAM, so that VRAM could move between experts of different sizes.
     HOSTPIN_WARNING_KIND_RAM_GREW = 10,
+    // The kernel cannot run here, so resolving goes by the host and cannot be captured.
+    HOSTPIN_WARNING_KIND_GRAPHS_OFF = 11,
 };
 #ifndef __cplusplus
 typedef uint32_t HostpinWarningKind;
@@ -244,8 +249,8 @@ typedef struct HostpinBackend HostpinBackend;
 // Where a layer's experts are in VRAM: its cached ones and its misses alike.
 //
 // Each part is one tensor over slots, so a fused kernel takes the numbers from
-// `hostpin_lease_slots` for expert ids. Read only the slots that a lease names: the others hold
-// other experts, or have no memory behind them.
+// `hostpin_lease_slots` for expert ids. Read only the slots that a lease or a resolve names: the
+// others hold other experts, or have no memory behind them.
 typedef struct HostpinBank HostpinBank;
 
 // The blocks of one call, in the order in which they were listed. They outlive their pins.
@@ -277,6 +282,9 @@ typedef struct HostpinReport HostpinReport;
 // A model's experts and a way to read them. An expert is a few parts, its tensors, that always
 // move together; hostpin never decodes them.
 typedef struct HostpinSource HostpinSource;
+
+// One token, during which the device serves `hostpin_store_resolve_i32` by itself.
+typedef struct HostpinStep HostpinStep;
 
 // The complement, plus a cache in VRAM that adapts to the routing.
 //
@@ -470,7 +478,7 @@ typedef struct {
     size_t struct_size;
     // Tokens ended.
     uint64_t tokens;
-    // Experts leased or fetched.
+    // Experts leased, fetched or resolved.
     uint64_t lookups;
     // Those that were in the cache when asked for.
     uint64_t hits;
@@ -516,7 +524,7 @@ typedef struct {
     // The bytes from one slot to the next: a multiple of 256 and of the config's
     // `stride_multiple`.
     uint64_t stride;
-    // One more than the highest slot number that a lease can give.
+    // One more than the highest slot number that a lease or a resolve can give.
     uint64_t slots;
     // The part's length in each slot.
     uint64_t bytes;
@@ -709,7 +717,8 @@ HostpinStatus hostpin_timeline_host(HostpinTimeline **out);
 //
 // While a CUDA or HIP stream is being captured into a graph, fetching, leasing or lending on it
 // fails as unsupported and breaks nothing. A lease that is released during a capture is kept until
-// that ends. A graph that reads experts needs their lease for every launch.
+// that ends. A graph that reads experts needs their lease for every launch, unless it finds them
+// with `hostpin_store_resolve_i32`.
 HostpinStatus hostpin_timeline_adopt(const HostpinBackend *backend,
                                      void *stream,
                                      const HostpinKeepAlive *keep_alive,
@@ -834,8 +843,8 @@ HostpinStatus hostpin_store_report(const HostpinStore *store, HostpinReport **ou
 // Gives the profile of the load plus every use since. Save it, and the next start is warm.
 HostpinStatus hostpin_store_profile(const HostpinStore *store, HostpinProfile **out);
 
-// Releases a store. Whichever of it, its leases, banks and loan goes last waits for the device and
-// frees the memory.
+// Releases a store. Whichever of it, its leases, banks, step and loan goes last waits for the
+// device and frees the memory.
 void hostpin_store_release(HostpinStore *store);
 
 // Keeps experts where they are now and copies nothing, for an engine that computes misses on the
@@ -894,7 +903,8 @@ HostpinStatus hostpin_loan_ranges(const HostpinLoan *loan,
 // with `hostpin_store_advance`; `hostpin_store_settle` waits for it.
 void hostpin_loan_release(HostpinLoan *loan);
 
-// Gives the bank of a layer. The store must be loaded with `HOSTPIN_CONFIG_BANKS`.
+// Gives the bank of a layer. The store must be loaded with `HOSTPIN_CONFIG_BANKS` or
+// `HOSTPIN_CONFIG_RESOLVE`.
 HostpinStatus hostpin_store_bank(const HostpinStore *store, uint32_t layer, HostpinBank **out);
 
 // Tells where a part lies. That holds until the handle is released.
@@ -971,6 +981,78 @@ HostpinStatus hostpin_blocks_view(const HostpinBlocks *blocks,
 
 // Unpins the blocks, and frees those that were allocated. The engine's copies must be over.
 void hostpin_blocks_release(HostpinBlocks *blocks);
+
+// Gives 1 if resolving runs on the device, and so can be captured in a graph.
+//
+// It gives 0 without `HOSTPIN_CONFIG_RESOLVE`, on the host backend, and after the warning
+// `HOSTPIN_WARNING_KIND_GRAPHS_OFF`. In the last two cases each resolve waits for its ids and
+// fetches them, with the same results, and capturing one is `HOSTPIN_STATUS_UNSUPPORTED`.
+HostpinStatus hostpin_store_can_capture(const HostpinStore *store, uint32_t *out);
+
+// Enqueues, on `timeline`, turning a layer's expert `ids` into `slots` of its bank and bringing
+// the misses there. The store must be loaded with `HOSTPIN_CONFIG_RESOLVE`. A call that is not
+// being captured must be in a step, and on its timeline.
+//
+// `ids` and `slots` are aligned arrays of `count` integers, up to 2^24, that do not overlap. Ids
+// may repeat. The id -1 is padding, and its slot is -1. The slots hold for the work that is
+// enqueued on the timeline before the next resolve, within the step. One call serves as many
+// distinct misses as the ring has slots, 512 at most. What goes wrong on the device is the status
+// of `hostpin_step_finish`.
+//
+// Unlike other arrays, these two are used after the call. hostpin cannot check the following, and
+// breaking it is undefined behaviour:
+//
+// - Both are memory of the store's device.
+// - While work that resolves them is pending, a launch of a graph too, they stay allocated, no
+//   other stream writes either, and the store is not released.
+// - During a step, such a graph is launched only on the step's stream, and runs its resolves one
+//   after another.
+//
+// A graph is valid for as long as the store and the banks that it reads are, however the cache
+// changes.
+HostpinStatus hostpin_store_resolve_i32(const HostpinStore *store,
+                                        uint32_t layer,
+                                        const int32_t *ids,
+                                        int32_t *slots,
+                                        size_t count,
+                                        const HostpinTimeline *timeline);
+
+// `hostpin_store_resolve_i32` for 64-bit ids and slots, with the same contract.
+HostpinStatus hostpin_store_resolve_i64(const HostpinStore *store,
+                                        uint32_t layer,
+                                        const int64_t *ids,
+                                        int64_t *slots,
+                                        size_t count,
+                                        const HostpinTimeline *timeline);
+
+// Lets the device serve the resolves that run on `timeline` until the step is finished. Enqueue
+// the token's work or launch its graph, and then call `hostpin_step_finish`. Neither call can be
+// captured.
+//
+// Meanwhile another step, and every call that would take or move a slot, is
+// `HOSTPIN_STATUS_BUSY`. Leases and a loan from before stay good.
+HostpinStatus hostpin_store_begin_step(const HostpinStore *store,
+                                       const HostpinTimeline *timeline,
+                                       HostpinStep **out);
+
+// Waits for the work on the step's timeline, and ends the token as `hostpin_store_end_token` does.
+// Call it once; the handle is still to be released.
+//
+// Use the step's result only after this has succeeded. Otherwise some ids may have got the slots
+// of other experts:
+//
+// - `HOSTPIN_STATUS_UNKNOWN_EXPERT`: the store has no expert with one of the ids.
+// - `HOSTPIN_STATUS_INVALID`: an id was below -1 or beyond 32 bits, a graph had been launched
+//   outside a step, or two streams resolved at the same time.
+// - `HOSTPIN_STATUS_RING_TOO_SMALL`: one resolve had too many distinct misses.
+// - `HOSTPIN_STATUS_IO`: a read from the source failed.
+// - `HOSTPIN_STATUS_BUSY`: the host took more than about a second over one resolve's misses.
+//
+// After each of these the store stays usable, and the token can be run again in a new step.
+HostpinStatus hostpin_step_finish(const HostpinStep *step);
+
+// Releases a step. One that is not finished is finished first, and its failure is only logged.
+void hostpin_step_release(HostpinStep *step);
 
 #ifdef __cplusplus
 }  // extern "C"

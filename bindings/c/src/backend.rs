@@ -290,7 +290,8 @@ pub extern "C" fn hostpin_timeline_host(out: Option<&mut *mut HostpinTimeline>) 
 ///
 /// While a CUDA or HIP stream is being captured into a graph, fetching, leasing or lending on it
 /// fails as unsupported and breaks nothing. A lease that is released during a capture is kept until
-/// that ends. A graph that reads experts needs their lease for every launch.
+/// that ends. A graph that reads experts needs their lease for every launch, unless it finds them
+/// with `hostpin_store_resolve_i32`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_timeline_adopt(
     backend: Option<&HostpinBackend>,

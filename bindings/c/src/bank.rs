@@ -13,8 +13,8 @@ use crate::{
 /// Where a layer's experts are in VRAM: its cached ones and its misses alike.
 ///
 /// Each part is one tensor over slots, so a fused kernel takes the numbers from
-/// `hostpin_lease_slots` for expert ids. Read only the slots that a lease names: the others hold
-/// other experts, or have no memory behind them.
+/// `hostpin_lease_slots` for expert ids. Read only the slots that a lease or a resolve names: the
+/// others hold other experts, or have no memory behind them.
 pub struct HostpinBank {
     bank: Bank,
     process: Process,
@@ -31,7 +31,7 @@ pub struct HostpinBankView {
     /// The bytes from one slot to the next: a multiple of 256 and of the config's
     /// `stride_multiple`.
     pub stride: u64,
-    /// One more than the highest slot number that a lease can give.
+    /// One more than the highest slot number that a lease or a resolve can give.
     pub slots: u64,
     /// The part's length in each slot.
     pub bytes: u64,
@@ -45,7 +45,8 @@ pub struct HostpinBankView {
 // SAFETY: it is laid out as the trait asks, which `.ci/c` checks.
 unsafe impl SizedStruct for HostpinBankView {}
 
-/// Gives the bank of a layer. The store must be loaded with `HOSTPIN_CONFIG_BANKS`.
+/// Gives the bank of a layer. The store must be loaded with `HOSTPIN_CONFIG_BANKS` or
+/// `HOSTPIN_CONFIG_RESOLVE`.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_store_bank(
     store: Option<&HostpinStore>,

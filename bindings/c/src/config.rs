@@ -30,6 +30,8 @@ pub const HOSTPIN_CONFIG_BANKS: u32 = 16;
 /// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and
 /// grow it back when there is room.
 pub const HOSTPIN_CONFIG_FOLLOW_FREE_VRAM: u32 = 32;
+/// Get ready for `hostpin_store_resolve_i32`, to decode in a graph. It implies banks.
+pub const HOSTPIN_CONFIG_RESOLVE: u32 = 64;
 
 /// The way memory becomes pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,7 +172,8 @@ impl HostpinConfig {
             | HOSTPIN_CONFIG_NO_HUGE_PAGES
             | HOSTPIN_CONFIG_MIRROR
             | HOSTPIN_CONFIG_BANKS
-            | HOSTPIN_CONFIG_FOLLOW_FREE_VRAM;
+            | HOSTPIN_CONFIG_FOLLOW_FREE_VRAM
+            | HOSTPIN_CONFIG_RESOLVE;
         check_flags(self.flags, known)?;
         let or = |value: f32, default| if value == 0.0 { default } else { value };
         let mut config = Config::default();
@@ -180,6 +183,7 @@ impl HostpinConfig {
         config.mirror = self.flags & HOSTPIN_CONFIG_MIRROR != 0;
         config.banks = self.flags & HOSTPIN_CONFIG_BANKS != 0;
         config.follow_free_vram = self.flags & HOSTPIN_CONFIG_FOLLOW_FREE_VRAM != 0;
+        config.resolve = self.flags & HOSTPIN_CONFIG_RESOLVE != 0;
         config.stride_multiple = to_usize(self.stride_multiple, "stride_multiple")?.max(1);
         config.route = match self.route {
             0 => None,

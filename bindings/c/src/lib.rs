@@ -39,9 +39,11 @@ mod pins;
 
 mod blocks;
 
+mod step;
+
 pub use self::{
     backend::*, bank::*, blocks::*, complement::*, config::*, lease::*, log::*, pins::*,
-    profile::*, report::*, source::*, status::*, store::*, view::*,
+    profile::*, report::*, source::*, status::*, step::*, store::*, view::*,
 };
 
 /// Runs the Rust of the manual, which lies outside every published crate.

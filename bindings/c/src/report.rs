@@ -110,6 +110,8 @@ pub enum HostpinWarningKind {
     Input = 9,
     /// The store took more RAM, so that VRAM could move between experts of different sizes.
     RamGrew = 10,
+    /// The kernel cannot run here, so resolving goes by the host and cannot be captured.
+    GraphsOff = 11,
 }
 
 /// A downgrade. A sized struct whose strings live as long as the report's handle.
@@ -186,6 +188,7 @@ fn kind(kind: WarningKind) -> HostpinWarningKind {
         WarningKind::CardFigureMissing => HostpinWarningKind::CardFigureMissing,
         WarningKind::Input => HostpinWarningKind::Input,
         WarningKind::RamGrew => HostpinWarningKind::RamGrew,
+        WarningKind::GraphsOff => HostpinWarningKind::GraphsOff,
         _ => HostpinWarningKind::Other,
     }
 }

@@ -16,7 +16,7 @@ use hostpin_hal as hal;
 use crate::arguments::{c_string, required};
 
 /// The revision of this header. It rises when something is added; nothing is changed or removed.
-pub const HOSTPIN_API_VERSION: u32 = 3;
+pub const HOSTPIN_API_VERSION: u32 = 4;
 
 /// How a call ended. Anything but `HOSTPIN_STATUS_OK` is a failure, whose cause is in
 /// `hostpin_last_error()`.
@@ -47,9 +47,9 @@ pub enum HostpinStatus {
     UnknownExpert = 10,
     /// `HOSTPIN_CONFIG_REQUIRE_PINNED` could not be met.
     NotPinned = 11,
-    /// One fetch has more distinct misses than the ring has slots.
+    /// One fetch or resolve has more distinct misses than the ring has slots.
     RingTooSmall = 12,
-    /// A lease or a loan is in the way. The same call can succeed once that is released.
+    /// A lease, a loan or a step is in the way. The same call can succeed once that is released.
     Busy = 13,
     /// The progress callback asked to stop.
     Cancelled = 14,

@@ -1,4 +1,4 @@
-//! The store as a whole. Its leases and loans are in `lease`.
+//! The store as a whole. Its leases and loans are in `lease`, and its steps in `step`.
 
 use expert_memory::Store;
 
@@ -24,7 +24,7 @@ pub struct HostpinStats {
     pub struct_size: usize,
     /// Tokens ended.
     pub tokens: u64,
-    /// Experts leased or fetched.
+    /// Experts leased, fetched or resolved.
     pub lookups: u64,
     /// Those that were in the cache when asked for.
     pub hits: u64,
@@ -170,8 +170,8 @@ pub extern "C" fn hostpin_store_profile(
     create(out, || Ok(HostpinProfile(required(store, "store")?.0.profile()?)))
 }
 
-/// Releases a store. Whichever of it, its leases, banks and loan goes last waits for the device and
-/// frees the memory.
+/// Releases a store. Whichever of it, its leases, banks, step and loan goes last waits for the
+/// device and frees the memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_store_release(store: *mut HostpinStore) {
     // SAFETY: the header's rules.

@@ -96,6 +96,13 @@ int main(void) {
     OK(hostpin_store_lease(store, &parts[7].id, 1, timeline, &lease))
     OK(hostpin_store_lend(store, 1, timeline, &loan))
 
+    HostpinStore *resolving;
+    HostpinStep *step;
+    int32_t id = 7, slot = -1;
+    config.flags = HOSTPIN_CONFIG_RESOLVE;
+    OK(hostpin_store_load(backend, source, &config, &resolving))
+    OK(hostpin_store_begin_step(resolving, timeline, &step))
+
     void *(*holders[])(void *) = {hold_the_log, hold_the_pins};
     for (int i = 0; i < 2; i++) {
         pthread_t thread;
@@ -109,12 +116,18 @@ int main(void) {
             const HostpinRange *ranges;
             size_t count;
             HostpinReport *report;
+            HostpinStep *next;
             TOLD(hostpin_store_end_token(store))
             TOLD(hostpin_lease_view(lease, 0, 0, &view))
             TOLD(hostpin_loan_ranges(loan, &ranges, &count))
             TOLD(hostpin_blocks_view(blocks, 0, &block))
             TOLD(hostpin_pins_check_in_place(pins, 0))
             TOLD(hostpin_pins_finish(pins, &report))
+            TOLD(hostpin_store_resolve_i32(resolving, 0, &id, &slot, 1, timeline))
+            TOLD(hostpin_store_begin_step(resolving, timeline, &next))
+            TOLD(hostpin_step_finish(step))
+            hostpin_store_release(resolving);
+            hostpin_step_release(step);
             hostpin_lease_release(lease);
             hostpin_loan_release(loan);
             hostpin_store_release(store);
@@ -132,6 +145,11 @@ int main(void) {
         sem_post(&forked);
         pthread_join(thread, NULL);
     }
+    OK(hostpin_store_resolve_i32(resolving, 0, &id, &slot, 1, timeline))
+    OK(hostpin_step_finish(step))
+    EXPECT(slot >= 0)
+    hostpin_step_release(step);
+    hostpin_store_release(resolving);
     hostpin_lease_release(lease);
     hostpin_loan_release(loan);
     hostpin_store_release(store);

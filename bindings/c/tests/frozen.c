@@ -168,6 +168,18 @@ HostpinStatus hostpin_bank_view(const HostpinBank *, uint32_t, HostpinBankView *
 void hostpin_bank_release(HostpinBank *);
 HostpinStatus hostpin_lease_slots(const HostpinLease *, int32_t *, size_t);
 
+// Version 4.
+IS(CONFIG_RESOLVE, 64) IS(WARNING_KIND_GRAPHS_OFF, 11)
+HostpinStatus hostpin_store_can_capture(const HostpinStore *, uint32_t *);
+HostpinStatus hostpin_store_resolve_i32(const HostpinStore *, uint32_t, const int32_t *, int32_t *,
+                                        size_t, const HostpinTimeline *);
+HostpinStatus hostpin_store_resolve_i64(const HostpinStore *, uint32_t, const int64_t *, int64_t *,
+                                        size_t, const HostpinTimeline *);
+HostpinStatus hostpin_store_begin_step(const HostpinStore *, const HostpinTimeline *,
+                                       HostpinStep **);
+HostpinStatus hostpin_step_finish(const HostpinStep *);
+void hostpin_step_release(HostpinStep *);
+
 int main(void) {
     HostpinBackend *backend = NULL;
     HostpinDeviceInfo info = HOSTPIN_INIT(HostpinDeviceInfo);

@@ -88,12 +88,21 @@ fn each_null_argument_is_named() {
         "out": hostpin_lease_view(lease.get(), 0, 0, null_mut());
         "timeline": hostpin_store_lend(store, 1, None, out!());
         "loan": hostpin_loan_ranges(None, out!(), out!());
+        "store": hostpin_store_can_capture(None, out!());
+        "out": hostpin_store_can_capture(store, None);
+        "store": hostpin_store_resolve_i32(None, 0, null(), null_mut(), 0, timeline);
+        "timeline": hostpin_store_resolve_i64(store, 0, null(), null_mut(), 0, None);
+        "store": hostpin_store_begin_step(None, timeline, out!());
+        "timeline": hostpin_store_begin_step(store, None, out!());
+        "out": hostpin_store_begin_step(store, timeline, None);
+        "step": hostpin_step_finish(None);
         "report": hostpin_report_figures(None, &mut init());
         "report": hostpin_report_warning(None, 0, &mut init());
         "out": hostpin_report_json(report.get(), None);
     }
     ok(unsafe { hostpin_store_prefetch(store, null(), 0) });
     unsafe { hostpin_store_release(null_mut()) };
+    unsafe { hostpin_step_release(null_mut()) };
 }
 
 #[test]

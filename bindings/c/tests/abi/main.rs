@@ -9,4 +9,5 @@ mod manual;
 mod pins;
 mod rig;
 mod serving;
+mod steps;
 mod versions;
