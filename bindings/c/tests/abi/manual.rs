@@ -1,10 +1,11 @@
 //! The manual's C++ is quoted from examples that are built and run. Its Rust blocks are doctests.
 
 const MANUAL: &str = include_str!("../../../../docs/embedding.md");
-const EXAMPLES: [&str; 5] = [
+const EXAMPLES: [&str; 6] = [
     include_str!("../../examples/complement.cpp"),
     include_str!("../../examples/devices.cpp"),
     include_str!("../../examples/engine.hpp"),
+    include_str!("../../examples/graph.cu"),
     include_str!("../../examples/pins.cpp"),
     include_str!("../../examples/store.cpp"),
 ];
