@@ -124,6 +124,18 @@ impl Queue {
             Item = (&'a mut Transfer<DeviceBuffer>, &'a mut Transfer<HostBuffer>, usize),
         >,
     ) -> Result<Hold> {
+        self.write_back_in_pieces(copies, None)
+    }
+
+    /// Like [`write_back`](Self::write_back), with a call of the driver for each `piece` of so many
+    /// bytes. The pauses between those leave room on the link for a kernel's reads.
+    pub fn write_back_in_pieces<'a>(
+        &self,
+        copies: impl IntoIterator<
+            Item = (&'a mut Transfer<DeviceBuffer>, &'a mut Transfer<HostBuffer>, usize),
+        >,
+        piece: Option<usize>,
+    ) -> Result<Hold> {
         let (mut raw, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new());
         for (source, target, len) in copies {
             let (device, host) = (self.ours(source.in_flight())?, target.in_flight());
@@ -132,7 +144,12 @@ impl Queue {
                 let copy = format!("a copy of {len} bytes from a buffer of {from} to one of {to}");
                 return Err(Error::Invalid(copy));
             }
-            raw.push(RawCopy::new(host.start(), device.address(), len));
+            let piece = piece.unwrap_or(len).max(1);
+            raw.extend((0..len).step_by(piece).map(|at| {
+                // SAFETY: the offset is inside the buffer.
+                let start = unsafe { host.start().add(at) };
+                RawCopy::new(start, device.address() + at as u64, piece.min(len - at))
+            }));
             source.order_before(&self.timeline)?;
             sources.push(source);
             targets.push(target);
@@ -140,9 +157,10 @@ impl Queue {
         let mut was_enqueued = false;
         let outcome = self.submit(Vec::new(), &mut targets, || {
             was_enqueued = !raw.is_empty();
+            let mut calls = raw.chunks(if piece.is_some() { 1 } else { raw.len().max(1) });
             // SAFETY: the ranges are checked. Both ends get the hold, so neither is freed, lent or
             // written before it has passed.
-            if was_enqueued { unsafe { self.raw.download(&raw) } } else { Ok(()) }
+            calls.try_for_each(|call| unsafe { self.raw.download(call) })
         });
         if was_enqueued && let Some(hold) = targets[0].last_write() {
             sources.into_iter().for_each(|source| source.push(hold.clone()));

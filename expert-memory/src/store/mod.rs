@@ -32,7 +32,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use self::{
     cache::Cache,
-    moving::{Keeper, Mover},
+    moving::{Keeper, Mover, Token},
+    placement::Passed,
     resolving::Resolver,
 };
 pub use self::{
@@ -186,12 +187,19 @@ impl Store {
     /// If use has moved far between experts of different sizes, it also divides the cache anew, and
     /// waits for that.
     pub fn end_token(&self) -> Result<()> {
-        self.shared.checked(|| self.shared.end_token())
+        self.shared.checked(|| self.shared.end_token(Token::Fetched))
     }
 
     /// Waits until every swap and refill has landed, but for those that live leases block.
     pub fn settle(&self) -> Result<()> {
-        self.shared.checked(|| self.shared.mover()?.settle(&self.shared.cache))
+        let store = &self.shared;
+        store.checked(|| {
+            store.mover()?.settle(&store.cache)?;
+            // A step waits for no write-back, so its hits would depend on timing.
+            let matters =
+                |end: &Passed| self.can_capture() && matches!(end, Passed::Written { .. });
+            store.cache.retirement.wait_for(matters)
+        })
     }
 
     /// Lends at least `bytes` from the cold end of the cache, for work on `timeline`.
@@ -289,14 +297,14 @@ impl Shared {
         self.resolver.as_ref().ok_or_else(missing)
     }
 
-    fn end_token(&self) -> Result<()> {
+    fn end_token(&self, token: Token) -> Result<()> {
         let (cache, mover) = (&self.cache, self.mover.try_lock());
         let mut table = cache.table.lock();
         table.check_between_steps()?;
         table.stats.tokens += 1;
         table.placement.begin_step();
         drop(table);
-        let upkeep = mover.map_or(Ok(()), |mut mover| mover.end_token(cache));
+        let upkeep = mover.map_or(Ok(()), |mut mover| mover.end_token(cache, token));
         cache.table.lock().placement.age();
         upkeep
     }

@@ -67,12 +67,14 @@ pub(crate) struct Head {
 pub(crate) struct Bank {
     pub ring: u32,
     pub ring_len: u32,
-    /// The next that a miss may take.
+    /// No miss may take an offer before this,
     pub standby: u32,
+    /// nor one before this whose victim has a home in RAM.
+    pub housed: u32,
     pub standby_end: u32,
     /// Misses that found nobody on the list who could leave for them.
     pub unserved: u32,
-    pub unused: [u32; 3],
+    pub unused: [u32; 2],
 }
 
 /// A slot that a miss may be copied to.

@@ -33,7 +33,7 @@ typedef struct {
 } Head;
 
 typedef struct {
-    u32 ring, ring_len, standby, standby_end, unserved, unused[3];
+    u32 ring, ring_len, standby, housed, standby_end, unserved, unused[2];
 } Bank;
 
 typedef struct {
@@ -75,12 +75,12 @@ typedef struct {
     u32 offer[MAX_MISSES];
     // The misses that the host must stage.
     unsigned short staged[MAX_MISSES];
-    u32 has_misses, misses, staged_count, standby, unserved, is_batch;
+    u32 has_misses, misses, staged_count, standby, housed, unserved, is_batch;
     // What the first thread tells the others.
     u32 tray, is_last;
 } Plan;
 
-#define NO_TRAY 0xFFFFFFFFu
+#define NONE 0xFFFFFFFFu
 
 FUNCTION i64 get(u64 array, u32 is_wide, u32 at) {
     return is_wide ? AT(i64, array)[at] : AT(i32, array)[at];
@@ -160,24 +160,23 @@ FUNCTION u32 is_used(Resolve call, IN_SHARED Plan *plan, u32 row) {
     return AT(Uses, call.uses)[row].hits != 0 || (id < call.experts && has_bit(plan->routed, id));
 }
 
-// Takes the next standby slot for the miss in `row`, if it may have that.
-FUNCTION u32 is_admitted(Resolve call, IN_SHARED Plan *plan, u32 standby_end, u32 row) {
+// Takes the standby slot that the miss in `row` may keep, if there is one.
+FUNCTION u32 admit(Resolve call, IN_SHARED Plan *plan, u32 standby_end, u32 row) {
     GLOBAL Offer *offers = AT(Offer, call.offers);
     GLOBAL u64 *sources = AT(u64, call.sources);
     float bid = AT(float, call.bids)[row];
-    if (plan->is_batch || bid < 0) return 0;
-    u32 next = plan->standby;
-    while (next < standby_end && is_used(call, plan, offers[next].victim)) next++;
-    plan->standby = next;
-    // In place of a newcomer from the file, the victim may drop to the file.
-    if (next == standby_end ||
-        (sources[offers[next].victim] == ON_FILE && sources[row] != ON_FILE)) {
-        plan->unserved++;
-        return 0;
+    if (plan->is_batch || bid < 0) return NONE;
+    // Only in place of a newcomer from the file may a victim drop to the file.
+    u32 needs_home = sources[row] != ON_FILE;
+    u32 next = needs_home && plan->housed > plan->standby ? plan->housed : plan->standby;
+    for (; next < standby_end; next++) {
+        u32 victim = offers[next].victim, has_home = sources[victim] != ON_FILE;
+        if (!is_used(call, plan, victim) && (has_home ? next >= plan->housed : !needs_home)) break;
     }
-    if (bid <= offers[next].ask) return 0;
-    plan->standby++;
-    return 1;
+    u32 stays = next < standby_end && bid > offers[next].ask;
+    plan->unserved += next == standby_end;
+    *(needs_home ? &plan->housed : &plan->standby) = next + stays;
+    return stays ? next : NONE;
 }
 
 // Gives each miss a slot, on one thread. After a fault the plan has no misses.
@@ -191,6 +190,7 @@ FUNCTION void make_plan(Resolve call, IN_SHARED Plan *plan) {
     }
     plan->misses = plan->staged_count = plan->unserved = 0;
     plan->standby = bank.standby;
+    plan->housed = bank.housed;
     plan->is_batch = head->is_batch || routed > call.widest;
     if (missed > bank.ring_len) {
         return fail(call, TOO_MANY_MISSES, (i64)bank.ring_len << 32 | missed);
@@ -207,9 +207,9 @@ FUNCTION void make_plan(Resolve call, IN_SHARED Plan *plan) {
             if (AT(u64, call.sources)[call.first + id] <= UNPINNED) {
                 plan->staged[plan->staged_count++] = miss;
             }
-            u32 stays = is_admitted(call, plan, bank.standby_end, call.first + id);
+            u32 kept = admit(call, plan, bank.standby_end, call.first + id);
             plan->id[miss] = id;
-            plan->offer[miss] = stays ? plan->standby - 1 : bank.ring++;
+            plan->offer[miss] = kept != NONE ? kept : bank.ring++;
         }
     }
 }
@@ -260,11 +260,11 @@ FUNCTION void copy_staged(Resolve call, IN_SHARED Plan *plan) {
         if (THREAD == 0) {
             u32 tray = add(&head->tickets, 1u);
             u32 is_wanted = tray < plan->staged_count * each;
-            plan->tray = is_wanted && await_tray(call, first + tray, &looks) ? tray : NO_TRAY;
+            plan->tray = is_wanted && await_tray(call, first + tray, &looks) ? tray : NONE;
         }
         BARRIER();
         u32 tray = plan->tray;
-        if (tray == NO_TRAY) return;
+        if (tray == NONE) return;
 
         u32 position = (first + tray) % head->trays;
         u64 offset = (u64)(tray % each) * head->tray_bytes, left = call.size - offset;
@@ -307,6 +307,7 @@ FUNCTION void commit(Resolve call, IN_SHARED Plan *plan) {
     if (THREAD != 0) return;
     if (has_failed) fail(call, NOT_STAGED, 0);
     bank->standby = plan->standby;
+    bank->housed = plan->housed;
     bank->unserved += plan->unserved;
     head->sent_bytes += plan->misses * call.size;
     head->next_tray += plan->staged_count * trays_per_expert(call);

@@ -128,39 +128,42 @@ impl Device<'_> {
         let (mut ring, mut misses) = (bank.ring, Vec::new());
         for row in missed {
             let source = self.get(call.sources, row)?;
-            let stays = head.is_batch == 0 && self.is_admitted(call, bank, row, source)?;
-            let next = if stays { &mut bank.standby } else { &mut ring };
-            misses.push(Miss { row, source, offer: *next });
-            *next += 1;
+            let kept = if head.is_batch == 0 { self.admit(call, bank, row, source)? } else { None };
+            misses.push(Miss { row, source, offer: kept.unwrap_or(ring) });
+            ring += u32::from(kept.is_none());
         }
         Ok(misses)
     }
 
-    /// Whether the miss in `row` may have the standby slot that `bank` is left at.
-    fn is_admitted(
+    /// Takes the standby slot that the miss in `row` may keep, if there is one.
+    fn admit(
         &mut self,
         call: &Resolve,
         bank: &mut Bank,
         row: u32,
         source: u64,
-    ) -> Result<bool> {
+    ) -> Result<Option<u32>> {
         let bid: f32 = self.get(call.bids, row)?;
         if bid < 0.0 {
-            return Ok(false);
+            return Ok(None);
         }
-        while bank.standby < bank.standby_end {
-            let Offer { victim, ask, .. } = self.get(call.offers, bank.standby)?;
-            if self.get::<Uses>(call.uses, victim)?.hits == 0 {
-                if self.get::<u64>(call.sources, victim)? == abi::ON_FILE && source != abi::ON_FILE
-                {
-                    break;
-                }
-                return Ok(bid > ask);
+        let needs_home = source != abi::ON_FILE;
+        let mut next = if needs_home { bank.standby.max(bank.housed) } else { bank.standby };
+        let stays = loop {
+            if next == bank.standby_end {
+                bank.unserved += 1;
+                break false;
             }
-            bank.standby += 1;
-        }
-        bank.unserved += 1;
-        Ok(false)
+            let Offer { victim, ask, .. } = self.get(call.offers, next)?;
+            let has_home = self.get::<u64>(call.sources, victim)? != abi::ON_FILE;
+            let may_leave = if has_home { next >= bank.housed } else { !needs_home };
+            if may_leave && self.get::<Uses>(call.uses, victim)?.hits == 0 {
+                break bid > ask;
+            }
+            next += 1;
+        };
+        *(if needs_home { &mut bank.housed } else { &mut bank.standby }) = next + u32::from(stays);
+        Ok(stays.then_some(next))
     }
 
     /// Copies the misses to their slots. False if the host did not stage all that it had to.

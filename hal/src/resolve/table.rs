@@ -204,7 +204,8 @@ impl Table {
     }
 
     /// Lets a miss of the next step keep `slot`, if it bids more than `ask` and the step has not
-    /// used `victim`. Slots are taken in the order in which they are offered.
+    /// used `victim`. A miss asks for the first slot on offer. Unless it is in the file itself, it
+    /// passes over victims that would drop to the file.
     pub fn offer_standby(
         &mut self,
         bank: usize,

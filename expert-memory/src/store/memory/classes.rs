@@ -28,6 +28,9 @@ pub(in crate::store) struct Classes {
     /// Each class is one bank, with a ring of its own.
     are_banks: bool,
     swaps_per_round: usize,
+    /// The tokens for which one swap takes a cell. In a step that the device serves, a write-back
+    /// makes room only for the next.
+    tokens_per_swap: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -101,6 +104,7 @@ impl Classes {
             ring_slots: ring_slots.min(inventory.ranking().len()),
             are_banks: config.has_banks(),
             swaps_per_round: config.swaps.per_round,
+            tokens_per_swap: if config.resolve { 2 } else { 1 },
         }
     }
 
@@ -178,7 +182,8 @@ impl Classes {
     pub fn swap_cells(&self, class: usize, slots: usize) -> usize {
         let Class { cell, experts, .. } = self.all[class];
         let affordable = (SWAP_CELL_BYTES / self.len() / cell).max(1);
-        self.swaps_per_round.min(affordable).min(slots.max(1)).min(experts - slots)
+        let cells = self.swaps_per_round.min(affordable) * self.tokens_per_swap;
+        cells.min(slots.max(1)).min(experts - slots)
     }
 
     /// The standby cells with which all of a token's newcomers find a slot.

@@ -108,11 +108,12 @@ impl Cache {
         self.send(shipment, &self.background, reading)
     }
 
-    /// Enqueues the downloads on a queue of their own, so that they overlap uploads.
-    pub fn write_back(&self, write_backs: &[WriteBack]) -> Result<()> {
+    /// Enqueues the downloads on a queue of their own, so that they overlap uploads. With a
+    /// `piece`, each of so many bytes is a call of its own.
+    pub fn write_back(&self, write_backs: &[WriteBack], piece: Option<usize>) -> Result<()> {
         let per_batch = (WRITE_BACK_BATCH / self.inventory.largest()).max(1);
         let batches = write_backs.chunks(per_batch);
-        batches.map(|batch| self.write_back_batch(batch)).fold(Ok(()), Result::and)
+        batches.map(|batch| self.write_back_batch(batch, piece)).fold(Ok(()), Result::and)
     }
 
     /// Frees pinned cells for the standby, by copies on the host.
@@ -147,7 +148,7 @@ impl Cache {
         Ok(())
     }
 
-    fn write_back_batch(&self, batch: &[WriteBack]) -> Result<()> {
+    fn write_back_batch(&self, batch: &[WriteBack], piece: Option<usize>) -> Result<()> {
         let mut table = self.table.lock();
         let take = |it: &WriteBack| {
             let size = self.inventory.size(it.expert);
@@ -157,7 +158,7 @@ impl Cache {
         drop(table);
 
         let ends = copies.iter_mut().map(|(slot, cell, size)| (slot, cell, *size));
-        let enqueued = self.write_backs.queue.write_back(ends);
+        let enqueued = self.write_backs.queue.write_back_in_pieces(ends, piece);
         let end = enqueued.as_ref().map_or_else(|_| self.write_backs.end(), Hold::clone);
         let bytes = copies.iter().map(|(.., size)| *size as u64).sum();
 

@@ -14,7 +14,7 @@ pub(super) use self::{
     copier::Copier,
     crew::{Crew, Job, Outcome},
     keeper::Keeper,
-    mover::Mover,
+    mover::{Mover, Token},
     resizing::{deficit, room},
     retirement::Retirement,
     stager::Stager,

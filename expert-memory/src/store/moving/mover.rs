@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use hostpin_hal::Hold;
 
 use crate::{
-    Result, Tier,
+    Result, SwapPolicy, Tier,
     inventory::Reading,
     store::{
         cache::Cache,
@@ -18,6 +18,14 @@ use crate::{
 const STAGED_BYTES: usize = 32 << 20;
 /// and enqueues at most this many uploads.
 const UPLOADS: usize = 256;
+
+/// How a token's experts were asked for.
+#[derive(Clone, Copy)]
+pub(in crate::store) enum Token {
+    Fetched,
+    /// The next step makes the write-backs, while it runs.
+    Resolved,
+}
 
 /// Whoever has it is the only one to reclaim cells, lend slots or change the cache's size.
 pub(in crate::store) struct Mover {
@@ -63,12 +71,22 @@ impl Mover {
 
     /// Gets ready for the next token's misses, and begins the swaps that this one's counts call
     /// for.
-    pub fn end_token(&mut self, cache: &Cache) -> Result<()> {
+    pub fn end_token(&mut self, cache: &Cache, token: Token) -> Result<()> {
         // No step depends on the one before, so that one failure does not stop the cache adapting.
         let retired = cache.retirement.poll();
         // For an engine that never advances. The new swaps' uploads are left to the next call.
         let filled = self.fill(cache).map(drop);
-        let swapped = cache.begin_swaps(cache.policy.margin, cache.policy.per_round).map(drop);
+        let SwapPolicy { margin, per_round, .. } = cache.policy;
+        let swapped = match token {
+            Token::Fetched => cache.begin_swaps(margin, per_round).map(drop),
+            Token::Resolved => {
+                let rehomed = cache.rehome();
+                let placement = &mut cache.table.lock().placement;
+                let hot = placement.list_standby(margin, per_round);
+                placement.swap(&hot, margin, per_round);
+                rehomed
+            }
+        };
         retired.and(filled).and(swapped)?;
         self.rebalance(cache)
     }
@@ -116,7 +134,7 @@ impl Cache {
         let hot = table.placement.list_standby(margin, most);
         let write_backs = table.placement.write_back_standby();
         drop(table);
-        let written = self.write_back(&write_backs);
+        let written = self.write_back(&write_backs, None);
         let swaps = self.table.lock().placement.swap(&hot, margin, most);
         rehomed.and(written).map(|()| swaps)
     }

@@ -195,7 +195,7 @@ impl Mover {
             };
             let write_backs: Vec<_> = (0..cache.classes.len()).flat_map(of_class).collect();
             drop(table);
-            cache.write_back(&write_backs)
+            cache.write_back(&write_backs, None)
         };
         let all = [leaving, &returning.experts].concat();
         write_back(&all)?;

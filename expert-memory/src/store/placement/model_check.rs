@@ -288,6 +288,7 @@ impl<'a> Model<'a> {
     fn device_step(&mut self) {
         let stale = self.placement.stale_rows().to_vec();
         self.await_writes(&stale);
+        let write_backs = self.placement.write_back_standby();
         for (expert, row) in self.placement.take_stale_rows() {
             self.rows[expert] = row;
         }
@@ -300,6 +301,7 @@ impl<'a> Model<'a> {
         while !self.unsent.is_empty() && self.rng.bool() {
             self.finish_fetch();
         }
+        self.write_back(write_backs);
 
         for (expert, Row { slot, cell }) in self.rows.iter().enumerate() {
             let places = slot.map(Place::Slot).into_iter().chain(cell.map(Place::Cell));

@@ -57,7 +57,6 @@ impl Placement {
     }
 
     /// The part of a standby list that can leave at once, so that no step waits for a write-back.
-    /// Those without a cell come last: only a miss from the file may evict them.
     pub fn ready_standby(&self, class: usize) -> Vec<Standby> {
         let ready = |&victim: &usize| {
             let slot = self.cached_slot(victim).filter(|&slot| self.slots[slot].users == 0)?;
@@ -65,10 +64,7 @@ impl Placement {
             let ask = self.heat.count(victim) - self.miss_bonus();
             (is_written && !self.step.is_batch).then_some(Standby { victim, slot, ask })
         };
-        let mut standby: Vec<Standby> =
-            self.classes[class].standby.iter().filter_map(ready).collect();
-        standby.sort_by_key(|it| self.experts[it.victim].cell.is_none());
-        standby
+        self.classes[class].standby.iter().filter_map(ready).collect()
     }
 
     /// The most distinct experts of this one's layer that a step can use and not be a batch.

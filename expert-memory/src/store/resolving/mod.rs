@@ -6,6 +6,7 @@
 mod by_host;
 mod doorman;
 mod on_device;
+mod porter;
 
 use std::{fmt, mem, panic, sync::Arc};
 
@@ -13,7 +14,11 @@ use hostpin_hal::{self as hal, DeviceKind, Timeline, resolve::Routing};
 use parking_lot::Mutex;
 
 use self::{by_host::ByHost, on_device::OnDevice};
-use super::{Shared, cache::Cache, moving::Outcome};
+use super::{
+    Shared,
+    cache::Cache,
+    moving::{Outcome, Token},
+};
 use crate::{Error, ExpertId, Result, Warning, WarningKind, pins::Pinner};
 
 pub(super) struct Resolver {
@@ -59,7 +64,8 @@ impl Resolver {
                         "Experts are looked up on the host, so a step cannot be captured in a \
                          graph: {cause}."
                     ),
-                    "The results are the same. A newer driver may be able to run the kernel.",
+                    "The results are the same, but each layer waits for the host. If the driver is the \
+                     cause, try a newer one.",
                 ));
                 Way::ByHost(ByHost::default())
             }
@@ -91,7 +97,7 @@ impl Resolver {
         }
     }
 
-    fn begin(&self, store: &Shared, timeline: &Arc<dyn Timeline>) -> Result<()> {
+    fn begin(&self, store: &Arc<Shared>, timeline: &Arc<dyn Timeline>) -> Result<()> {
         timeline.check_not_capturing()?;
         let cache = &store.cache;
         // Declared first, so that it is dropped with no lock held.
@@ -111,7 +117,7 @@ impl Resolver {
             tracing::debug!(%error, "not every swap and refill was begun before a step");
         }
         match &self.way {
-            Way::OnDevice(on_device) => on_device.open(cache, timeline),
+            Way::OnDevice(on_device) => on_device.open(store, timeline),
             Way::ByHost(by_host) => {
                 by_host.open(cache, timeline);
                 Ok(())
@@ -153,8 +159,10 @@ impl Step {
         let Some(timeline) = self.timeline.take() else { return Ok(Ok(Ok(()))) };
         let store = &self.store;
         let ended = store.checked(|| {
-            let outcome = store.resolver()?.end(&store.cache, &timeline)?;
-            let upkeep = store.end_token();
+            let resolver = store.resolver()?;
+            let outcome = resolver.end(&store.cache, &timeline)?;
+            let token = if resolver.is_on_device() { Token::Resolved } else { Token::Fetched };
+            let upkeep = store.end_token(token);
             Ok(outcome.map(|step| store.checked(|| step.and(upkeep))))
         });
         if store.is_forked() {

@@ -8,19 +8,21 @@ use hostpin_hal::{
 };
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{doorman::Doorman, expert_id};
+use super::{doorman::Doorman, expert_id, porter::Porter};
 use crate::{
     Error, Result,
     pins::Pinner,
     store::{
+        Shared,
         cache::{Cache, Table},
         moving::Outcome,
-        placement::{Passed, Standby},
+        placement::Standby,
     },
 };
 
 pub(super) struct OnDevice {
     doorman: Doorman,
+    porter: Mutex<Porter>,
     table: Mutex<resolve::Table>,
 }
 
@@ -28,7 +30,7 @@ impl OnDevice {
     pub fn new(cache: &Cache, pinner: &Pinner, threads: usize) -> Result<Self> {
         let table = resolve::Table::new(&cache.backend, layers(cache), |len| pinner.pin(len))?;
         let doorman = Doorman::start(cache, table.doorbell(), threads)?;
-        Ok(Self { doorman, table: Mutex::new(table) })
+        Ok(Self { doorman, porter: Porter::start()?.into(), table: Mutex::new(table) })
     }
 
     pub fn pinned_bytes(&self) -> usize {
@@ -45,13 +47,15 @@ impl OnDevice {
     }
 
     /// The caller has the mover. After an error no step is under way.
-    pub fn open(&self, cache: &Cache, timeline: &Arc<dyn Timeline>) -> Result<()> {
-        let mut copy = self.table.lock();
+    pub fn open(&self, store: &Arc<Shared>, timeline: &Arc<dyn Timeline>) -> Result<()> {
+        let (cache, mut copy) = (&store.cache, self.table.lock());
         let mut table = cache.table.lock();
         while let Some(cell) = table.placement.unwritten(table.placement.stale_rows()) {
             MutexGuard::unlocked(&mut table, || cache.await_write(cell))?;
         }
         table.is_in_step = true;
+        // Their experts are offered in a later step, so that none waits for a write-back.
+        let write_backs = table.placement.write_back_standby();
         let readers = publish(&mut table, cache.classes.len(), &mut copy);
         drop(table);
 
@@ -59,9 +63,10 @@ impl OnDevice {
             readers.iter().try_for_each(|reader| reader.order_before(timeline))?;
             Ok(copy.open(timeline)?)
         });
+        self.porter.lock().send(store, write_backs);
         if opened.is_err() {
             // With no step open, this only withdraws the offers.
-            let _ = copy.close();
+            let _ = (copy.close(), self.porter.lock().wait());
             cache.leave_step(cache.table.lock());
         } else if copy.needs_host() {
             self.doorman.wake();
@@ -76,11 +81,7 @@ impl OnDevice {
         let log = copy.close().or_else(|_| copy.close())?;
         drop(copy);
         let failure = self.doorman.rest(log.fault.is_none());
-        // They were begun a step ago. The next standby list is ready only as far as they are over.
-        let written = cache
-            .meters
-            .link_time
-            .time(|| cache.retirement.wait_for(|end| matches!(end, Passed::Written { .. })));
+        let written = self.porter.lock().wait();
         apply(cache, &log);
         Ok(match (log.fault, failure) {
             (Some(Fault::NotStaged { .. }), Some(failure)) => failure,
