@@ -13,9 +13,9 @@ use crate::{
 
 /// A layer's experts on the device, each part as one strided tensor `[slots, ...]`.
 ///
-/// Index it with `Lease.slots`, and enqueue that work before the lease is released. Read no other
-/// slot, not even to print the tensor: some have no memory behind them, and on a GPU reading one
-/// is an illegal access.
+/// Index it with `Lease.slots` or with what `Store.resolve` gives, and enqueue that work while
+/// those slots hold. Read no other slot, not even to print the tensor: some have no memory behind
+/// them, and on a GPU reading one is an illegal access.
 #[pyclass(module = "hostpin", frozen, mapping)]
 pub struct Bank {
     grant: Arc<Slot<Grant>>,
@@ -26,7 +26,7 @@ pub struct Bank {
     /// The bytes from one slot to the next.
     #[pyo3(get)]
     stride: usize,
-    /// One more than the highest slot number that a lease can give.
+    /// One more than the highest slot number that a lease or a resolve can give.
     #[pyo3(get)]
     slots: usize,
     /// Whether the bank changes size in place. If not, `Store.resize` moves it, and leaves it as it

@@ -78,8 +78,8 @@ impl Device {
             return Ok(timeline);
         }
         let stream = ptr::with_exposed_provenance_mut(handle);
-        // SAFETY: whoever asks for a lease or a loan on a stream vouches for it until that ends.
-        // Any other stream is kept past the call that names it only if it is permanent.
+        // SAFETY: whoever asks for a lease, a loan or a step on a stream vouches for it until that
+        // ends. Any other stream is kept past the call that names it only if it is permanent.
         let timeline = unsafe { self.backend.adopt_stream(stream, None) }.or_raise()?;
         streams.retain(|_, timeline| timeline.strong_count() > 0);
         streams.insert(handle, Arc::downgrade(&timeline));

@@ -22,8 +22,10 @@ mod lease;
 mod model;
 mod pins;
 mod progress;
+mod routing;
 mod settings;
 mod slot;
+mod step;
 mod store;
 mod trace;
 
@@ -40,6 +42,7 @@ mod _native {
         lease::{Expert, Lease, Loan},
         model::Model,
         pins::Pins,
+        step::Step,
         store::Store,
         trace::Trace,
     };

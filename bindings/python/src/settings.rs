@@ -98,6 +98,7 @@ impl Settings {
             "lendable_bytes" => config.lendable_bytes = size(value)?,
             "mirror" => config.mirror = value.extract()?,
             "banks" => config.banks = value.extract()?,
+            "resolve" => config.resolve = value.extract()?,
             "stride_multiple" => config.stride_multiple = size(value)?.try_into()?,
             "follow_free_vram" => config.follow_free_vram = value.extract()?,
             "ring_slots" => config.ring_slots = Some(positive(value)?),

@@ -18,8 +18,10 @@ use crate::{
     lease::{Lease, Loan},
     model::{self, Counts, Model, Number},
     progress,
+    routing::Arrays,
     settings::{self, Settings},
     slot::Slot,
+    step::Step,
 };
 
 /// A model's experts in VRAM, RAM and the file, served a layer at a time.
@@ -27,6 +29,9 @@ use crate::{
 /// `model` is a `Model` or its path, and `Settings` lists the keywords. For each layer, `fetch` or
 /// `lease` the routed experts, enqueue the work, release the lease and call `advance`. After each
 /// token call `end_token`. Any thread may call any method.
+///
+/// To capture a decode step in a graph, call `resolve` for each layer instead, and run each token
+/// in a `step`.
 #[pyclass(module = "hostpin", frozen, weakref)]
 pub struct Store {
     open: Slot<Open>,
@@ -48,6 +53,12 @@ impl Store {
     ) -> PyResult<T> {
         let open = self.open.get()?;
         events::call(py, move || work(&open.store))
+    }
+
+    /// The device, unless no tensor can be in its memory.
+    fn tensor_device(&self) -> PyResult<Arc<Device>> {
+        let device = self.open.get()?.device.clone();
+        device.dlpack().map(|_| device)
     }
 
     fn grant(
@@ -124,6 +135,45 @@ impl Store {
         self.call(py, |store| store.prefetch(&ids))
     }
 
+    /// The slots of the experts `ids` in the layer's `Bank`, with the misses brought there. It
+    /// takes the setting `resolve=True`.
+    ///
+    /// `ids` is an int32 or int64 tensor or array on the store's device, and the slots have its
+    /// shape and type. Ids may repeat, and -1 gives -1. The slots hold until the next `resolve`.
+    ///
+    /// Like an operator of PyTorch, it runs on the current stream. That must be the stream of an
+    /// open `step`, or one that is being captured. A bad id is the step's error.
+    #[pyo3(signature = (layer, ids, *, out=None))]
+    fn resolve<'py>(
+        &self,
+        py: Python<'py>,
+        layer: Number,
+        ids: &Bound<'py, PyAny>,
+        out: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let device = self.tensor_device()?;
+        let timeline = device.timeline(py, None)?;
+        let arrays = Arrays::new(&device, ids, out)?;
+        self.call(py, |store| store.resolve(layer.0, &arrays.routing, &timeline))?;
+        Ok(arrays.slots)
+    }
+
+    /// Begins a token whose resolves run on `stream`, by default PyTorch's current one.
+    ///
+    /// Until it is finished, another step and whatever would take or move a slot raise `BusyError`.
+    #[pyo3(signature = (*, stream=None))]
+    fn step(&self, py: Python<'_>, stream: Option<&Bound<'_, PyAny>>) -> PyResult<Step> {
+        let timeline = self.tensor_device()?.timeline(py, stream)?;
+        self.call(py, |store| store.begin_step(&timeline).map(Step::new))
+    }
+
+    /// Whether `resolve` runs on the device. If not, it waits for its ids and fetches them, with
+    /// the same results, and cannot be captured.
+    #[getter]
+    fn can_capture(&self, py: Python<'_>) -> PyResult<bool> {
+        self.call(py, |store| Ok(store.can_capture()))
+    }
+
     /// Says that all until the next `end_token` is a prompt or a large batch, which evicts nothing.
     ///
     /// The store sees that by itself once a step has used much of a layer. Say it first if you
@@ -166,7 +216,7 @@ impl Store {
         self.call(py, |store| store.resize(bytes))
     }
 
-    /// A layer's slots as strided tensors, for fused kernels. It takes the setting `banks=True`.
+    /// A layer's slots as strided tensors, for fused kernels. It takes `banks` or `resolve`.
     fn bank(&self, py: Python<'_>, layer: Number) -> PyResult<Bank> {
         let bank = self.call(py, |store| store.bank(layer.0))?;
         let (terms, device) = (Terms::Bank(bank.clone()), self.open.get()?.device.clone());
@@ -199,7 +249,7 @@ impl Store {
         self.call(py, |store| store.profile()?.save(path.0))
     }
 
-    /// Frees the memory, as soon as no lease, loan, bank or tensor needs it.
+    /// Frees the memory, as soon as no lease, loan, bank, step or tensor needs it.
     fn close(&self, py: Python<'_>) {
         self.open.clear(py);
     }

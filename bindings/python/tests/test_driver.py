@@ -82,3 +82,17 @@ def test_an_array_stays_pinned_until_its_copy_is_over(path, env, block):
     assert (seen == 7).all()
     """
     run(path, ENGINE, program, env=env)
+
+
+def test_a_driver_that_runs_no_kernel_is_a_warning_and_host_arrays_are_refused(path, env):
+    program = """
+    import pytest
+
+    with pytest.warns(hostpin.DowngradeWarning, match="cannot be captured in a graph"):
+        store = hostpin.Store(path, backend="cuda", vram_budget=0, pin_reserve=0, resolve=True)
+    assert not store.can_capture
+    with store.step(stream=own), pytest.raises(hostpin.ArgumentError, match="store is on cuda:0"):
+        store.resolve(1, numpy.array([5]))
+    assert store.stats()["tokens"] == 1
+    """
+    run(path, ENGINE, program, env=env)

@@ -102,6 +102,37 @@ def test_a_child_forked_while_a_thread_pins_gets_errors_and_frees_nothing(path):
     run(path, IN_CHILD, program)
 
 
+@needs_fork
+def test_a_child_forked_during_a_step_gets_errors_and_leaves_it_to_the_parent(path):
+    program = """
+    store, ids = hostpin.Store(path, backend="host", resolve=True), numpy.array([5])
+    steps = [store.step()]
+
+    def check():
+        assert_told(lambda: store.resolve(1, ids), store.step, steps[0].finish)
+        steps.clear()
+        store.close()
+
+    store.resolve(1, ids)
+    in_child(check)
+    store.resolve(3, ids)
+    steps[0].finish()
+    assert (store.stats()["tokens"], store.stats()["lookups"]) == (1, 2)
+    """
+    run(path, IN_CHILD, program)
+
+
+def test_a_program_exits_cleanly_during_a_step(path):
+    program = """
+    import numpy, hostpin
+
+    store = hostpin.Store(path, backend="host", resolve=True)
+    step = store.step()
+    assert store.resolve(1, numpy.array([5, -1]))[1] == -1
+    """
+    run(path, program)
+
+
 # The daemon thread naps inside a call of hostpin's. Once the interpreter is shutting down, it is
 # woken, and the main thread waits until it has been ended or stopped.
 AT_EXIT = """

@@ -226,6 +226,7 @@ def test_every_declared_setting_is_taken(path):
         swaps_per_round=0,
         mirror=False,
         banks=True,
+        resolve=False,
         stride_multiple=2,
         follow_free_vram=True,
     )

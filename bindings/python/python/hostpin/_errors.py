@@ -18,7 +18,7 @@ class FormatError(Error, ValueError):
 
 
 class BusyError(Error):
-    """Leases, loans or their tensors hold what is needed. The call can succeed once they go."""
+    """A step, leases, loans or their tensors hold what is needed. Try again once they go."""
 
 
 class NotPinnedError(Error):

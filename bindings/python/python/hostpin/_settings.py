@@ -61,6 +61,8 @@ class Settings(PinSettings, total=False):
     """Keep all of the cache in RAM too, so that nothing is ever written back."""
     banks: bool | None
     """Lay each layer's slots out as strided tensors, which `Store.bank` gives."""
+    resolve: bool | None
+    """Get ready for `Store.resolve` and `Store.step`. It implies `banks`."""
     stride_multiple: int | str | None
     """What the bytes from one slot to the next must be a multiple of, besides 256."""
     follow_free_vram: bool | None
