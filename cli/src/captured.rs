@@ -11,7 +11,7 @@ use hostpin_hal::{
 
 /// A token's work, which is the same for every token.
 pub struct Program {
-    /// Missing where there are no graphs, so that the calls are made anew for each token.
+    /// Without it the calls are made anew for each token.
     graph: Option<Box<dyn Graph>>,
     timeline: Arc<dyn Timeline>,
     calls: Vec<Call>,
@@ -26,19 +26,23 @@ impl Program {
     /// # Safety
     ///
     /// All memory that the kernels name stays allocated until the last run is over.
-    pub unsafe fn new(timeline: &Arc<dyn Timeline>, calls: Vec<Call>) -> Result<Self> {
-        let mut program = Self { graph: None, timeline: timeline.clone(), calls };
+    pub unsafe fn new(timeline: &Arc<dyn Timeline>, calls: Vec<Call>) -> Self {
+        Self { graph: None, timeline: timeline.clone(), calls }
+    }
+
+    /// Makes it a graph, if that can be.
+    pub fn captured(mut self) -> Result<Self> {
         let is_by_host = |call: &Call| matches!(call, Call::Resolve(it, ..) if !it.can_capture());
-        if program.calls.iter().any(is_by_host) {
-            return Ok(program);
+        if self.calls.iter().any(is_by_host) {
+            return Ok(self);
         }
-        match timeline.begin_capture() {
-            Err(hal::Error::Unsupported(_)) => return Ok(program),
+        match self.timeline.begin_capture() {
+            Err(hal::Error::Unsupported(_)) => return Ok(self),
             begun => begun?,
         }
-        let captured = program.run();
-        program.graph = Some(timeline.end_capture()?);
-        captured.map(|()| program)
+        let captured = self.run();
+        self.graph = Some(self.timeline.end_capture()?);
+        captured.map(|()| self)
     }
 
     pub fn is_graph(&self) -> bool {
@@ -107,7 +111,7 @@ impl Captured {
             }
         }
         // SAFETY: the arrays and the banks are kept beside it.
-        let program = unsafe { Program::new(stream.timeline(), calls) }?;
+        let program = unsafe { Program::new(stream.timeline(), calls) }.captured()?;
         let checker = checked.map(|source| Checker { source, known: HashMap::new() });
         Ok(Self { arrays, program, store: store.clone(), width, banks, checker })
     }

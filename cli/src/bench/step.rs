@@ -4,7 +4,7 @@ use std::{array, cell::Cell, num::NonZeroUsize, sync::Arc};
 
 use anyhow::{Result, ensure};
 use expert_memory::{Bank, ExpertId, ExpertSource, IdWidth, Stats, Store, Trace};
-use hostpin_hal::{DeviceBuffer, Error, Queue, Transfer, kernel::Arrays};
+use hostpin_hal::{CopyOp, DeviceBuffer, Error, HostBuffer, Queue, Transfer, kernel::Arrays};
 
 use super::{
     Skipped, link,
@@ -29,11 +29,14 @@ const PER_LAYER: usize = 128;
 const TOP_K: usize = 8;
 const EXPERT_BYTES: usize = 2_749_440;
 /// With these before each layer's experts, a resident step takes about 3 ms on an H100.
-const SMALL_KERNELS: usize = 24;
+const SMALL_KERNELS: usize = 28;
 const SMALL_BYTES: usize = 256;
 
 /// What all contenders share.
 struct Model<'a> {
+    /// What the small kernels work on. Where that lies changes their time, so all steps share it.
+    /// First, because dropping it waits for the stream.
+    small: Arrays,
     plan: &'a Plan,
     source: Arc<MemorySource>,
     expert_bytes: usize,
@@ -45,9 +48,8 @@ struct Model<'a> {
 /// A stand-in for an engine's step: at each layer some small kernels, and one that reads all of the
 /// routed experts.
 struct Decoder {
-    /// First, because dropping them waits for the stream.
+    /// First, because dropping it waits for the stream.
     arrays: Arrays,
-    _small: Arrays,
     _bank: Option<Bank>,
     program: Program,
 }
@@ -65,7 +67,9 @@ pub fn rows(plan: &Plan) -> Result<Vec<Row>> {
         Transfer::new(DeviceBuffer::allocate(&plan.backend, PER_LAYER * expert_bytes)?);
     stream.zero(&mut resident)?;
     let source = MemorySource::filled(&[expert_bytes; LAYERS], PER_LAYER)?;
-    let model = Model { plan, source, expert_bytes, stream, resident };
+    let mut small = Arrays::new(&stream, TOP_K, IdWidth::Bits32)?;
+    small.set(&Vec::from_iter(0..TOP_K as i64))?;
+    let model = Model { small, plan, source, expert_bytes, stream, resident };
     Ok(vec![model.all_hit()?, model.on_trace()?])
 }
 
@@ -120,8 +124,9 @@ impl Model<'_> {
     }
 
     fn on_trace(&self) -> Result<Row> {
-        const BOUND: &str = "resident, plus the link's time";
-        const FETCH: &str = "fetch, and a graph for each layer";
+        const BOUND: &str = "resident, plus the link";
+        const FETCH: &str = "fetch";
+        const LAYERED: &str = "fetch, and a graph for each layer";
         let (plan, catalog) = (self.plan, self.source.catalog());
         let trace = match &plan.trace {
             Some(path) => Trace::open(path, catalog)?,
@@ -164,7 +169,8 @@ impl Model<'_> {
         let contenders = vec![
             Hostpin.by("hostpin", resolve),
             Ceiling.by(BOUND, bound),
-            Baseline.by(FETCH, || self.fetch(&trace, &fetched).map(per_token)),
+            Baseline.by(FETCH, || self.fetch(&trace, false, &fetched).map(per_token)),
+            Baseline.by(LAYERED, || self.fetch(&trace, true, &fetched).map(per_token)),
         ];
         let experts = size(self.expert_bytes as u64);
         let title =
@@ -178,22 +184,27 @@ impl Model<'_> {
             .note(format!("{resident:.2} ms resident; {sent} a token at {link:.1} GB/s")))
     }
 
-    /// The seconds that `trace` takes if the host waits at each layer to learn its experts.
-    fn fetch(&self, trace: &Trace, stats: &Cell<Stats>) -> Result<f64> {
+    /// The seconds that `trace` takes if each layer's ids come to the host, and their slots go back.
+    fn fetch(&self, trace: &Trace, has_graphs: bool, stats: &Cell<Stats>) -> Result<f64> {
         let (store, timeline) = (self.load(false)?, self.stream.timeline());
         let bank = store.bank(0)?;
-        let (mut arrays, small) = (self.arrays(TOP_K)?, self.small_arrays()?);
+        let mut arrays = self.arrays(TOP_K)?;
         let mut calls = vec![Call::Kernel(captured::digest(&arrays, 0..TOP_K, &bank)?)];
-        calls.extend(self.small_kernels(&small)?);
+        calls.extend(self.small_kernels()?);
         // SAFETY: the arrays wait for the stream, before the bank goes.
-        let layer = unsafe { Program::new(timeline, calls) }?;
+        let layer = unsafe { Program::new(timeline, calls) };
+        let layer = if has_graphs { layer.captured()? } else { layer };
+        let ids = Arc::new(DeviceBuffer::allocate(&self.plan.backend, TOP_K * size_of::<i32>())?);
+        let on_host = HostBuffer::allocate(&(self.plan.backend.clone() as _), ids.len())?;
+        let mut on_host = Transfer::new(on_host);
         let mut decode = |experts: &[ExpertId]| {
             let lease = store.fetch(experts, timeline)?;
             arrays.set(&Vec::from_iter(lease.slots().flatten().map(i64::from)))?;
             layer.run()?;
             drop(lease);
             store.advance()?;
-            self.wait()
+            self.stream.download([CopyOp::new(&ids, &mut on_host)])?;
+            anyhow::Ok(on_host.wait().map(drop)?)
         };
         let seconds = seconds(|| {
             for mut layers in trace.tokens() {
@@ -222,14 +233,14 @@ impl Model<'_> {
 
     /// A step that reads `bank`, or else the resident experts, after it resolves in `store`, if any.
     fn decoder(&self, bank: Option<&Bank>, store: Option<&Store>) -> Result<Decoder> {
-        let (arrays, small) = (self.arrays(LAYERS * TOP_K)?, self.small_arrays()?);
+        let arrays = self.arrays(LAYERS * TOP_K)?;
         let (address, stride) = bank.map_or((self.resident.address(), self.expert_bytes), |bank| {
             (bank.address(), bank.stride())
         });
         let mut calls = Vec::new();
         for layer in 0..LAYERS {
             let part = entries(layer, TOP_K);
-            calls.extend(self.small_kernels(&small)?);
+            calls.extend(self.small_kernels()?);
             if let Some(store) = store {
                 // SAFETY: it runs only in steps of this stream, which are waited for.
                 let routing = unsafe { arrays.routing(part.clone()) }?;
@@ -238,23 +249,17 @@ impl Model<'_> {
             calls.push(Call::Kernel(arrays.digest(part, address, stride, self.expert_bytes)?));
         }
         // SAFETY: the decoder keeps the arrays and the bank, and the model outlives it.
-        let program = unsafe { Program::new(self.stream.timeline(), calls) }?;
-        Ok(Decoder { arrays, _small: small, _bank: bank.cloned(), program })
+        let program = unsafe { Program::new(self.stream.timeline(), calls) }.captured()?;
+        Ok(Decoder { arrays, _bank: bank.cloned(), program })
     }
 
     fn arrays(&self, len: usize) -> Result<Arrays> {
         Ok(Arrays::new(&self.stream, len, IdWidth::Bits32)?)
     }
 
-    fn small_arrays(&self) -> Result<Arrays> {
-        let mut arrays = self.arrays(TOP_K)?;
-        arrays.set(&Vec::from_iter(0..TOP_K as i64))?;
-        Ok(arrays)
-    }
-
-    fn small_kernels(&self, small: &Arrays) -> Result<impl Iterator<Item = Call>> {
+    fn small_kernels(&self) -> Result<impl Iterator<Item = Call>> {
         let launch =
-            small.digest(0..TOP_K, self.resident.address(), self.expert_bytes, SMALL_BYTES)?;
+            self.small.digest(0..TOP_K, self.resident.address(), self.expert_bytes, SMALL_BYTES)?;
         Ok((0..SMALL_KERNELS).map(move |_| Call::Kernel(launch)))
     }
 

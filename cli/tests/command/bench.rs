@@ -69,8 +69,8 @@ fn the_captured_step_is_measured_beside_its_bound_and_fetch() {
     let args = "bench --backend sim --size 2MiB --repeats 1 --only resolve";
     let rows = &folder.json(args)["rows"];
     assert_eq!(names(rows, "name"), ["resolve-hit", "resolve"]);
-    assert_eq!(names(&rows[1]["series"], "role"), ["hostpin", "ceiling", "baseline"]);
-    assert_eq!(names(&rows[1]["targets"], "against"), names(&rows[1]["series"], "name")[1..]);
+    assert_eq!(names(&rows[1]["series"], "role"), ["hostpin", "ceiling", "baseline", "baseline"]);
+    assert_eq!(names(&rows[1]["targets"], "against"), names(&rows[1]["series"], "name")[1..3]);
     let refused = folder.run(&format!("{args} --trace trace.jsonl")).code(1);
     assert_has(&stderr(&refused), &["trace.jsonl: line 1: it has 4 layers"]);
 }

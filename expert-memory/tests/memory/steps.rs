@@ -297,9 +297,9 @@ fn a_source_that_panics_does_so_in_the_engines_thread() {
 #[test]
 fn a_read_that_hangs_times_out_and_its_late_bytes_go_nowhere() {
     static HANGS: AtomicBool = AtomicBool::new(true);
-    let mut scene = scene(Way::Kernel, |_, config| {
-        (config.ram_budget, config.swaps.per_round) = (Some(0), 0);
-    });
+    let mut scene = scene(Way::Kernel, all_on_file);
+    // The miss is given a slot, which the failure leaves empty and nobody must try to fill.
+    (0..4).for_each(|_| _ = scene.decoder.token(&[&[], &[]]).unwrap());
     *scene.source.trap.lock() = |_| {
         while HANGS.load(Relaxed) {
             thread::sleep(Duration::from_millis(1));
@@ -308,8 +308,6 @@ fn a_read_that_hangs_times_out_and_its_late_bytes_go_nowhere() {
     };
     let error = scene.decoder.token(&[&[9], &[10]]).unwrap_err();
     assert!(matches!(error, Error::Busy(cause) if cause.contains("in time")), "{error}");
-    // What needs no read goes on meanwhile.
-    scene.decoder.token(&[&[0], &[1]]).unwrap();
     HANGS.store(false, Relaxed);
     scene.end();
 }

@@ -57,8 +57,8 @@ pub(crate) struct Head {
     pub rung: u32,
     /// Trays that blocks have drawn.
     pub tickets: u32,
-    /// Blocks that are done.
-    pub finished: u32,
+    /// Blocks that need the table no more.
+    pub arrived: u32,
 }
 
 /// Where a bank's offers are: first its ring, and then its standby list.

@@ -24,6 +24,7 @@ typedef uint4 Vector;
 
 #define add(word, value) atomic_add(word, value)
 #define set_bits(word, bits) atomic_or(word, bits)
+#define take_least(word, value) atomic_min(word, value)
 #define take_if_zero(word, value) atomic_cmpxchg(word, 0u, value)
 #define count_bits(word) popcount(word)
 #define fence(scope) atomic_work_item_fence(CLK_GLOBAL_MEM_FENCE, memory_order_seq_cst, scope)
@@ -67,6 +68,8 @@ typedef u32 Vector __attribute__((ext_vector_type(4)));
     __hip_atomic_fetch_add(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
 #define set_bits(word, bits) \
     __hip_atomic_fetch_or(word, bits, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
+#define take_least(word, value) \
+    __hip_atomic_fetch_min(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
 #define count_bits(word) __builtin_popcount(word)
 #define fence_device() __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent")
 #define fence_system() __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "")
@@ -111,6 +114,7 @@ REGISTER(block_count, "%nctaid.x")
     }
 ATOMIC(add, "atom.add.u32 %0, [%1], %2")
 ATOMIC(set_bits, "atom.or.b32 %0, [%1], %2")
+ATOMIC(take_least, "atom.min.u32 %0, [%1], %2")
 ATOMIC(take_if_zero, "atom.cas.b32 %0, [%1], 0, %2")
 
 FUNCTION u32 count_bits(u32 word) {

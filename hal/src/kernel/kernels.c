@@ -9,6 +9,7 @@
 #define MAX_EXPERTS 4096
 #define MAX_MISSES 512
 #define MAX_TRAYS 128
+#define BATCH 4
 
 #define PADDING (-1)
 #define MISS (-1)
@@ -29,7 +30,7 @@ typedef struct {
     u32 fault, fault_layer;
     u32 epoch, patience, trays, tray_bytes;
     u32 is_batch, has_given_up, next_tray;
-    u32 has_overlap, owner, rung, tickets, finished;
+    u32 has_overlap, owner, rung, tickets, arrived;
 } Head;
 
 typedef struct {
@@ -67,7 +68,7 @@ typedef struct {
 } Digest;
 
 // What one call does about its misses. Every block works out the same, from a table that only the
-// last block to finish changes.
+// last block to arrive changes.
 typedef struct {
     u32 routed[MAX_EXPERTS / 32], missed[MAX_EXPERTS / 32];
     // By miss, in the order of their ids.
@@ -75,9 +76,11 @@ typedef struct {
     u32 offer[MAX_MISSES];
     // The misses that the host must stage.
     unsigned short staged[MAX_MISSES];
-    u32 has_misses, misses, staged_count, standby, housed, unserved, is_batch;
+    // The least id that missed, or NONE.
+    u32 first_miss;
+    u32 misses, staged_count, standby, housed, unserved, is_batch;
     // What the first thread tells the others.
-    u32 tray, is_last;
+    u32 is_owner, tray, is_last;
 } Plan;
 
 #define NONE 0xFFFFFFFFu
@@ -93,17 +96,30 @@ FUNCTION void put(u64 array, u32 is_wide, u32 at, i32 value) {
 
 FUNCTION u32 has_bit(IN_SHARED u32 *bits, u32 at) { return bits[at / 32] >> at % 32 & 1; }
 
-// One of `threads` threads' share of a copy. Four reads at a time keep the link full.
-FUNCTION void copy(u64 target, u64 source, u64 len, u32 thread, u32 threads) {
-    GLOBAL Vector *to = AT(Vector, target), *from = AT(Vector, source);
-    u64 count = len / sizeof(Vector), at = thread;
-    for (; at + 3 * threads < count; at += 4 * threads) {
-        Vector a = load_vector_fresh(from + at), b = load_vector_fresh(from + at + threads);
-        Vector c = load_vector_fresh(from + at + 2 * threads);
-        Vector d = load_vector_fresh(from + at + 3 * threads);
-        to[at] = a, to[at + threads] = b, to[at + 2 * threads] = c, to[at + 3 * threads] = d;
+// What one of `threads` threads reads at a time, from the vector `at` on: enough to fill the link.
+typedef struct {
+    Vector parts[BATCH];
+} Batch;
+
+FUNCTION Batch read_batch(u64 source, u64 len, u64 at, u32 threads) {
+    Batch batch = {};
+    for (u32 part = 0; part < BATCH; part++, at += threads) {
+        GLOBAL Vector *from = AT(Vector, source) + at;
+        if (at < len / sizeof(Vector)) batch.parts[part] = load_vector_fresh(from);
     }
-    for (; at < count; at += threads) to[at] = load_vector_fresh(from + at);
+    return batch;
+}
+
+FUNCTION void write_batch(u64 target, u64 len, u64 at, u32 threads, Batch batch) {
+    for (u32 part = 0; part < BATCH; part++, at += threads) {
+        if (at < len / sizeof(Vector)) AT(Vector, target)[at] = batch.parts[part];
+    }
+}
+
+FUNCTION void copy(u64 target, u64 source, u64 len, u64 at, u32 threads) {
+    for (; at < len / sizeof(Vector); at += BATCH * threads) {
+        write_batch(target, len, at, threads, read_batch(source, len, at, threads));
+    }
 }
 
 // A step keeps its first fault.
@@ -126,7 +142,7 @@ FUNCTION void look_up(Resolve call, IN_SHARED Plan *plan) {
     for (u32 at = THREAD; at < call.count; at += THREADS) {
         i64 id = get(call.ids, call.is_wide, at);
         i32 place = place_of(call, id);
-        if (is_open && place == MISS) set_bits(&plan->has_misses, 1u);
+        if (is_open && place == MISS) take_least(&plan->first_miss, (u32)id);
         if (BLOCK != 0) continue;
 
         i32 slot = id == PADDING ? PADDING : is_open && place >= 0 ? place : 0;
@@ -142,16 +158,24 @@ FUNCTION void look_up(Resolve call, IN_SHARED Plan *plan) {
     }
 }
 
+// Keeps other calls from changing the table until this one commits. They can come only from an
+// engine that resolves on two streams at once, whose step then fails.
+FUNCTION u32 take_table(Resolve call) {
+    GLOBAL Head *head = AT(Head, call.head);
+    u32 owner = take_if_zero(&head->owner, call.number);
+    fence_device();
+    if (owner == 0 || owner == call.number) return 1;
+    store_fresh(&head->has_overlap, 1u);
+    return 0;
+}
+
 FUNCTION void mark_ids(Resolve call, IN_SHARED Plan *plan) {
-    if (THREAD < MAX_EXPERTS / 32) plan->routed[THREAD] = plan->missed[THREAD] = 0;
-    BARRIER();
     for (u32 at = THREAD; at < call.count; at += THREADS) {
         i64 id = get(call.ids, call.is_wide, at);
         i32 place = place_of(call, id);
         if (place != ABSENT) set_bits(&plan->routed[id / 32], 1u << id % 32);
         if (place == MISS) set_bits(&plan->missed[id / 32], 1u << id % 32);
     }
-    BARRIER();
 }
 
 // The first block may not have counted this call's hits yet.
@@ -195,11 +219,6 @@ FUNCTION void make_plan(Resolve call, IN_SHARED Plan *plan) {
     if (missed > bank.ring_len) {
         return fail(call, TOO_MANY_MISSES, (i64)bank.ring_len << 32 | missed);
     }
-    u32 owner = take_if_zero(&head->owner, call.number);
-    if (owner != 0 && owner != call.number) {
-        store_fresh(&head->has_overlap, 1u);
-        return;
-    }
 
     for (u32 word = 0; word < words; word++) {
         for (u32 bits = plan->missed[word]; bits != 0; bits &= bits - 1) {
@@ -212,6 +231,8 @@ FUNCTION void make_plan(Resolve call, IN_SHARED Plan *plan) {
             plan->offer[miss] = kept != NONE ? kept : bank.ring++;
         }
     }
+    // Another call may have committed since the look-up.
+    if (missed == 0 || plan->id[0] != plan->first_miss) store_fresh(&head->has_overlap, 1u);
 }
 
 // The block that comes first asks the host for the misses that are not pinned.
@@ -246,6 +267,10 @@ FUNCTION u32 await_tray(Resolve call, u32 serial, u32 *looks) {
     return 0;
 }
 
+FUNCTION u64 slot_of(Resolve call, IN_SHARED Plan *plan, u32 miss) {
+    return AT(Offer, call.offers)[plan->offer[miss]].address;
+}
+
 FUNCTION u32 trays_per_expert(Resolve call) {
     u32 tray_bytes = AT(Head, call.head)->tray_bytes;
     return (call.size + tray_bytes - 1) / tray_bytes;
@@ -268,7 +293,7 @@ FUNCTION void copy_staged(Resolve call, IN_SHARED Plan *plan) {
 
         u32 position = (first + tray) % head->trays;
         u64 offset = (u64)(tray % each) * head->tray_bytes, left = call.size - offset;
-        u64 slot = AT(Offer, call.offers)[plan->offer[plan->staged[tray / each]]].address;
+        u64 slot = slot_of(call, plan, plan->staged[tray / each]);
         u64 len = left < head->tray_bytes ? left : head->tray_bytes;
         copy(slot + offset, call.trays + (u64)position * head->tray_bytes, len, THREAD, THREADS);
         BARRIER();
@@ -288,7 +313,7 @@ FUNCTION void commit(Resolve call, IN_SHARED Plan *plan) {
     GLOBAL Head *head = AT(Head, call.head);
     GLOBAL Bank *bank = AT(Bank, call.bank);
     GLOBAL Offer *offers = AT(Offer, call.offers);
-    for (u32 at = THREAD; at < call.count; at += THREADS) {
+    for (u32 at = THREAD; at < call.count && plan->misses != 0; at += THREADS) {
         i64 id = get(call.ids, call.is_wide, at);
         if ((u64)id < call.experts && has_bit(plan->missed, id)) {
             put(call.slots, call.is_wide, at, offers[plan->offer[rank_of(plan, id)]].number);
@@ -304,6 +329,7 @@ FUNCTION void commit(Resolve call, IN_SHARED Plan *plan) {
         AT(i32, call.places)[row] = is_spoiled ? MISS : (i32)offer->number;
         offer->newcomer = is_spoiled ? SPOILED : row;
     }
+    BARRIER();
     if (THREAD != 0) return;
     if (has_failed) fail(call, NOT_STAGED, 0);
     bank->standby = plan->standby;
@@ -312,43 +338,64 @@ FUNCTION void commit(Resolve call, IN_SHARED Plan *plan) {
     head->sent_bytes += plan->misses * call.size;
     head->next_tray += plan->staged_count * trays_per_expert(call);
     head->is_batch = plan->is_batch;
-    head->rung = head->tickets = head->finished = head->owner = 0;
+    head->rung = head->tickets = head->arrived = 0;
+    fence_device();
+    store_fresh(&head->owner, 0u);
 }
 
-FUNCTION void serve_misses(Resolve call, IN_SHARED Plan *plan) {
-    mark_ids(call, plan);
-    if (THREAD == 0) {
-        make_plan(call, plan);
-        if (plan->staged_count != 0) ring_bell(call, plan);
-    }
-    BARRIER();
-    if (plan->misses == 0) return;
-
-    for (u32 miss = 0; miss < plan->misses; miss++) {
-        u64 source = AT(u64, call.sources)[call.first + plan->id[miss]];
-        u64 slot = AT(Offer, call.offers)[plan->offer[miss]].address;
-        if (source <= UNPINNED) continue;
-        copy(slot, source, call.size, BLOCK * THREADS + THREAD, BLOCKS * THREADS);
-    }
-    if (plan->staged_count != 0) copy_staged(call, plan);
-
-    BARRIER();
+// The last block to come here commits.
+FUNCTION void arrive(Resolve call, IN_SHARED Plan *plan) {
     if (THREAD == 0) {
         fence_device();
-        plan->is_last = add(&AT(Head, call.head)->finished, 1u) == BLOCKS - 1;
+        plan->is_last = add(&AT(Head, call.head)->arrived, 1u) == BLOCKS - 1;
         fence_device();
     }
     BARRIER();
     if (plan->is_last) commit(call, plan);
 }
 
+FUNCTION void serve_misses(Resolve call, IN_SHARED Plan *plan) {
+    u32 thread = BLOCK * THREADS + THREAD, threads = BLOCKS * THREADS;
+    // The link is at work on the first miss while the plan is made.
+    u64 first_source = AT(u64, call.sources)[call.first + plan->first_miss];
+    u64 pinned_len = first_source > UNPINNED ? call.size : 0;
+    Batch first = read_batch(first_source, pinned_len, thread, threads);
+
+    if (THREAD == 0) plan->is_owner = take_table(call);
+    if (THREAD < MAX_EXPERTS / 32) plan->routed[THREAD] = plan->missed[THREAD] = 0;
+    BARRIER();
+    if (!plan->is_owner) return;
+    mark_ids(call, plan);
+    BARRIER();
+    if (THREAD == 0) {
+        make_plan(call, plan);
+        if (plan->staged_count != 0) ring_bell(call, plan);
+    }
+    BARRIER();
+    // Only staging can fail, so without it the commit need not wait for the copies.
+    if (plan->staged_count == 0) arrive(call, plan);
+
+    for (u32 miss = 0; miss < plan->misses; miss++) {
+        u64 source = AT(u64, call.sources)[call.first + plan->id[miss]], at = thread;
+        if (miss == 0) {
+            write_batch(slot_of(call, plan, 0), pinned_len, at, threads, first);
+            at += BATCH * threads;
+        }
+        if (source > UNPINNED) copy(slot_of(call, plan, miss), source, call.size, at, threads);
+    }
+    if (plan->staged_count != 0) {
+        copy_staged(call, plan);
+        arrive(call, plan);
+    }
+}
+
 KERNEL void hostpin_resolve(Resolve call) {
     SHARED Plan plan;
-    if (THREAD == 0) plan.has_misses = 0;
+    if (THREAD == 0) plan.first_miss = NONE;
     BARRIER();
     look_up(call, &plan);
     BARRIER();
-    if (plan.has_misses) serve_misses(call, &plan);
+    if (plan.first_miss != NONE) serve_misses(call, &plan);
 }
 
 // Moves a step's table to the device and back on the engine's own stream.

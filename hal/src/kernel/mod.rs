@@ -33,8 +33,8 @@ pub const NAMES: &[&CStr] = &[c"hostpin_resolve", c"hostpin_copy", c"hostpin_dig
 /// The threads of a block.
 pub const THREADS: u32 = 256;
 
-/// Enough blocks to keep a link of 50 GB/s full.
-const COPYING_BLOCKS: u32 = 32;
+/// Their first reads keep a link of 50 GB/s busy for as long as a call takes to plan its misses.
+const COPYING_BLOCKS: u32 = 64;
 
 /// One run of one kernel.
 #[derive(Clone, Copy, Debug)]

@@ -1,7 +1,7 @@
 //! The kernel's self-test, which makes it safe to ship for cards that it has never run on.
 //!
-//! One small step takes every path that a miss can. Then one that nobody answers shows that the
-//! kernel gives up, and how long a look for a tray takes.
+//! Steps that nobody answers show that the kernel gives up, and how long a look for a tray takes.
+//! Then one small step takes every path that a miss can.
 
 use std::{
     convert::Infallible,
@@ -17,7 +17,8 @@ use crate::{DeviceBuffer, Error, HostBuffer, Queue, Result, Transfer, kernel::Ar
 const TIME_LIMIT: Duration = Duration::from_secs(1);
 /// Looks that are within the limit on any link. A busy card can make the trial seem slower.
 const LEAST_PATIENCE: u32 = 200_000;
-const TRIAL_LOOKS: u32 = 4096;
+/// A trial is made longer until it takes this long, so that its launch counts for little.
+const TRIAL: Duration = Duration::from_millis(2);
 
 /// The staged expert takes five trays, and there are two. So a stale cache would show.
 const TRAY_BYTES: usize = 256;
@@ -46,7 +47,8 @@ struct Rig<'a> {
 pub(crate) fn run(stream: &Queue, pin: Pin) -> Result<u32> {
     let mut rig = Rig::new(stream, pin)?;
     let (is_over, doorbell) = (AtomicBool::new(false), rig.table.doorbell());
-    rig.table.set_patience(LEAST_PATIENCE);
+    let patience = rig.measure_patience()?;
+    rig.table.set_patience(patience);
     let log = thread::scope(|scope| {
         let host = thread::Builder::new().spawn_scoped(scope, || answer(&doorbell, &is_over));
         host.map_err(|cause| Error::Os { call: "starting a thread", cause })?;
@@ -56,16 +58,7 @@ pub(crate) fn run(stream: &Queue, pin: Pin) -> Result<u32> {
     })?;
     ensure(log.fault.is_none(), "a kernel that waits for the host")?;
     ensure(log.taken == [Taken { victim: VICTIM, newcomer: Some(HOT) }], WRONG)?;
-    rig.check_results()?;
-
-    rig.table.set_patience(TRIAL_LOOKS);
-    let mut trial = || {
-        let started = Instant::now();
-        let gave_up = rig.step()?.fault == Some(Fault::NotStaged { layer: 0 });
-        ensure(gave_up, WRONG).map(|()| started.elapsed())
-    };
-    let looks = f64::from(TRIAL_LOOKS) * TIME_LIMIT.div_duration_f64(trial()?.min(trial()?));
-    Ok((looks as u32).max(LEAST_PATIENCE))
+    rig.check_results().map(|()| patience)
 }
 
 const WRONG: &str = "the kernel, which gave a wrong result in its self-test,";
@@ -108,6 +101,25 @@ impl<'a> Rig<'a> {
         let mut arrays = Arrays::new(stream, IDS.len(), IdWidth::Bits32)?;
         arrays.set(&IDS)?;
         Ok(Self { table, stream, arrays, slots: slots.collect::<Result<_>>()? })
+    }
+
+    fn measure_patience(&mut self) -> Result<u32> {
+        let mut looks = 1024;
+        loop {
+            self.table.set_patience(looks);
+            let took = self.unanswered_step()?.min(self.unanswered_step()?);
+            if took >= TRIAL || looks > u32::MAX / 4 {
+                let patience = f64::from(looks) * TIME_LIMIT.div_duration_f64(took);
+                return Ok((patience as u32).max(LEAST_PATIENCE));
+            }
+            looks *= 4;
+        }
+    }
+
+    fn unanswered_step(&mut self) -> Result<Duration> {
+        let started = Instant::now();
+        let has_given_up = self.step()?.fault == Some(Fault::NotStaged { layer: 0 });
+        ensure(has_given_up, WRONG).map(|()| started.elapsed())
     }
 
     fn step(&mut self) -> Result<Log> {

@@ -20,11 +20,13 @@ const STAGED_BYTES: usize = 32 << 20;
 const UPLOADS: usize = 256;
 
 /// How a token's experts were asked for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::store) enum Token {
     Fetched,
     /// The next step makes the write-backs, while it runs.
     Resolved,
+    /// Its source may be stuck, and the engine must not wait for that to learn of the error.
+    Failed,
 }
 
 /// Whoever has it is the only one to reclaim cells, lend slots or change the cache's size.
@@ -72,20 +74,22 @@ impl Mover {
     /// Gets ready for the next token's misses, and begins the swaps that this one's counts call
     /// for.
     pub fn end_token(&mut self, cache: &Cache, token: Token) -> Result<()> {
+        if token == Token::Failed {
+            return Ok(());
+        }
         // No step depends on the one before, so that one failure does not stop the cache adapting.
         let retired = cache.retirement.poll();
         // For an engine that never advances. The new swaps' uploads are left to the next call.
         let filled = self.fill(cache).map(drop);
         let SwapPolicy { margin, per_round, .. } = cache.policy;
-        let swapped = match token {
-            Token::Fetched => cache.begin_swaps(margin, per_round).map(drop),
-            Token::Resolved => {
-                let rehomed = cache.rehome();
-                let placement = &mut cache.table.lock().placement;
-                let hot = placement.list_standby(margin, per_round);
-                placement.swap(&hot, margin, per_round);
-                rehomed
-            }
+        let swapped = if token == Token::Fetched {
+            cache.begin_swaps(margin, per_round).map(drop)
+        } else {
+            let rehomed = cache.rehome();
+            let placement = &mut cache.table.lock().placement;
+            let hot = placement.list_standby(margin, per_round);
+            placement.swap(&hot, margin, per_round);
+            rehomed
         };
         retired.and(filled).and(swapped)?;
         self.rebalance(cache)

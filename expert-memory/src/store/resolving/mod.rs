@@ -161,7 +161,11 @@ impl Step {
         let ended = store.checked(|| {
             let resolver = store.resolver()?;
             let outcome = resolver.end(&store.cache, &timeline)?;
-            let token = if resolver.is_on_device() { Token::Resolved } else { Token::Fetched };
+            let token = match outcome {
+                Ok(Ok(())) if resolver.is_on_device() => Token::Resolved,
+                Ok(Ok(())) => Token::Fetched,
+                _ => Token::Failed,
+            };
             let upkeep = store.end_token(token);
             Ok(outcome.map(|step| store.checked(|| step.and(upkeep))))
         });
