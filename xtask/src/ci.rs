@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
-    matrix,
+    kernels, matrix,
     shell::{self, Outcome, cargo, check, command, output, root, target, works},
 };
 
@@ -27,6 +27,7 @@ const STEPS: &[(&str, Step)] = &[
     ("matrix", || matrix::run(&[]).map(Outcome::PassedExcept)),
     ("released", released),
     ("abi", || script(".ci/abi")),
+    ("kernels", kernels::run),
     ("cudarc", || script(".ci/cudarc")),
     ("c", || script(".ci/c")),
     ("python", || beside(".ci/python")),

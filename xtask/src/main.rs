@@ -2,6 +2,7 @@
 
 mod bench;
 mod ci;
+mod kernels;
 mod matrix;
 mod shell;
 mod wine;

@@ -18,6 +18,7 @@ use crate::{
 
 /// More than the matrix needs, but with the features of `cargo test`, so nothing is built twice.
 pub const BUILD: &str = "build --workspace --bins --lib --tests";
+pub const AMD_RUNTIME: &str = "/usr/lib/x86_64-linux-gnu/libamdhip64.so.5";
 const MSVC: &str = "x86_64-pc-windows-msvc";
 const FEATURES: [&str; 3] = ["cuda", "hip", "level-zero"];
 
@@ -25,7 +26,7 @@ const FEATURES: [&str; 3] = ["cuda", "hip", "level-zero"];
 const REAL: [(&str, &str); 5] = [
     ("--new-loader", "tools/level-zero/lib/libze_loader.so.1"),
     ("--old-loader", "/usr/lib/x86_64-linux-gnu/libze_loader.so.1"),
-    ("--amd-runtime", "/usr/lib/x86_64-linux-gnu/libamdhip64.so.5"),
+    ("--amd-runtime", AMD_RUNTIME),
     ("--cuda-stub", "tools/cuda-stub/targets/x86_64-linux/lib/stubs/libcuda.so"),
     ("--command", "debug/hostpin"),
 ];

@@ -104,7 +104,7 @@ mod tests {
     use super::*;
 
     #[test]
-    #[ignore = "needs AMD's runtime: run .ci/kernels"]
+    #[ignore = "needs AMD's runtime: run `cargo xtask ci kernels`"]
     fn amds_own_compiler_builds_every_kernel() {
         let code = build(None, &[c"--gpu-architecture=gfx1030"]).unwrap();
         let code: Vec<u8> = code.iter().map(|byte| byte.to_ne_bytes()[0]).collect();
