@@ -59,6 +59,23 @@ impl Launch {
         Self { argument: Argument::Copy(argument), blocks: COPYING_BLOCKS }
     }
 
+    /// The launch with this [`kernel`](Self::kernel), these [`blocks`](Self::blocks) and this
+    /// [`argument`](Self::argument), for an emulated driver. `None` if no kernel takes them.
+    pub fn from_parts(kernel: usize, blocks: u32, argument: &[u8]) -> Option<Self> {
+        fn read<T: abi::Plain>(bytes: &[u8]) -> Option<T> {
+            // SAFETY: there are enough bytes, and any bytes are a plain value.
+            let value = || unsafe { bytes.as_ptr().cast::<T>().read_unaligned() };
+            (bytes.len() == size_of::<T>()).then(value)
+        }
+        let argument = match kernel {
+            0 => Argument::Resolve(read(argument)?),
+            1 => Argument::Copy(read(argument)?),
+            2 => Argument::Digest(read(argument)?),
+            _ => return None,
+        };
+        (blocks > 0).then_some(Self { argument, blocks })
+    }
+
     /// The kernel's position in [`NAMES`].
     pub fn kernel(&self) -> usize {
         match self.argument {

@@ -198,7 +198,9 @@ impl Gpu {
             (self.references != [0; 2]).then(|| "leaked a context or NVML".into()),
         ];
         let leaks = leaks.into_iter().chain(self.level_zero.leaks()).flatten();
-        self.breaches.iter().cloned().chain(leaks).collect::<Vec<_>>().join("; ")
+        // A kernel runs after its call has returned, so only the simulator knows of its breaches.
+        let breaches = self.breaches.iter().cloned().chain(self.sim.violations());
+        breaches.chain(leaks).collect::<Vec<_>>().join("; ")
     }
 
     /// Checks that a runtime is initialised and has this device.

@@ -20,6 +20,8 @@ face! { code, gpu;
     fn zeContextCreate(driver: usize, desc: Struct, context: *mut usize) {
         desc.typed(0xD)?;
         require(driver == DRIVER, "not a driver")?;
+        // A kernel knows host memory by the host's own pointers.
+        gpu.sim.set_alias_offset(Some(0));
         *context = gpu.level_zero.contexts.add(())
     }
     fn zeContextDestroy(context: usize) { gpu.level_zero.contexts.remove(context)? }

@@ -2,6 +2,7 @@
 //! and a driver that Intel's real loader can load.
 
 mod devices;
+mod kernels;
 mod memory;
 mod tables;
 mod work;
@@ -15,6 +16,8 @@ pub struct Objects {
     lists: Handles<work::List>,
     pools: Handles<work::Pool>,
     events: Handles<work::Event>,
+    modules: Handles<()>,
+    kernels: Handles<kernels::Kernel>,
     /// The host allocations that map existing memory.
     mapped: BTreeSet<usize>,
     sysman: bool,
@@ -27,13 +30,22 @@ impl Objects {
             lists: Handles::new("command list", 4),
             pools: Handles::new("event pool", 5),
             events: Handles::new("event", 6),
+            modules: Handles::new("module", 7),
+            kernels: Handles::new("kernel", 8),
             mapped: BTreeSet::new(),
             sysman: false,
         }
     }
 
-    pub fn leaks(&self) -> [Option<String>; 4] {
-        [self.contexts.leak(), self.lists.leak(), self.pools.leak(), self.events.leak()]
+    pub fn leaks(&self) -> [Option<String>; 6] {
+        [
+            self.contexts.leak(),
+            self.lists.leak(),
+            self.pools.leak(),
+            self.events.leak(),
+            self.modules.leak(),
+            self.kernels.leak(),
+        ]
     }
 }
 

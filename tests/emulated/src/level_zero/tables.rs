@@ -1,6 +1,6 @@
 //! The tables through which Intel's loader reaches a driver, as in `ze_ddi.h` and `zes_ddi.h`.
 
-use super::{devices::*, memory::*, work::*};
+use super::{devices::*, kernels::*, memory::*, work::*};
 
 /// Each entry is a function's position in its table and, if it came after version 1.4, the minor
 /// version that added it: an older loader's table is too short for it.
@@ -38,7 +38,14 @@ tables! {
     zeGetCommandListProcAddrTable {
         1 zeCommandListCreateImmediate, 2 zeCommandListDestroy, 6 zeCommandListAppendBarrier,
         8 zeCommandListAppendMemoryCopy, 9 zeCommandListAppendMemoryFill,
-        33 zeCommandListIsImmediate since 9
+        22 zeCommandListAppendLaunchKernel, 33 zeCommandListIsImmediate since 9
+    }
+    zeGetModuleProcAddrTable {
+        0 zeModuleCreate, 1 zeModuleDestroy
+    }
+    zeGetKernelProcAddrTable {
+        0 zeKernelCreate, 1 zeKernelDestroy, 3 zeKernelSetGroupSize, 6 zeKernelSetArgumentValue,
+        7 zeKernelSetIndirectAccess
     }
     zeGetEventPoolProcAddrTable {
         0 zeEventPoolCreate, 1 zeEventPoolDestroy
@@ -63,8 +70,8 @@ tables! {
     zeGetCommandQueueProcAddrTable {} zeGetDeviceExpProcAddrTable {} zeGetEventExpProcAddrTable {}
     zeGetFabricEdgeExpProcAddrTable {} zeGetFabricVertexExpProcAddrTable {}
     zeGetFenceProcAddrTable {} zeGetImageExpProcAddrTable {} zeGetImageProcAddrTable {}
-    zeGetKernelExpProcAddrTable {} zeGetKernelProcAddrTable {} zeGetModuleBuildLogProcAddrTable {}
-    zeGetModuleProcAddrTable {} zeGetPhysicalMemProcAddrTable {} zeGetSamplerProcAddrTable {}
+    zeGetKernelExpProcAddrTable {} zeGetModuleBuildLogProcAddrTable {}
+    zeGetPhysicalMemProcAddrTable {} zeGetSamplerProcAddrTable {}
     zeGetVirtualMemProcAddrTable {} zesGetDiagnosticsProcAddrTable {} zesGetEngineProcAddrTable {}
     zesGetFabricPortProcAddrTable {} zesGetFanProcAddrTable {} zesGetFirmwareProcAddrTable {}
     zesGetFrequencyProcAddrTable {} zesGetLedProcAddrTable {}

@@ -3,15 +3,26 @@
 
 use std::{collections::BTreeSet, mem, slice, sync::Arc};
 
-use hostpin_hal::Fence;
+use hostpin_hal::{Fence, kernel::Launch};
 
 use super::{Struct, code, devices::GROUPS};
 use crate::gpu::{Fault, Gpu, Outcome, require};
 
 pub struct List {
     stream: usize,
-    /// The commands since the last full barrier, as `[to, from, len]`. A fill is from 0.
-    unordered: Vec<[usize; 3]>,
+    pub computes: bool,
+    /// The commands since the last full barrier.
+    unordered: Vec<Command>,
+}
+
+pub enum Command {
+    /// `[to, from, len]`.
+    Copy([usize; 3]),
+    Zero {
+        to: usize,
+        len: usize,
+    },
+    Launch(Launch),
 }
 
 pub struct Pool {
@@ -41,13 +52,15 @@ impl Event {
 impl Gpu {
     /// Hands a list's unordered commands to the simulator, last first.
     fn flush(&mut self, list: usize) -> Outcome<usize> {
-        let List { stream, unordered } = self.level_zero.lists.get(list)?;
+        let List { stream, unordered, .. } = self.level_zero.lists.get(list)?;
         let stream = *stream;
         for command in mem::take(unordered).into_iter().rev() {
             match command {
-                [to, 0, len] => self.fill(stream, to, 0, len)?,
+                Command::Zero { to, len } => self.fill(stream, to, 0, len)?,
                 // SAFETY: whoever appended the copy keeps its memory until a later event.
-                copy => unsafe { self.copy(stream, &[copy]) }?,
+                Command::Copy(copy) => unsafe { self.copy(stream, &[copy]) }?,
+                // SAFETY: the simulator checks every access of a kernel.
+                Command::Launch(launch) => unsafe { self.streams.get(stream)?.launch(&launch) }?,
             }
         }
         Ok(stream)
@@ -59,7 +72,24 @@ impl Gpu {
         lists.into_iter().try_for_each(|list| self.flush(list).map(drop))
     }
 
-    fn append(&mut self, list: usize, command: [usize; 3], signal: usize, waits: u32) -> Outcome {
+    /// Whether any list that can run kernels has work that is not over.
+    pub(super) fn is_kernel_pending(&mut self) -> Outcome<bool> {
+        self.flush_all()?;
+        for list in self.level_zero.lists.live.values().filter(|list| list.computes) {
+            if !self.streams.get(list.stream)?.record()?.is_done()? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub(super) fn append(
+        &mut self,
+        list: usize,
+        command: Command,
+        signal: usize,
+        waits: u32,
+    ) -> Outcome {
         require(signal == 0 && waits == 0, "only a barrier's events are emulated")?;
         self.level_zero.lists.get(list)?.unordered.push(command);
         Ok(())
@@ -72,10 +102,13 @@ face! { code, gpu;
         gpu.level_zero.contexts.get(context)?;
         gpu.ze_working(device)?;
         let ([group, index, _flags, mode], asynchronous) = (desc.get::<[u32; 4]>(16), 2);
-        require(GROUPS.get(group as usize) == Some(&2) && index == 0, "not the copy engine")?;
+        require((group as usize) < GROUPS.len() && index == 0, "there is no such engine")?;
+        let computes = GROUPS[group as usize] & 1 != 0;
+        // Only a list for kernels has a reason to be on the engine that the kernels need.
+        require(!computes || !gpu.level_zero.modules.live.is_empty(), "not the copy engine")?;
         require(mode == asynchronous, "appends would block")?;
         let stream = gpu.create_stream()?;
-        *list = gpu.level_zero.lists.add(List { stream, unordered: Vec::new() })
+        *list = gpu.level_zero.lists.add(List { stream, computes, unordered: Vec::new() })
     }
     fn zeCommandListDestroy(list: usize) {
         let stream = gpu.flush(list)?;
@@ -91,14 +124,14 @@ face! { code, gpu;
         list: usize, to: usize, from: usize, len: usize, signal: usize, count: u32, waits: usize
     ) {
         require(from != 0, "a null source")?;
-        gpu.append(list, [to, from, len], signal, count)?
+        gpu.append(list, Command::Copy([to, from, len]), signal, count)?
     }
     fn zeCommandListAppendMemoryFill(
         list: usize, to: usize, pattern: *const u8, pattern_len: usize, len: usize,
         signal: usize, count: u32, waits: usize
     ) {
         require(pattern_len == 1 && *pattern == 0, "the pattern is not one zero byte")?;
-        gpu.append(list, [to, 0, len], signal, count)?
+        gpu.append(list, Command::Zero { to, len }, signal, count)?
     }
     // With events to wait for, a barrier does not wait for the commands before it.
     fn zeCommandListAppendBarrier(list: usize, signal: usize, count: u32, waits: *const usize) {
