@@ -15,13 +15,13 @@ use crate::{
 const GLOBAL_MODE: usize = 0;
 
 /// The engine's stream, with its device current on this thread.
-struct Stream<'a> {
+pub struct Stream<'a> {
     rig: &'a Rig<'a>,
     handle: usize,
 }
 
 impl<'a> Stream<'a> {
-    fn new(rig: &'a Rig, backend: &Arc<dyn Backend>) -> Result<Self> {
+    pub fn new(rig: &'a Rig, backend: &Arc<dyn Backend>) -> Result<Self> {
         let (mut context, mut handle, device) = (0_usize, 0_usize, backend.info().index);
         // SAFETY: each call has the arguments of the vendor's header.
         // The backend keeps the context alive.
@@ -54,7 +54,15 @@ impl<'a> Stream<'a> {
         result.and(ended.context("the capture was broken"))
     }
 
-    fn destroy(self) -> Result<()> {
+    /// # Safety
+    ///
+    /// The timeline is dropped before the stream is destroyed.
+    pub unsafe fn adopt(&self, backend: &Arc<dyn Backend>) -> Result<Arc<dyn Timeline>> {
+        // SAFETY: the caller's promise, and the stream is of this device.
+        Ok(unsafe { backend.adopt_stream(ptr::without_provenance_mut(self.handle), None) }?)
+    }
+
+    pub fn destroy(self) -> Result<()> {
         self.call(["cuStreamDestroy_v2", "hipStreamDestroy"], 0)
     }
 }
@@ -91,9 +99,8 @@ pub fn beside(rig: &mut Rig) -> Result<()> {
 pub fn on_the_timeline(rig: &mut Rig) -> Result<()> {
     let (backend, source) = (rig.open()?, Noise::new()?);
     let stream = Stream::new(rig, &backend)?;
-    // SAFETY: the stream is of this device, and is destroyed after the timeline.
-    let timeline: Arc<dyn Timeline> =
-        unsafe { backend.adopt_stream(ptr::without_provenance_mut(stream.handle), None) }?;
+    // SAFETY: the stream is destroyed after the timeline.
+    let timeline = unsafe { stream.adopt(&backend) }?;
     let store = Store::load(backend.clone(), source.clone(), &replay::config())?;
     let all: Vec<ExpertId> = source.catalog().experts().iter().map(|expert| expert.id).collect();
     let (hit, miss) = (&all[..1], &all[all.len() - 1..]);

@@ -7,7 +7,9 @@ use hostpin_backends::BackendKind::{self, Cuda, Hip, Host, LevelZero, Sim};
 
 use hostpin_hal::conformance::Outcome;
 
-use crate::{adoption, alias, capture, drivers, machines, pins, replay, rig::Rig, runner, vram};
+use crate::{
+    adoption, alias, capture, drivers, machines, pins, replay, resolve, rig::Rig, runner, vram,
+};
 
 /// The error of a row that cannot run here, with the reason.
 #[derive(Debug)]
@@ -27,6 +29,14 @@ pub const SKIPPED_CHECK: &str = "skipped check: ";
 /// Has the table count a part of this row as skipped.
 pub fn skip_check(what_and_why: &str) {
     println!("{SKIPPED_CHECK}{what_and_why}");
+}
+
+/// Begins a line with which a row's process adds to its result.
+pub const NOTE: &str = "note: ";
+
+/// Has the table show `text` if this row passes.
+pub fn note(text: impl fmt::Display) {
+    println!("{NOTE}{text}");
 }
 
 type Run = fn(&mut Rig) -> Result<()>;
@@ -62,6 +72,16 @@ pub const CASES: &[Case] = &[
     anywhere("conformance", ALL, conformance),
     anywhere("replay through every tier", ALL, replay::every_tier),
     anywhere("pins over an engine's blocks", ALL, pins::round_trip),
+    anywhere("resolve on every tier", ALL, resolve::every_tier),
+    anywhere("resolve on the five machines", GPUS, resolve::machines),
+    anywhere("resolve with bad input", ALL, resolve::bad_input),
+    // Only a kernel gives up on a read, and the emulated CUDA and HIP have none.
+    emulated("resolve with a stalled read", &[LevelZero, Sim], resolve::stalled_read),
+    Case {
+        emulated: false,
+        ..anywhere("resolve with a stalled read", VENDORS, resolve::stalled_read)
+    },
+    anywhere("resolve on a second stream", GPUS, resolve::second_stream),
     anywhere("serving beside a capture", &[Cuda, Hip], capture::beside),
     anywhere("a capture on the timeline", &[Cuda, Hip], capture::on_the_timeline),
     anywhere("an idle card's figure", VENDORS, vram::idle_card),
@@ -112,8 +132,11 @@ pub fn conformance(rig: &mut Rig) -> Result<()> {
         // Only a real driver has an excuse for lacking a feature that its backend offers.
         let is_never_offered = rig.kind == Hip && reason.contains("read-only")
             || reason.contains("mapping device pages")
-                && matches!(rig.kind, Hip | LevelZero | Host);
-        ensure!(rig.hardware || is_never_offered, "{check}");
+                && matches!(rig.kind, Hip | LevelZero | Host)
+            || reason.contains("capturing a graph") && rig.kind == LevelZero;
+        // The emulated CUDA and HIP have none, so that `resolve` goes by the host on them.
+        let has_no_kernels = check.name.contains("kernel") && matches!(rig.kind, Cuda | Hip | Host);
+        ensure!(rig.hardware || is_never_offered || has_no_kernels, "{check}");
         skip_check(&format!("{}: {reason}", check.name));
     }
     Ok(())

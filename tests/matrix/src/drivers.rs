@@ -13,6 +13,7 @@ use hostpin_hal::{Error, HostBuffer, HostTimeline, Route};
 use crate::{
     cases::{Skip, conformance},
     replay::{self, Noise},
+    resolve,
     rig::{Rig, file_names, given, set},
 };
 
@@ -93,6 +94,7 @@ pub fn old_loader(rig: &mut Rig) -> Result<()> {
 fn behind(rig: &mut Rig, loader: PathBuf) -> Result<()> {
     set("ZE_ENABLE_ALT_DRIVERS", &rig.library);
     rig.loader = Some(loader);
+    resolve::briefly(rig)?;
     works(rig)
 }
 

@@ -6,15 +6,18 @@ mod adoption;
 mod alias;
 mod capture;
 mod cases;
+mod decoder;
 mod drivers;
 mod machines;
 mod pins;
 mod replay;
+mod resolve;
 mod rig;
 mod runner;
 mod vram;
 
 use std::{
+    collections::HashSet,
     env::{self, consts::OS},
     path::PathBuf,
     process::{self, Command, ExitCode},
@@ -23,7 +26,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use cases::{CASES, Case, SKIPPED_CHECK, Skip};
+use cases::{CASES, Case, NOTE, SKIPPED_CHECK, Skip};
 use clap::Parser;
 use hostpin_backends::BackendKind;
 use hostpin_hal::Error;
@@ -85,6 +88,12 @@ fn run_here(options: &Options, backend: &str, platform: &str, case: &str) -> Res
     rig.verdict()
 }
 
+/// What a row that passed has told.
+struct Pass {
+    notes: Vec<String>,
+    skipped_checks: Vec<String>,
+}
+
 struct Table<'a> {
     words: &'a [String],
     passed: usize,
@@ -94,17 +103,18 @@ struct Table<'a> {
 
 impl Table<'_> {
     /// Runs a row if the words select it. Each check that it skips becomes a skipped row.
-    fn row(&mut self, names: [&str; 3], evidence: &str, run: impl FnOnce() -> Result<Vec<String>>) {
+    fn row(&mut self, names: [&str; 3], evidence: &str, run: impl FnOnce() -> Result<Pass>) {
         let row = format!("{:<12}{:<10}{:<36}", names[0], names[1], names[2]);
         if !self.words.iter().all(|word| row.contains(word)) {
             return;
         }
         let skips = match run() {
-            Ok(skips) => {
-                let except = if skips.is_empty() { "" } else { ", except:" };
-                println!("{row}pass {evidence}{except}");
+            Ok(Pass { notes, skipped_checks }) => {
+                let except = (!skipped_checks.is_empty()).then(|| "except:".into());
+                let result = [format!("pass {evidence}")].into_iter().chain(notes).chain(except);
+                println!("{row}{}", Vec::from_iter(result).join(", "));
                 self.passed += 1;
-                skips
+                skipped_checks
             }
             Err(skip) if skip.is::<Skip>() => vec![skip.to_string()],
             Err(error) => {
@@ -168,8 +178,8 @@ fn table(options: &Options) -> ExitCode {
     ExitCode::from(u8::from(failed > 0))
 }
 
-/// Runs a row, and returns the checks that it skipped.
-fn spawn(options: &Options, kind: BackendKind, platform: &str, case: &Case) -> Result<Vec<String>> {
+/// Runs a row in a process of its own.
+fn spawn(options: &Options, kind: BackendKind, platform: &str, case: &Case) -> Result<Pass> {
     let mut command =
         Command::new(if platform == "wine" { "wine".into() } else { env::current_exe()? });
     match &options.wine {
@@ -189,8 +199,13 @@ fn spawn(options: &Options, kind: BackendKind, platform: &str, case: &Case) -> R
         let printed = |text| out.contains(text) || err.contains(text);
         ensure!(!printed("LEAK"), "Intel's leak checker found a leak");
         ensure!(case.prints.is_none_or(printed), "the output lacks {:?}", case.prints);
-        let skips = out.lines().filter_map(|line| line.strip_prefix(SKIPPED_CHECK));
-        Ok(skips.map(Into::into).collect())
+        // A row may run one suite several times.
+        let told = |prefix: &str| {
+            let mut seen = HashSet::new();
+            let lines = out.lines().filter_map(|line| line.strip_prefix(prefix));
+            lines.filter(|line| seen.insert(*line)).map(Into::into).collect()
+        };
+        Ok(Pass { notes: told(NOTE), skipped_checks: told(SKIPPED_CHECK) })
     };
     checked().inspect_err(|_| eprintln!("{out}{err}"))
 }

@@ -8,7 +8,8 @@ use hostpin_hal::{Backend, CopyQueue, HostBuffer, RawCopy, Route, Timeline};
 
 use crate::rig::Rig;
 
-const LAYERS: u32 = 4;
+pub const LAYERS: u32 = 4;
+pub const EXPERTS: u32 = 64;
 const TOP_K: usize = 4;
 /// Room for any one expert.
 const CELL: usize = 128 << 10;
@@ -28,11 +29,14 @@ impl Noise {
         };
         let mut bytes = vec![0; 2 * CELL];
         fastrand::Rng::with_seed(1).fill(&mut bytes);
-        Ok(Arc::new(Self { catalog: Catalog::new((0..64 * LAYERS).map(expert).collect())?, bytes }))
+        Ok(Arc::new(Self {
+            catalog: Catalog::new((0..EXPERTS * LAYERS).map(expert).collect())?,
+            bytes,
+        }))
     }
 
     /// Each part starts at its own place in the same random bytes.
-    fn part(&self, id: ExpertId, part: usize) -> &[u8] {
+    pub fn part(&self, id: ExpertId, part: usize) -> &[u8] {
         &self.bytes[(id.expert * LAYERS + id.layer) as usize * 64 + part * 32..]
     }
 }

@@ -16,7 +16,7 @@ pub fn counts_skips_and_errors(rig: &mut Rig) -> Result<()> {
     set("HOSTPIN_EMULATED_DEVICE", "0");
     rig.limit_to("pins.register = false")?;
     let (succeeded, rows) = table(rig, "conformance")?;
-    ensure!(succeeded && rows.contains("1 passed, 0 failed, 4 skipped"), "{rows}");
+    ensure!(succeeded && rows.contains("1 passed, 0 failed, 7 skipped"), "{rows}");
 
     set("HOSTPIN_EMULATED_NAMELESS", "1");
     let (succeeded, rows) = table(rig, "conformance")?;
