@@ -9,7 +9,7 @@ use hostpin_hal::{
 };
 use parking_lot::Mutex;
 
-use crate::runtime::Runtime;
+use crate::{patience, runtime::Runtime};
 
 pub struct OpenCl {
     host: Arc<Host>,
@@ -115,8 +115,9 @@ unsafe impl Timeline for Stream {
     }
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
-        // SAFETY: the caller's promise, and this device's addresses are pointers.
-        let ran = unsafe { self.runtime.lock().run(launch) };
+        let mut runtime = self.runtime.lock();
+        // SAFETY: the caller's promise. This device's addresses are pointers, and we hold its lock.
+        let ran = unsafe { patience::stretched(launch, || runtime.run(launch)) };
         ran.map_err(|error| Error::Invalid(error.to_string()))
     }
 }
