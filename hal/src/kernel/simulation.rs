@@ -57,11 +57,11 @@ impl Device<'_> {
         let mut head: Head = self.get(call.head, 0)?;
         let (routed, missed) = self.look_up(call, &mut head, &ids)?;
         let mut bank: Bank = self.get(call.bank, 0)?;
+        head.is_batch |= u32::from(!missed.is_empty() && routed > call.widest as usize);
         if missed.len() > bank.ring_len as usize {
             let value = i64::from(bank.ring_len) << 32 | missed.len() as i64;
             fail(call, &mut head, abi::TOO_MANY_MISSES, value);
         } else if !missed.is_empty() {
-            head.is_batch |= u32::from(routed > call.widest as usize);
             let misses = self.plan(call, &head, &mut bank, missed)?;
             let has_failed = !self.bring(call, &mut head, &misses)?;
             self.commit(call, &bank, &ids, &misses, has_failed)?;

@@ -9,7 +9,7 @@ use hostpin_hal::{
 };
 use parking_lot::Mutex;
 
-use crate::{patience, runtime::Runtime};
+use crate::runtime::Runtime;
 
 pub struct OpenCl {
     host: Arc<Host>,
@@ -117,7 +117,7 @@ unsafe impl Timeline for Stream {
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         let mut runtime = self.runtime.lock();
         // SAFETY: the caller's promise. This device's addresses are pointers, and we hold its lock.
-        let ran = unsafe { patience::stretched(launch, || runtime.run(launch)) };
+        let ran = unsafe { runtime.run(launch) };
         ran.map_err(|error| Error::Invalid(error.to_string()))
     }
 }

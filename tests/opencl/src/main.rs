@@ -7,7 +7,6 @@ mod backend;
 mod comparison;
 mod engine;
 mod model;
-mod patience;
 mod runtime;
 
 use std::{env, path::Path, sync::Arc};
