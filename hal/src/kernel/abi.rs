@@ -39,7 +39,7 @@ pub(crate) struct Head {
     pub fault_layer: u32,
     /// The step's number, by which the mailbox tells it from earlier ones.
     pub epoch: u32,
-    /// How often a block looks for its trays, in one call, before it gives up.
+    /// How often one call looks for its trays before it gives up.
     pub patience: u32,
     pub trays: u32,
     pub tray_bytes: u32,
@@ -49,14 +49,17 @@ pub(crate) struct Head {
     pub has_given_up: u32,
     /// The serial number of the next request's first tray.
     pub next_tray: u32,
+    /// The mailbox's word of that name, as it was last seen.
+    pub filled: u32,
     /// A call found another serving its misses.
     pub has_overlap: u32,
-    /// The number of the call that is serving misses. It and the next three are zero between calls.
+    /// The number of the call that is serving misses. It and the rest are zero between calls.
     pub owner: u32,
     /// Blocks that have come to the bell.
     pub rung: u32,
     /// Trays that blocks have drawn.
     pub tickets: u32,
+    pub looks: u32,
     /// Blocks that need the table no more.
     pub arrived: u32,
 }
@@ -92,7 +95,7 @@ pub(crate) struct Offer {
 }
 
 /// A row's lookups in one step.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Uses {
     pub hits: u32,
@@ -110,11 +113,11 @@ pub(crate) struct Mailbox<Word> {
     pub refused_in: Word,
     /// The last step in which a kernel stopped waiting.
     pub given_up_in: Word,
+    /// The serial number of the first tray that the host has not filled.
+    pub filled: Word,
     pub count: Word,
     pub rows: [Word; MAX_MISSES],
-    /// By position: one more than the serial number of the tray that the host has put there,
-    pub filled: [Word; MAX_TRAYS],
-    /// and of the one that the kernel has taken from there.
+    /// By position: one more than the serial number of the tray that a kernel has taken from there.
     pub emptied: [Word; MAX_TRAYS],
 }
 
@@ -190,7 +193,7 @@ macro_rules! plain {
         unsafe impl Plain for $type {}
     )*};
 }
-plain!(i32: 4, u32: 4, f32: 4, i64: 8, u64: 8, Head: 72, Bank: 32, Offer: 32, Uses: 8);
+plain!(i32: 4, u32: 4, f32: 4, i64: 8, u64: 8, Head: 80, Bank: 32, Offer: 32, Uses: 8);
 plain!(Resolve: 136, Copy: 32, Digest: 48);
 
 pub(crate) fn bytes_of<T: Plain>(value: &T) -> &[u8] {

@@ -3,7 +3,7 @@
 // abi.rs has the same constants and structs, and says what each field means. simulation.rs has the
 // same logic. `.ci/kernels --write` renews the generated code.
 //
-// No block ever waits for another, so any device can run any number of them, in any order.
+// No block waits for one that has not started, so a device may run any number of them at a time.
 
 #define THREADS 256
 #define MAX_EXPERTS 4096
@@ -29,8 +29,8 @@ typedef struct {
     i64 fault_value;
     u32 fault, fault_layer;
     u32 epoch, patience, trays, tray_bytes;
-    u32 is_batch, has_given_up, next_tray;
-    u32 has_overlap, owner, rung, tickets, arrived;
+    u32 is_batch, has_given_up, next_tray, filled;
+    u32 has_overlap, owner, rung, tickets, looks, arrived;
 } Head;
 
 typedef struct {
@@ -49,8 +49,8 @@ typedef struct {
 } Uses;
 
 typedef struct {
-    u32 bell, is_stray, refused_in, given_up_in, count;
-    u32 rows[MAX_MISSES], filled[MAX_TRAYS], emptied[MAX_TRAYS];
+    u32 bell, is_stray, refused_in, given_up_in, filled, count;
+    u32 rows[MAX_MISSES], emptied[MAX_TRAYS];
 } Mailbox;
 
 typedef struct {
@@ -249,17 +249,30 @@ FUNCTION void ring_bell(Resolve call, IN_SHARED Plan *plan) {
     fence_system();
 }
 
-// Waits for the host to fill a tray. Each look crosses the link, so counting them measures time.
-FUNCTION u32 await_tray(Resolve call, u32 serial, u32 *looks) {
+// Waits for the host to fill a tray. Only the block that is next in line looks across the link, and
+// tells the others. So every look takes as long, and counting them measures time.
+FUNCTION u32 await_tray(Resolve call, u32 serial) {
     GLOBAL Head *head = AT(Head, call.head);
     GLOBAL Mailbox *mailbox = AT(Mailbox, call.mailbox);
-    while (!load_fresh(&head->has_given_up)) {
-        if (load_fresh(&mailbox->filled[serial % head->trays]) == serial + 1) {
+    for (u64 turns = 0; !load_fresh(&head->has_given_up); turns++) {
+        i32 ahead = (i32)(serial - load_fresh(&head->filled));
+        if (ahead < 0) {
             fence_system();
             return 1;
         }
-        u32 is_refused = ++*looks % 64 == 0 && load_fresh(&mailbox->refused_in) == head->epoch;
-        if (is_refused || *looks >= head->patience) {
+        // After calls have overlapped, no block may be next in line.
+        u32 gives_up = turns / 16 > head->patience;
+        if (ahead == 0) {
+            u32 filled = load_fresh(&mailbox->filled), looks = add(&head->looks, 1u);
+            if (filled != serial) {
+                fence_system();
+                store_fresh(&head->filled, filled);
+                continue;
+            }
+            gives_up = looks >= head->patience ||
+                       (looks % 64 == 0 && load_fresh(&mailbox->refused_in) == head->epoch);
+        }
+        if (gives_up) {
             store_fresh(&head->has_given_up, 1u);
             store_fresh(&mailbox->given_up_in, head->epoch);
         }
@@ -280,12 +293,12 @@ FUNCTION u32 trays_per_expert(Resolve call) {
 FUNCTION void copy_staged(Resolve call, IN_SHARED Plan *plan) {
     GLOBAL Head *head = AT(Head, call.head);
     GLOBAL Mailbox *mailbox = AT(Mailbox, call.mailbox);
-    u32 each = trays_per_expert(call), first = head->next_tray, looks = 0;
+    u32 each = trays_per_expert(call), first = head->next_tray;
     for (;;) {
         if (THREAD == 0) {
             u32 tray = add(&head->tickets, 1u);
             u32 is_wanted = tray < plan->staged_count * each;
-            plan->tray = is_wanted && await_tray(call, first + tray, &looks) ? tray : NONE;
+            plan->tray = is_wanted && await_tray(call, first + tray) ? tray : NONE;
         }
         BARRIER();
         u32 tray = plan->tray;
@@ -338,7 +351,7 @@ FUNCTION void commit(Resolve call, IN_SHARED Plan *plan) {
     head->sent_bytes += plan->misses * call.size;
     head->next_tray += plan->staged_count * trays_per_expert(call);
     head->is_batch = plan->is_batch;
-    head->rung = head->tickets = head->arrived = 0;
+    head->rung = head->tickets = head->looks = head->arrived = 0;
     fence_device();
     store_fresh(&head->owner, 0u);
 }

@@ -188,7 +188,7 @@ impl Device<'_> {
             for offset in (0..call.size).step_by(tray_bytes as usize) {
                 let position = head.next_tray % head.trays;
                 head.next_tray = head.next_tray.wrapping_add(1);
-                if self.await_tray(call, head, position, &mut patience)? {
+                if self.await_tray(call, head, &mut patience)? {
                     let tray = call.trays + u64::from(position) * tray_bytes;
                     self.transfer(slot + offset, tray, tray_bytes.min(call.size - offset))?;
                     self.set(word(offset_of!(Mailbox, emptied)), position, head.next_tray)?;
@@ -203,13 +203,13 @@ impl Device<'_> {
         &mut self,
         call: &Resolve,
         head: &mut Head,
-        position: u32,
         patience: &mut Duration,
     ) -> Result<bool> {
         let word = |offset: usize| call.mailbox + offset as u64;
         let started = Instant::now();
         while head.has_given_up == 0 {
-            if self.get::<u32>(word(offset_of!(Mailbox, filled)), position)? == head.next_tray {
+            let filled: u32 = self.get(word(offset_of!(Mailbox, filled)), 0)?;
+            if filled.wrapping_sub(head.next_tray) as i32 >= 0 {
                 *patience = patience.saturating_sub(started.elapsed());
                 return Ok(true);
             }

@@ -1,9 +1,11 @@
 //! Passing a waiting kernel the experts that it cannot read by itself.
 //!
-//! The bytes go through a ring of pinned *trays*. Trays have serial numbers that go on from step to
-//! step, so a thread that wakes after its step has ended can confuse no later kernel.
+//! The bytes go through a ring of pinned *trays*, which have serial numbers. A tray belongs to one
+//! step, so a thread that wakes after that has ended can confuse no later kernel.
 
 use std::{
+    collections::BTreeSet,
+    mem,
     sync::{
         Arc,
         atomic::{
@@ -44,6 +46,8 @@ struct Shared {
 struct Serials {
     first_of_step: u32,
     next: u32,
+    /// Trays that were filled before an earlier one.
+    early: BTreeSet<u32>,
 }
 
 /// A part of an expert that a kernel waits for. Trays must be begun in the order of their request.
@@ -111,7 +115,9 @@ impl Doorbell {
     pub(super) fn turn(&self) -> (u32, u32) {
         let mut serials = self.0.serials.lock();
         self.mailbox().bell.store(0, Release);
+        self.mailbox().filled.store(serials.next, Release);
         serials.first_of_step = serials.next;
+        serials.early.clear();
         (self.0.epoch.fetch_add(1, AcqRel).wrapping_add(1), serials.next)
     }
 
@@ -143,8 +149,8 @@ impl Tray {
     /// If `write` fails or panics, the kernel stops waiting for the rest of the step.
     pub fn fill<E>(&self, write: impl FnOnce(&mut [u8]) -> Result<(), E>) -> Result<(), E> {
         let (trays, mailbox) = (&self.doorbell.0.trays, self.doorbell.mailbox());
-        let (position, mark) = (self.serial as usize % trays.len(), self.serial.wrapping_add(1));
-        let forerunner = mark.wrapping_sub(trays.len() as u32);
+        let position = self.serial as usize % trays.len();
+        let forerunner = self.serial.wrapping_add(1).wrapping_sub(trays.len() as u32);
         while self.has_forerunner && mailbox.emptied[position].load(Acquire) != forerunner {
             if !self.is_wanted() {
                 return Ok(());
@@ -155,9 +161,19 @@ impl Tray {
         if !self.is_wanted() {
             return Ok(());
         }
-        let mut answer = Answer { word: &mailbox.refused_in, value: self.epoch };
+        let refusal = Refusal(self);
         write(&mut bytes[..self.len])?;
-        (answer.word, answer.value) = (&mailbox.filled[position], mark);
+        mem::forget(refusal);
+
+        let mut serials = self.doorbell.0.serials.lock();
+        if self.is_wanted() {
+            serials.early.insert(self.serial);
+            let mut filled = mailbox.filled.load(Acquire);
+            while serials.early.remove(&filled) {
+                filled = filled.wrapping_add(1);
+            }
+            mailbox.filled.store(filled, Release);
+        }
         Ok(())
     }
 
@@ -169,14 +185,11 @@ impl Tray {
     }
 }
 
-/// What the kernel is told when this is dropped.
-struct Answer<'a> {
-    word: &'a AtomicU32,
-    value: u32,
-}
+/// Dropping it tells the kernel that the tray will not come.
+struct Refusal<'a>(&'a Tray);
 
-impl Drop for Answer<'_> {
+impl Drop for Refusal<'_> {
     fn drop(&mut self) {
-        self.word.store(self.value, Release);
+        self.0.doorbell.mailbox().refused_in.store(self.0.epoch, Release);
     }
 }

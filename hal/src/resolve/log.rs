@@ -68,11 +68,17 @@ impl Log {
         let head: Head = values_in(&mut image[parts.head.clone()])[0];
         let banks: Vec<Bank> = values_in(&mut image[parts.banks.clone()]).to_vec();
 
+        // Few rows are used, and which ones cannot be predicted. So they are found without a branch.
+        let uses: &mut [Uses] = values_in(&mut image[parts.uses.clone()]);
         let mut lookups = Vec::new();
-        for (row, uses) in (0..).zip(values_in::<Uses>(&mut image[parts.uses.clone()])) {
-            if *uses != Uses::default() {
-                let Uses { hits, misses } = mem::take(uses);
-                lookups.extend(expert(row).map(|expert| Lookups { expert, hits, misses }));
+        for (first, uses) in (0..).step_by(64).zip(uses.chunks_mut(64)) {
+            let is_used = uses.iter().rev().map(|it| u64::from(it.hits | it.misses != 0));
+            let mut used = is_used.fold(0, |bits, bit| bits << 1 | bit);
+            while used != 0 {
+                let Uses { hits, misses } = mem::take(&mut uses[used.trailing_zeros() as usize]);
+                let expert = expert(first + used.trailing_zeros());
+                lookups.extend(expert.map(|expert| Lookups { expert, hits, misses }));
+                used &= used - 1;
             }
         }
 

@@ -253,7 +253,8 @@ impl Table {
         room.ok_or_else(|| Error::Invalid("a slot is offered twice".into()))?.copy_from_slice(&all);
         values_in(&mut image[parts.banks.clone()]).copy_from_slice(&banks);
         let (epoch, next_tray) = doorbell.turn();
-        values_in(&mut image[parts.head.clone()])[0] = Head { epoch, next_tray, ..self.head };
+        values_in(&mut image[parts.head.clone()])[0] =
+            Head { epoch, next_tray, filled: next_tray, ..self.head };
 
         let (to, from) = (self.memory.on_device.address(), self.memory.image_alias);
         let copy = abi::Copy { to, from, len: self.used_bytes() as u64, cleared: 0 };

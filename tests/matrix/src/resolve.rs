@@ -33,7 +33,7 @@ const WATCHDOG: Duration = Duration::from_secs(2);
 /// With no profile the last experts are the coldest, and are in the file.
 const ON_FILE: i64 = EXPERTS as i64 - 1;
 
-/// Noise whose reads of [`ON_FILE`] can be made to fail or to stall.
+/// Noise whose reads can be made to stall, and those of [`ON_FILE`] to fail.
 struct Flaky {
     noise: Arc<Noise>,
     fails: AtomicBool,
@@ -46,15 +46,12 @@ impl ExpertSource for Flaky {
     }
 
     fn read(&self, id: ExpertId, part: usize, offset: usize, into: &mut [u8]) -> io::Result<()> {
-        if i64::from(id.expert) != ON_FILE {
-            return self.noise.read(id, part, offset, into);
-        }
         // It ends some time, so that a kernel that never gives up fails its row and frees the GPU.
         let started = Instant::now();
         while self.stalls.load(Relaxed) && started.elapsed() < 3 * WATCHDOG {
             thread::sleep(Duration::from_millis(1));
         }
-        if self.fails.load(Relaxed) {
+        if self.fails.load(Relaxed) && i64::from(id.expert) == ON_FILE {
             return Err(io::Error::other("injected"));
         }
         self.noise.read(id, part, offset, into)
@@ -230,14 +227,13 @@ pub fn bad_input(rig: &mut Rig) -> Result<()> {
 }
 
 pub fn stalled_read(rig: &mut Rig) -> Result<()> {
-    // The end of the step would begin a swap, and so make the same read on this thread.
-    let mut config = replay::config();
-    config.swaps.per_round = 0;
-    let mut scene = Scene::open(rig, config)?;
+    let mut scene = Scene::open(rig, replay::config())?;
+    // With many trays, many blocks wait.
+    let on_file: [i64; RING_SLOTS] = array::from_fn(|at| ON_FILE - at as i64);
     scene.source.stalls.store(true, Relaxed);
     let started = Instant::now();
     // Every layer asks, and only the first may wait.
-    let outcome = scene.decoder.step(&[only(&[0, ON_FILE])[0]; LAYERS as usize]);
+    let outcome = scene.decoder.step(&[only(&on_file)[0]; LAYERS as usize]);
     let waited = started.elapsed();
     scene.source.stalls.store(false, Relaxed);
     match outcome? {

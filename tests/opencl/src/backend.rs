@@ -117,8 +117,7 @@ unsafe impl Timeline for Stream {
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
         let mut runtime = self.runtime.lock();
         // SAFETY: the caller's promise. This device's addresses are pointers, and we hold its lock.
-        let ran = unsafe { runtime.run(launch) };
-        ran.map_err(|error| Error::Invalid(error.to_string()))
+        unsafe { runtime.run(launch) }.map_err(|error| Error::Invalid(error.to_string()))
     }
 }
 

@@ -177,7 +177,7 @@ impl Placement {
     }
 
     /// The tier that a lookup counts for.
-    pub(super) fn look_up(&mut self, expert: usize, need: Need) -> Tier {
+    fn look_up(&mut self, expert: usize, need: Need) -> Tier {
         let is_prefetched = &mut self.experts[expert].is_prefetched;
         if need == Need::Now && mem::take(is_prefetched) {
             self.home(expert)

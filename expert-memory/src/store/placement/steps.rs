@@ -5,8 +5,7 @@
 
 use std::mem;
 
-use super::{CellId, Need, Placement, SlotId, State};
-use crate::Tier;
+use super::{CellId, Placement, SlotId, State};
 
 /// What the device is told of an expert.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,12 +76,10 @@ impl Placement {
         self.whole_cell(expert).inspect(|&cell| self.cells[cell].users += 1)
     }
 
-    /// Counts the device's lookups of an expert, and returns how many found it in which tier.
-    pub fn count_lookups(&mut self, expert: usize, hits: u32, misses: u32) -> [(Tier, u32); 2] {
-        let was_prefetched = hits > 0 && self.look_up(expert, Need::Now) != Tier::Vram;
+    /// Counts the device's lookups of an expert, and returns how many of them count as hits.
+    pub fn count_lookups(&mut self, expert: usize, hits: u32, misses: u32) -> u32 {
         self.count(expert, hits.saturating_add(misses));
-        let first = u32::from(was_prefetched);
-        [(Tier::Vram, hits - first), (self.home(expert), misses.saturating_add(first))]
+        hits - u32::from(hits > 0 && mem::take(&mut self.experts[expert].is_prefetched))
     }
 
     /// Each victim's slot was written, and holds the newcomer or nothing of use. A victim may be

@@ -111,7 +111,9 @@ impl Resolver {
         cache.table.lock().check_between_steps()?;
 
         let mut mover = store.mover.lock();
-        mover.restore_rings(cache)?;
+        if mover.vram.has_plain_banks() {
+            mover.restore_rings(cache)?;
+        }
         // What fails here holds up only itself, and is met again when the token ends.
         if let Err(error) = cache.retirement.poll().and_then(|()| mover.advance(cache)) {
             tracing::debug!(%error, "not every swap and refill was begun before a step");

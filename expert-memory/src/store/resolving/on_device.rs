@@ -10,7 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{doorman::Doorman, expert_id, porter::Porter};
 use crate::{
-    Error, Result,
+    Error, Result, Tier,
     pins::Pinner,
     store::{
         Shared,
@@ -129,8 +129,12 @@ fn publish(table: &mut Table, banks: usize, copy: &mut resolve::Table) -> Result
 fn apply(cache: &Cache, log: &Log) {
     let mut table = cache.table.lock();
     for &Lookups { expert, hits, misses, .. } in &log.lookups {
-        for (tier, times) in table.placement.count_lookups(expert, hits, misses) {
-            table.stats.count(tier, cache.inventory.size(expert), times);
+        let (size, all) = (cache.inventory.size(expert), hits.saturating_add(misses));
+        let hits = table.placement.count_lookups(expert, hits, misses);
+        table.stats.count(Tier::Vram, size, hits);
+        if hits < all {
+            let home = table.placement.home(expert);
+            table.stats.count(home, size, all - hits);
         }
     }
     let taken: Vec<_> = log.taken.iter().map(|it| (it.victim, it.newcomer)).collect();
