@@ -355,7 +355,8 @@ impl<'a> Model<'a> {
         let leavers: Vec<usize> =
             slots.iter().filter_map(|&it| self.placement.occupant(it)).collect();
         if self.has_ram {
-            leavers.iter().for_each(|_| self.add_cell(class, Tier::Pageable, None));
+            // The expert that left a slot vacant has used up a spare cell.
+            slots.iter().for_each(|_| self.add_cell(class, Tier::Pageable, None));
         }
         let write_backs = self.placement.write_back_leavers(class, &leavers);
         if !self.write_back(write_backs) {
