@@ -32,6 +32,8 @@ pub enum WarningKind {
     RamGrew,
     /// The kernel cannot run here, so `resolve` goes by the host and cannot be captured.
     GraphsOff,
+    /// A swap, a refill or a write-back failed around a step, whose result is right all the same.
+    NotAdapting,
 }
 
 /// A downgrade. It is serialised as one string, the message and then the remedy.

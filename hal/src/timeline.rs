@@ -23,7 +23,9 @@ pub unsafe trait Fence: Any + Send + Sync {
 /// # Safety
 ///
 /// A recorded fence must cover all work enqueued before it, and work enqueued after
-/// [`wait_for`](Self::wait_for) must not start before that fence has passed.
+/// [`wait_for`](Self::wait_for) must not start before that fence has passed. A timeline with a
+/// [`stream_id`](Self::stream_id) must run each [`launch`](Self::launch) in order with that work,
+/// on the device that the id names.
 pub unsafe trait Timeline: Send + Sync {
     /// Marks the end of the work enqueued so far.
     fn record(&self) -> Result<Arc<dyn Fence>>;

@@ -52,10 +52,20 @@ EXPORT(hipModuleLoadData, (hipModule_t *module, const void *image), (module, ima
 EXPORT(hipModuleGetFunction, (hipFunction_t *kernel, hipModule_t module, const char *name),
        (kernel, module, name))
 EXPORT(hipModuleUnload, (hipModule_t module), (module))
-EXPORT(hipModuleLaunchKernel,
-       (hipFunction_t kernel, unsigned x, unsigned y, unsigned z, unsigned width, unsigned height,
-        unsigned depth, unsigned shared, hipStream_t stream, void **arguments, void **extra),
-       (kernel, x, y, z, width, height, depth, shared, stream, arguments, extra))
+
+// AMD's runtime ends the extra arguments with 3, and CUDA with null.
+extern "C" hipError_t shim_launch(hipFunction_t kernel, unsigned x, unsigned y, unsigned z,
+                                  unsigned width, unsigned height, unsigned depth, unsigned shared,
+                                  hipStream_t stream, void **arguments,
+                                  void **extra) asm("hipModuleLaunchKernel");
+hipError_t shim_launch(hipFunction_t kernel, unsigned x, unsigned y, unsigned z, unsigned width,
+                       unsigned height, unsigned depth, unsigned shared, hipStream_t stream,
+                       void **arguments, void **extra) {
+    if (!extra || extra[4] != (void *)3) return hipErrorInvalidValue;
+    void *ended[] = {extra[0], extra[1], extra[2], extra[3], CU_LAUNCH_PARAM_END};
+    return hipModuleLaunchKernel(kernel, x, y, z, width, height, depth, shared, stream, arguments,
+                                 ended);
+}
 
 // HIP 5's header leaves graphs out of this build, so these go straight to CUDA.
 #define FORWARD(name, parameters, arguments)                             \

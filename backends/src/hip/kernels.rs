@@ -41,13 +41,20 @@ unsafe impl Kernels<hipStream_t> for Hip {
     }
 
     unsafe fn launch(&self, &stream: &hipStream_t, kernel: Handle, launch: &Launch) -> Result<()> {
-        let argument = &mut launch.argument().as_ptr().cast_mut().cast();
-        let (api, blocks, none) = (&self.api, launch.blocks(), ptr::null_mut());
-        // SAFETY: the caller's promise. The runtime copies the one argument.
+        // AMD's headers describe this way to pass arguments, and not the array of pointers.
+        let (argument, mut len) = (launch.argument().as_ptr(), launch.argument().len());
+        let mut extra = [
+            ptr::without_provenance_mut(HIP_LAUNCH_PARAM_BUFFER_POINTER),
+            argument.cast_mut().cast(),
+            ptr::without_provenance_mut(HIP_LAUNCH_PARAM_BUFFER_SIZE),
+            (&raw mut len).cast(),
+            ptr::without_provenance_mut(HIP_LAUNCH_PARAM_END),
+        ];
+        let (blocks, none, extra) = (launch.blocks(), ptr::null_mut(), extra.as_mut_ptr());
+        // SAFETY: the caller's promise. The runtime copies the argument.
         unsafe {
-            api.hipModuleLaunchKernel(
-                kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, argument, none,
-            )
+            self.api
+                .hipModuleLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, none, extra)
         }
     }
 

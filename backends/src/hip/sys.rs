@@ -69,6 +69,9 @@ declare! {
         hipStreamPerThread: usize = 2;
         hipStreamCaptureModeRelaxed: hipStreamCaptureMode = 2;
         hipStreamCaptureStatusNone: hipStreamCaptureStatus = 0;
+        HIP_LAUNCH_PARAM_BUFFER_POINTER: usize = 1;
+        HIP_LAUNCH_PARAM_BUFFER_SIZE: usize = 2;
+        HIP_LAUNCH_PARAM_END: usize = 3;
         hipEventDisableTiming: c_uint = 2;
     }
     structs {}

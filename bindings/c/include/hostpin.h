@@ -238,6 +238,8 @@ enum HostpinWarningKind
     HOSTPIN_WARNING_KIND_RAM_GREW = 10,
     // The kernel cannot run here, so resolving goes by the host and cannot be captured.
     HOSTPIN_WARNING_KIND_GRAPHS_OFF = 11,
+    // A swap, a refill or a write-back failed around a step, whose result is right all the same.
+    HOSTPIN_WARNING_KIND_NOT_ADAPTING = 12,
 };
 #ifndef __cplusplus
 typedef uint32_t HostpinWarningKind;
@@ -1036,7 +1038,7 @@ HostpinStatus hostpin_store_begin_step(const HostpinStore *store,
                                        HostpinStep **out);
 
 // Waits for the work on the step's timeline, and ends the token as `hostpin_store_end_token` does.
-// Call it once; the handle is still to be released.
+// What fails in that is a warning. Call it once; the handle is still to be released.
 //
 // Use the step's result only after this has succeeded. Otherwise some ids may have got the slots
 // of other experts:
@@ -1046,9 +1048,11 @@ HostpinStatus hostpin_store_begin_step(const HostpinStore *store,
 //   outside a step, or two streams resolved at the same time.
 // - `HOSTPIN_STATUS_RING_TOO_SMALL`: one resolve had too many distinct misses.
 // - `HOSTPIN_STATUS_IO`: a read from the source failed.
-// - `HOSTPIN_STATUS_BUSY`: the host took more than about a second over one resolve's misses.
+// - `HOSTPIN_STATUS_BUSY`: the host took more than about a second over one resolve's misses, or
+//   leases hold the ring slots that they need.
 //
-// After each of these the store stays usable, and the token can be run again in a new step.
+// After each of these the token has not ended, and can be run again in a new step. If the wait
+// itself fails, later calls on the store try it again, so the stream must stay valid.
 HostpinStatus hostpin_step_finish(const HostpinStep *step);
 
 // Releases a step. One that is not finished is finished first, and its failure is only logged.

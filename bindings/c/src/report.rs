@@ -112,6 +112,8 @@ pub enum HostpinWarningKind {
     RamGrew = 10,
     /// The kernel cannot run here, so resolving goes by the host and cannot be captured.
     GraphsOff = 11,
+    /// A swap, a refill or a write-back failed around a step, whose result is right all the same.
+    NotAdapting = 12,
 }
 
 /// A downgrade. A sized struct whose strings live as long as the report's handle.
@@ -189,6 +191,7 @@ fn kind(kind: WarningKind) -> HostpinWarningKind {
         WarningKind::Input => HostpinWarningKind::Input,
         WarningKind::RamGrew => HostpinWarningKind::RamGrew,
         WarningKind::GraphsOff => HostpinWarningKind::GraphsOff,
+        WarningKind::NotAdapting => HostpinWarningKind::NotAdapting,
         _ => HostpinWarningKind::Other,
     }
 }

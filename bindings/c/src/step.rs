@@ -124,7 +124,7 @@ pub extern "C" fn hostpin_store_begin_step(
 }
 
 /// Waits for the work on the step's timeline, and ends the token as `hostpin_store_end_token` does.
-/// Call it once; the handle is still to be released.
+/// What fails in that is a warning. Call it once; the handle is still to be released.
 ///
 /// Use the step's result only after this has succeeded. Otherwise some ids may have got the slots
 /// of other experts:
@@ -134,9 +134,11 @@ pub extern "C" fn hostpin_store_begin_step(
 ///   outside a step, or two streams resolved at the same time.
 /// - `HOSTPIN_STATUS_RING_TOO_SMALL`: one resolve had too many distinct misses.
 /// - `HOSTPIN_STATUS_IO`: a read from the source failed.
-/// - `HOSTPIN_STATUS_BUSY`: the host took more than about a second over one resolve's misses.
+/// - `HOSTPIN_STATUS_BUSY`: the host took more than about a second over one resolve's misses, or
+///   leases hold the ring slots that they need.
 ///
-/// After each of these the store stays usable, and the token can be run again in a new step.
+/// After each of these the token has not ended, and can be run again in a new step. If the wait
+/// itself fails, later calls on the store try it again, so the stream must stay valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_step_finish(step: Option<&HostpinStep>) -> HostpinStatus {
     guard(|| {

@@ -163,10 +163,13 @@ impl Store {
     /// that its misses evict nothing.
     ///
     /// The store sees that by itself once a step has used much of a layer: more than a third, and
-    /// more than 16 or half. An engine that fetches a prompt's experts in parts says it first.
+    /// more than 16 or half. An engine that fetches a prompt's experts in parts says it first, and
+    /// one that resolves them says it before [`begin_step`](Self::begin_step).
     pub fn begin_batch(&self) -> Result<()> {
         self.shared.checked(|| {
-            self.shared.cache.table.lock().placement.mark_batch();
+            let mut table = self.shared.cache.table.lock();
+            table.check_between_steps()?;
+            table.placement.mark_batch();
             Ok(())
         })
     }
@@ -187,7 +190,7 @@ impl Store {
     /// If use has moved far between experts of different sizes, it also divides the cache anew, and
     /// waits for that.
     pub fn end_token(&self) -> Result<()> {
-        self.shared.checked(|| self.shared.end_token(Token::Fetched))
+        self.shared.checked(|| self.shared.end_token(Token::Fetched, true))
     }
 
     /// Waits until every swap and refill has landed, but for those that live leases block.
@@ -297,12 +300,13 @@ impl Shared {
         self.resolver.as_ref().ok_or_else(missing)
     }
 
-    fn end_token(&self, token: Token) -> Result<()> {
-        let (cache, mover) = (&self.cache, self.mover.try_lock());
+    /// Unless it `may_read` the source, only the counts age.
+    fn end_token(&self, token: Token, may_read: bool) -> Result<()> {
+        let (cache, mover) = (&self.cache, self.mover.try_lock().filter(|_| may_read));
         let mut table = cache.table.lock();
         table.check_between_steps()?;
         table.stats.tokens += 1;
-        table.placement.begin_step();
+        table.placement.next_token();
         drop(table);
         let upkeep = mover.map_or(Ok(()), |mut mover| mover.end_token(cache, token));
         cache.table.lock().placement.age();
@@ -328,6 +332,9 @@ impl Shared {
         self.process.check(NAME)?;
         if let Some(&(call, code)) = self.lost.get() {
             return Err(hal::Error::DeviceLost { call, code }.into());
+        }
+        if let Some(resolver) = &self.resolver {
+            resolver.recover(self);
         }
         let outcome = call();
         self.cache.retirement.drop_spent();

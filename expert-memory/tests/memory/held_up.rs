@@ -9,14 +9,16 @@ use std::{
 };
 
 use expert_memory::{
-    Store, Tier,
+    Lease, Store, Tier,
     hal::{self, Fence, HostTimeline, Timeline},
 };
+
+use parking_lot::Mutex;
 
 use crate::{serving::four_tiers, support::*};
 
 /// A timeline with no work, whose fences fail for as long as it says so.
-struct Faulty(Arc<AtomicBool>);
+pub struct Faulty(pub Arc<AtomicBool>);
 
 // SAFETY: nothing is ever pending on it.
 unsafe impl Timeline for Faulty {
@@ -152,4 +154,54 @@ fn an_engines_timeline_is_dropped_under_no_lock() {
     }
     store.end_token().unwrap();
     assert_eq!(dropped.load(Relaxed), 128);
+}
+
+/// A timeline whose destructor needs the mover, and whose fence drops leases when it is waited for.
+/// So its hold retires at that moment, as it may on another thread.
+struct Retiring(Store, Arc<Leases>, Arc<AtomicU32>);
+
+struct Leases(Mutex<Vec<Lease>>);
+
+// SAFETY: nothing is ever pending on it.
+unsafe impl Timeline for Retiring {
+    fn record(&self) -> hal::Result<Arc<dyn Fence>> {
+        Ok(self.1.clone())
+    }
+
+    fn wait_for(&self, fence: &Arc<dyn Fence>) -> hal::Result<()> {
+        fence.wait()
+    }
+}
+
+// SAFETY: no work is ahead of it.
+unsafe impl Fence for Leases {
+    fn is_done(&self) -> hal::Result<bool> {
+        Ok(self.0.lock().is_empty())
+    }
+
+    fn wait(&self) -> hal::Result<()> {
+        let leases = std::mem::take(&mut *self.0.lock());
+        drop(leases);
+        Ok(())
+    }
+}
+
+impl Drop for Retiring {
+    fn drop(&mut self) {
+        self.0.bank(0).unwrap();
+        self.2.fetch_add(1, Relaxed);
+    }
+}
+
+#[test]
+fn a_step_that_begins_runs_no_destructor_of_an_engines_under_a_lock() {
+    let (sim, mut config) = (sim(KIB), cache_of(KIB));
+    (config.resolve, config.swaps.per_round) = (true, 0);
+    let store = Store::load(sim.clone(), Source::uniform(1, 16, KIB), &config).unwrap();
+    let leases = (0..40).map(|_| store.lease(&[id(0, 0)], &HostTimeline::shared()).unwrap());
+    let (leases, dropped) = (Arc::new(Leases(Mutex::new(leases.collect()))), Arc::default());
+    let timeline = Retiring(store.clone(), leases, Arc::clone(&dropped));
+    store.fetch(&[id(0, 9)], &(Arc::new(timeline) as _)).unwrap();
+    let _step = store.begin_step(&Engine::new(&sim).timeline).unwrap();
+    assert_eq!(dropped.load(Relaxed), 1);
 }

@@ -20,7 +20,7 @@ use hostpin_backends::{
     sim::{Call, Sim},
 };
 
-use crate::{decoder::Decoder, loans::scribble, support::*};
+use crate::{decoder::Decoder, held_up::Faulty, loans::scribble, support::*};
 
 const SIZE: usize = 4 * KIB;
 
@@ -308,6 +308,8 @@ fn a_read_that_hangs_times_out_and_its_late_bytes_go_nowhere() {
     };
     let error = scene.decoder.token(&[&[9], &[10]]).unwrap_err();
     assert!(matches!(error, Error::Busy(cause) if cause.contains("in time")), "{error}");
+    // What needs no read goes on meanwhile.
+    (0..2).for_each(|_| _ = scene.decoder.token(&[&[3], &[3]]).unwrap());
     HANGS.store(false, Relaxed);
     scene.end();
 }
@@ -331,6 +333,7 @@ fn during_a_step_whatever_would_move_a_slot_is_refused_and_so_is_another_stream(
             store.resize(0).map(drop),
             store.settle(),
             store.end_token(),
+            store.begin_batch(),
         ];
         for answer in answers {
             assert!(matches!(answer, Err(Error::Busy("a step is under way"))), "{answer:?}");
@@ -417,15 +420,100 @@ fn arrays_that_cannot_be_right_are_refused_and_so_is_a_foreign_stream() {
 }
 
 #[test]
-fn a_step_whose_end_cannot_be_waited_for_is_ended_by_the_next() {
-    let mut scene = scene(Way::Kernel, |_, _| ());
-    let step = scene.store.begin_step(scene.decoder.timeline()).unwrap();
+fn a_step_whose_end_cannot_be_waited_for_is_ended_by_the_first_call_that_can() {
+    let scene = scene(Way::Kernel, |_, _| ());
+    let (store, timeline) = (&scene.store, scene.decoder.timeline());
+    let step = store.begin_step(timeline).unwrap();
     scene.sim.fail_all(Call::Wait, driver_error);
     assert!(step.finish().unwrap_err().to_string().contains("injected"));
-    assert!(matches!(scene.store.resize(0), Err(Error::Busy(_))));
+    assert!(matches!(store.resize(0), Err(Error::Busy(_))));
     scene.sim.heal();
-    scene.decoder.token(&[&[9], &[0]]).unwrap();
+
+    let step = store.begin_step(timeline).unwrap();
+    timeline.begin_capture().unwrap();
+    assert!(step.finish().unwrap_err().to_string().contains("being captured"));
+    timeline.end_capture().unwrap();
+    store.fetch(&[id(0, 9)], timeline).unwrap();
     scene.end();
+}
+
+#[test]
+fn a_failed_step_ends_no_token_and_is_still_a_batch_when_it_is_run_again() {
+    for way in WAYS {
+        let mut scene = scene(way, |_, _| ());
+        (0..4).for_each(|_| _ = scene.decoder.token(&[&[], &[]]).unwrap());
+        scene.store.begin_batch().unwrap();
+        scene.decoder.token(&[&[99], &[]]).unwrap_err();
+        scene.decoder.token(&[&[9], &[]]).unwrap();
+        assert_eq!((scene.store.stats().tokens, scene.store.stats().swaps), (5, 0));
+        scene.end();
+    }
+}
+
+#[test]
+fn write_backs_that_fail_are_a_warning_and_fail_no_step() {
+    for way in WAYS {
+        let scene = scene(way, |_, config| config.swaps.per_round = 1);
+        scene.sim.fail_all(Call::Download, driver_error);
+        // The layers take turns to be the coldest.
+        for layer in [0, 0, 0, 1, 1, 1] {
+            scene.store.lease(&block(layer..layer + 1, 0..4), &HostTimeline::shared()).unwrap();
+            scene.store.begin_step(scene.decoder.timeline()).unwrap().finish().unwrap();
+        }
+        assert!(kinds(&scene.store.report()).contains(&WarningKind::NotAdapting), "{way:?}");
+        scene.sim.heal();
+        scene.end();
+    }
+}
+
+#[test]
+fn a_failing_fence_on_a_ring_slot_costs_one_step_and_that_slot() {
+    let mut scene = scene(Way::Kernel, |_, config| config.swaps.per_round = 0);
+    let fails = Arc::new(AtomicBool::new(true));
+    scene.store.fetch(&[id(0, 15)], &(Arc::new(Faulty(fails.clone())) as _)).unwrap();
+    scene.decoder.token(&[&[0], &[]]).unwrap_err();
+    scene.decoder.token(&[&[0, 8, 9, 10], &[]]).unwrap();
+    fails.store(false, Relaxed);
+    scene.decoder.token(&[&[8, 9, 10, 11], &[]]).unwrap();
+    scene.end();
+}
+
+#[test]
+fn a_ring_that_leases_hold_is_busy_and_not_too_small() {
+    for way in WAYS {
+        let mut scene = scene(way, |_, config| config.swaps.per_round = 0);
+        let lease = scene.store.fetch(&block(0..1, 8..11), &HostTimeline::shared()).unwrap();
+        scene.decoder.token(&[&[], &[8]]).unwrap();
+        let error = scene.decoder.token(&[&[], &[9, 10]]).unwrap_err();
+        assert!(matches!(error, Error::Busy("live leases hold the ring's slots")), "{error}");
+        drop(lease);
+        scene.end();
+    }
+}
+
+#[test]
+fn threads_that_take_turns_with_steps_fail_none_of_each_others() {
+    for way in WAYS {
+        let scene = scene(way, |_, _| ());
+        let take_turns = || {
+            let timeline = Engine::new(&scene.sim).timeline;
+            let steps = std::iter::repeat_with(|| scene.store.begin_step(&timeline)).flatten();
+            steps.take(2000).for_each(|step| step.finish().unwrap());
+        };
+        thread::scope(|scope| (0..2).for_each(|_| _ = scope.spawn(take_turns)));
+        assert_eq!(scene.store.stats().tokens, 4000);
+        scene.end();
+    }
+}
+
+#[test]
+fn memory_that_another_backend_pinned_is_not_given_to_a_kernel() {
+    let (ours, other) = (sim(SIZE), sim(SIZE) as Arc<dyn hal::HostPinAllocator>);
+    let layers = vec![hal::resolve::Layer::new(0, 256, vec![(0, 0)])];
+    let pin = |len| hal::HostBuffer::allocate(&other, len);
+    let error = hal::resolve::Table::new(&(ours.clone() as _), layers, pin).err().unwrap();
+    assert_eq!(error.to_string(), "a device alias is not supported");
+    assert_clean(&ours);
 }
 
 #[test]

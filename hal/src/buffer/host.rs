@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{check_split, nonzero, pages::Pages};
-use crate::{Error, Held, HostPinAllocator, Result, os};
+use crate::{Backend, Error, Held, HostPinAllocator, Result, os};
 
 /// How firmly host memory is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,6 +108,12 @@ impl HostBuffer {
     /// The first byte, for code that reads and writes the buffer by pointer and holds no slice.
     pub fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    /// The alias, if the kernels of `backend` can copy from there.
+    pub(crate) fn alias_on(&self, backend: &Arc<dyn Backend>) -> Option<u64> {
+        let alias = self.pages.alias_on(backend).and(self.device_alias())?;
+        (alias as usize | self.start.addr().get()).is_multiple_of(16).then_some(alias)
     }
 
     /// What keeps the memory mapped and pinned.

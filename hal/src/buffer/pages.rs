@@ -3,13 +3,13 @@
 use std::{
     mem::{self, ManuallyDrop},
     ops::Range,
-    ptr::NonNull,
+    ptr::{self, NonNull},
     sync::Arc,
 };
 
 use super::{Access, HostMemory, Region};
 use crate::{
-    Error, HostPinAllocator, Result,
+    Backend, Error, HostPinAllocator, Result,
     os::{self, PinnedCache, Process, Withheld},
 };
 
@@ -42,6 +42,12 @@ unsafe impl Send for Pages {}
 unsafe impl Sync for Pages {}
 
 impl Pages {
+    /// The alias, if `backend` pinned the pages. To any other it means nothing.
+    pub fn alias_on(&self, backend: &Arc<dyn Backend>) -> Option<u64> {
+        let Owner::Pinned { allocator, .. } = &*self.owner else { return None };
+        self.alias.filter(|_| ptr::addr_eq(Arc::as_ptr(allocator), Arc::as_ptr(backend)))
+    }
+
     pub fn map(len: usize, huge_pages: bool) -> Result<Self> {
         let mapping = os::Mapping::new(len, huge_pages)?;
         Ok(Self::new(mapping.start(), len, Owner::Mapped { _mapping: mapping }))

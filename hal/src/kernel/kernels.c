@@ -309,6 +309,7 @@ FUNCTION void copy_staged(Resolve call, IN_SHARED Plan *plan) {
         u64 slot = slot_of(call, plan, plan->staged[tray / each]);
         u64 len = left < head->tray_bytes ? left : head->tray_bytes;
         copy(slot + offset, call.trays + (u64)position * head->tray_bytes, len, THREAD, THREADS);
+        // Every read of the tray is over by now, since what it gave has been written.
         BARRIER();
         if (THREAD == 0) store_fresh(&mailbox->emptied[position], first + tray + 1);
     }

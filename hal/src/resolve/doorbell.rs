@@ -147,7 +147,7 @@ impl Tray {
     /// no longer waits, `write` is not called.
     ///
     /// If `write` fails or panics, the kernel stops waiting for the rest of the step.
-    pub fn fill<E>(&self, write: impl FnOnce(&mut [u8]) -> Result<(), E>) -> Result<(), E> {
+    pub fn fill<E>(self, write: impl FnOnce(&mut [u8]) -> Result<(), E>) -> Result<(), E> {
         let (trays, mailbox) = (&self.doorbell.0.trays, self.doorbell.mailbox());
         let position = self.serial as usize % trays.len();
         let forerunner = self.serial.wrapping_add(1).wrapping_sub(trays.len() as u32);
@@ -161,7 +161,7 @@ impl Tray {
         if !self.is_wanted() {
             return Ok(());
         }
-        let refusal = Refusal(self);
+        let refusal = Refusal(&self);
         write(&mut bytes[..self.len])?;
         mem::forget(refusal);
 

@@ -52,8 +52,8 @@ pub enum Fault {
     BadId { layer: u32, id: i64 },
     /// One call had more distinct `misses` than the ring has `slots`.
     TooManyMisses { misses: usize, slots: usize },
-    /// The host did not stage an expert of `layer`, or not in time.
-    NotStaged { layer: u32 },
+    /// The host did not stage an expert, or not in time.
+    NotStaged,
     /// Two calls ran at the same time.
     Overlap,
     /// A kernel ran while no step was open, since the last log.
@@ -101,7 +101,7 @@ impl Log {
                 misses: value as u32 as usize,
                 slots: (value >> 32) as usize,
             }),
-            abi::NOT_STAGED => Some(Fault::NotStaged { layer }),
+            abi::NOT_STAGED => Some(Fault::NotStaged),
             _ => None,
         };
         Self {

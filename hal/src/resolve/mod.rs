@@ -19,3 +19,6 @@ pub use layout::Layer;
 pub use log::{Fault, Log, Lookups, Taken};
 pub use routing::{IdWidth, Routing};
 pub use table::Table;
+
+/// The most distinct misses of one call, however long the ring is.
+pub const MAX_MISSES: usize = crate::kernel::abi::MAX_MISSES;

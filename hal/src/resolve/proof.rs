@@ -16,7 +16,7 @@ use crate::{DeviceBuffer, Error, HostBuffer, Queue, Result, Transfer, kernel::Ar
 /// How long a kernel waits for the host: half of what Windows lets it run.
 const TIME_LIMIT: Duration = Duration::from_secs(1);
 /// Looks that are within the limit on any link. A busy card can make the trial seem slower.
-const LEAST_PATIENCE: u32 = 200_000;
+const LEAST_PATIENCE: u32 = 100_000;
 /// A trial is made longer until it takes this long, so that its launch counts for little.
 const TRIAL: Duration = Duration::from_millis(2);
 
@@ -74,8 +74,9 @@ fn bytes_of(expert: usize) -> Vec<u8> {
 fn answer(doorbell: &Doorbell, is_over: &AtomicBool) {
     while !is_over.load(Relaxed) {
         for tray in doorbell.take_request().unwrap_or_default() {
+            let (all, offset) = (bytes_of(tray.expert()), tray.offset());
             let Ok(()) = tray.fill(|bytes| {
-                bytes.copy_from_slice(&bytes_of(tray.expert())[tray.offset()..][..bytes.len()]);
+                bytes.copy_from_slice(&all[offset..][..bytes.len()]);
                 Ok::<_, Infallible>(())
             });
         }
@@ -118,7 +119,7 @@ impl<'a> Rig<'a> {
 
     fn unanswered_step(&mut self) -> Result<Duration> {
         let started = Instant::now();
-        let has_given_up = self.step()?.fault == Some(Fault::NotStaged { layer: 0 });
+        let has_given_up = self.step()?.fault == Some(Fault::NotStaged);
         ensure(has_given_up, WRONG).map(|()| started.elapsed())
     }
 

@@ -69,7 +69,7 @@ struct Offers {
 
 impl Table {
     /// Makes a table in which every expert is in the file, once the kernel has proved itself on a
-    /// few bytes. `pin` pins so many bytes, in the way in which the experts are pinned.
+    /// few bytes. `pin` pins so many bytes with `backend`, in the way in which the experts are pinned.
     pub fn new(
         backend: &Arc<dyn Backend>,
         layers: Vec<Layer>,
@@ -100,7 +100,8 @@ impl Table {
                 pinned => break pinned?,
             }
         };
-        let image_alias = pinned.device_alias().ok_or(Error::Unsupported("a device alias"))?;
+        let image_alias =
+            pinned.alias_on(stream.backend()).ok_or(Error::Unsupported("a device alias"))?;
         let id = stream.timeline().stream_id().ok_or(Error::Unsupported("running kernels"))?;
         let mut image = pinned.split_front(len)?;
         image.fill(0);
@@ -159,7 +160,7 @@ impl Table {
         let row = self.layout.row_of(expert)?;
         let size = self.layout.expert_in(row).map_or(0, |(_, size)| size);
         let readable = home.filter(|home| home.size() >= size).and_then(|home| {
-            let alias = home.device_alias().filter(|alias| alias.is_multiple_of(16))?;
+            let alias = home.alias_on(self.memory.on_device.backend())?;
             Some((alias, home.chunk()))
         });
         let (source, chunk) = match (readable, home) {

@@ -82,7 +82,7 @@ pub fn run(backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
         "{}: {checked} resolved experts checked on the device in {} launches of one graph in \
          {:.1?}, with {} swaps, {loans} loans, {resizes} resizes and {bad_steps} bad ids",
         backend.info().name,
-        stats.tokens,
+        stats.tokens + bad_steps,
         started.elapsed(),
         stats.swaps,
     );

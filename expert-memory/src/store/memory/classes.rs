@@ -12,10 +12,10 @@ use crate::{
 const NEARLY: usize = 64;
 /// By default all rings together take about this much VRAM.
 const RING_BYTES: usize = 128 << 20;
-/// The standby takes at most one cell for this many slots,
-const SLOTS_PER_STANDBY_CELL: usize = 8;
-/// and this many for each layer, which is about half of what a token looks up.
-const STANDBY_CELLS_PER_LAYER: usize = 4;
+/// The standby takes at most one cell for so many slots, and so many for each layer, which is about
+/// half of what a token looks up.
+const STANDBY: (usize, usize) = (8, 4);
+const STANDBY_IN_STEPS: (usize, usize) = (7, 5);
 /// Beyond one for each class, the cells that swaps need take at most this much.
 const SWAP_CELL_BYTES: usize = 64 << 20;
 
@@ -28,9 +28,8 @@ pub(in crate::store) struct Classes {
     /// Each class is one bank, with a ring of its own.
     are_banks: bool,
     swaps_per_round: usize,
-    /// The tokens for which one swap takes a cell. In a step that the device serves, a write-back
-    /// makes room only for the next.
-    tokens_per_swap: usize,
+    /// A write-back makes room only for the next token, so a swap takes its cell for two.
+    resolves: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -104,7 +103,7 @@ impl Classes {
             ring_slots: ring_slots.min(inventory.ranking().len()),
             are_banks: config.has_banks(),
             swaps_per_round: config.swaps.per_round,
-            tokens_per_swap: if config.resolve { 2 } else { 1 },
+            resolves: config.resolve,
         }
     }
 
@@ -182,14 +181,15 @@ impl Classes {
     pub fn swap_cells(&self, class: usize, slots: usize) -> usize {
         let Class { cell, experts, .. } = self.all[class];
         let affordable = (SWAP_CELL_BYTES / self.len() / cell).max(1);
-        let cells = self.swaps_per_round.min(affordable) * self.tokens_per_swap;
+        let cells = self.swaps_per_round.min(affordable) * if self.resolves { 2 } else { 1 };
         cells.min(slots.max(1)).min(experts - slots)
     }
 
     /// The standby cells with which all of a token's newcomers find a slot.
     pub fn standby_cells(&self, class: usize, slots: usize) -> usize {
         let Class { experts, layers, .. } = self.all[class];
-        let share = (slots / SLOTS_PER_STANDBY_CELL).min(layers * STANDBY_CELLS_PER_LAYER);
+        let (slots_per_cell, per_layer) = if self.resolves { STANDBY_IN_STEPS } else { STANDBY };
+        let share = (slots / slots_per_cell).min(layers * per_layer);
         match self.swap_cells(class, slots) {
             0 => 0,
             least => share.min(experts - slots).max(least),

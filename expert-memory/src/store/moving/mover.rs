@@ -25,8 +25,6 @@ pub(in crate::store) enum Token {
     Fetched,
     /// The next step makes the write-backs, while it runs.
     Resolved,
-    /// Its source may be stuck, and the engine must not wait for that to learn of the error.
-    Failed,
 }
 
 /// Whoever has it is the only one to reclaim cells, lend slots or change the cache's size.
@@ -74,9 +72,6 @@ impl Mover {
     /// Gets ready for the next token's misses, and begins the swaps that this one's counts call
     /// for.
     pub fn end_token(&mut self, cache: &Cache, token: Token) -> Result<()> {
-        if token == Token::Failed {
-            return Ok(());
-        }
         // No step depends on the one before, so that one failure does not stop the cache adapting.
         let retired = cache.retirement.poll();
         // For an engine that never advances. The new swaps' uploads are left to the next call.

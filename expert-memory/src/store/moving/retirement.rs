@@ -84,9 +84,14 @@ impl Retirement {
         }
         // Newest first: one sleep covers a whole timeline.
         let waited = holds.iter().rev().try_for_each(Hold::wait);
-        self.spent.lock().extend(holds);
+        self.spend(holds.into_iter());
         waited?;
         self.poll()
+    }
+
+    /// Takes clones that a caller with a lock must not drop, as they may be the last.
+    pub fn spend(&self, holds: impl Iterator<Item = Hold>) {
+        self.spent.lock().extend(holds);
     }
 
     /// Drops the holds that are done with. The caller holds no lock.

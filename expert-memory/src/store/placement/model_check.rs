@@ -275,7 +275,7 @@ impl<'a> Model<'a> {
 
     fn end_token(&mut self) {
         let SwapPolicy { margin, per_round, .. } = self.placement.policy;
-        self.placement.begin_step();
+        self.placement.next_token();
         self.rehome();
         let hot = self.placement.list_standby(margin, per_round);
         let write_backs = self.placement.write_back_standby();
@@ -485,7 +485,7 @@ impl<'a> Model<'a> {
             self.lend_or_take_back();
         }
         self.pass_all();
-        (0..300).for_each(|_| self.placement.begin_step());
+        (0..300).for_each(|_| self.placement.next_token());
         let loads = self.placement.fill_promised(|_, _| true);
         self.send(loads, false);
         self.pass_all();

@@ -32,7 +32,7 @@ pub(in crate::store) struct Rehoming {
 
 impl Placement {
     /// Ends a token. The standby lists hold until they are made anew.
-    pub fn begin_step(&mut self) {
+    pub fn next_token(&mut self) {
         self.step.number += 1;
         self.step.is_batch = false;
         self.step.room.clone_from(&self.step.room_at_first);

@@ -47,12 +47,24 @@ impl Placement {
         self.heat.movable_counts()
     }
 
-    /// Empties the slots of a class's ring that no live lease holds, and returns them.
+    /// Empties the slots of a class's ring that no live lease or failing fence holds, and returns
+    /// them.
     pub fn clear_ring(&mut self, class: usize) -> Vec<SlotId> {
-        let is_free = |&slot: &SlotId| self.slots[slot].claims == 0;
+        let is_free = |&slot: &SlotId| {
+            let slot = &self.slots[slot];
+            slot.claims == 0 && !(slot.is_suspect && slot.users > 0)
+        };
         let ring: Vec<SlotId> = self.rings[class].iter().copied().filter(is_free).collect();
-        ring.iter().for_each(|&slot| self.leave_ring(slot));
+        for &slot in &ring {
+            self.slots[slot].is_suspect = false;
+            self.leave_ring(slot);
+        }
         ring
+    }
+
+    /// A step could not be ordered after a user of this ring slot.
+    pub fn suspect(&mut self, slot: SlotId) {
+        self.slots[slot].is_suspect = true;
     }
 
     /// The part of a standby list that can leave at once, so that no step waits for a write-back.

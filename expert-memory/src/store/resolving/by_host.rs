@@ -71,12 +71,11 @@ impl ByHost {
         Ok(written?)
     }
 
-    pub fn close(&self, cache: &Cache, timeline: &Arc<dyn Timeline>) -> Result<()> {
+    /// Drops the last lease, and waits.
+    pub fn close(&self, timeline: &Arc<dyn Timeline>) -> Result<()> {
         let open = self.0.lock().take();
         let fault = open.and_then(|open| open.fault);
-        let waited = timeline.record().and_then(|end| end.wait());
-        cache.leave_step(cache.table.lock());
-        waited?;
+        timeline.record()?.wait()?;
         fault.map_or(Ok(()), Err)
     }
 }

@@ -38,7 +38,7 @@ use crate::{
 const ATTENTION: Duration = Duration::from_millis(50);
 const NAP: Duration = Duration::from_micros(200);
 
-/// Dropping it ends the thread, and waits for that.
+/// Dropping it ends the thread, and waits for that, and so for a read that is under way.
 pub(super) struct Doorman {
     post: Arc<Post>,
     thread: Option<JoinHandle<()>>,
@@ -53,13 +53,17 @@ struct Post {
     is_dismissed: AtomicBool,
     /// Locked while a request is served.
     crew: Mutex<Crew<Fill>>,
-    /// The source's first error or panic. It is here before the kernel is refused.
-    failure: Mutex<Option<Outcome>>,
+    /// That of the latest step, so that a read which fails late is not blamed for another.
+    failure: Mutex<Failure>,
 }
+
+/// The source's first error or panic in one step. It is there before the kernel is refused.
+type Failure = Arc<Mutex<Option<Outcome>>>;
 
 struct Fill {
     post: Arc<Post>,
-    tray: Tray,
+    failure: Failure,
+    tray: Option<Tray>,
     cell: Option<Arc<HostBuffer>>,
     took: Duration,
 }
@@ -83,7 +87,7 @@ impl Doorman {
     }
 
     pub fn wake(&self) {
-        *self.post.failure.lock() = None;
+        *self.post.failure.lock() = Failure::default();
         self.post.is_on_duty.store(true, Release);
         self.thread.iter().for_each(|it| it.thread().unpark());
     }
@@ -94,7 +98,11 @@ impl Doorman {
         if self.post.is_on_duty.swap(false, Release) && waits {
             drop(self.post.crew.try_lock_for(NAP * 10));
         }
-        self.post.failure.lock().take()
+        self.post.failure.lock().lock().take()
+    }
+
+    pub fn is_reading(&self) -> bool {
+        self.post.crew.is_locked()
     }
 }
 
@@ -129,13 +137,15 @@ impl Post {
     fn serve(self: &Arc<Self>, request: Vec<Tray>) {
         let (started, mut crew) = (Instant::now(), self.crew.lock());
         let (mut table, mut cells, mut memory) = (self.table.lock(), Vec::new(), None);
+        let failure = self.failure.lock().clone();
         let job = |tray: Tray| {
             if tray.offset() == 0 {
                 let cell = table.placement.read_cell(tray.expert());
                 memory = cell.map(|cell| table.handles.cell(cell));
                 cells.extend(cell);
             }
-            Fill { post: self.clone(), tray, cell: memory.clone(), took: Duration::ZERO }
+            let (post, failure, cell) = (self.clone(), failure.clone(), memory.clone());
+            Fill { post, failure, tray: Some(tray), cell, took: Duration::ZERO }
         };
         let jobs = request.into_iter().map(job).collect();
         drop((table, memory));
@@ -150,21 +160,21 @@ impl Post {
 
 impl Job for Fill {
     fn run(&mut self) -> Result<()> {
-        let Self { post, tray, cell, took } = self;
+        let Self { post, failure, tray, cell, took } = self;
+        let Some(tray) = tray.take() else { return Ok(()) };
+        let (expert, offset) = (tray.expert(), tray.offset());
         let write = |into: &mut [u8]| {
             let (started, len) = (Instant::now(), into.len());
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| match cell {
                 Some(cell) => {
-                    into.copy_from_slice(&cell[tray.offset()..][..len]);
+                    into.copy_from_slice(&cell[offset..][..len]);
                     Ok(())
                 }
-                None => {
-                    post.inventory.read(tray.expert(), tray.offset(), into, Reading::Repeatedly)
-                }
+                None => post.inventory.read(expert, offset, into, Reading::Repeatedly),
             }));
             *took = started.elapsed();
             if !matches!(outcome, Ok(Ok(()))) {
-                post.failure.lock().get_or_insert(outcome);
+                failure.lock().get_or_insert(outcome);
                 return Err(Error::Cancelled);
             }
             post.meters.staged_bytes.add(len as u64);

@@ -8,7 +8,14 @@ mod doorman;
 mod on_device;
 mod porter;
 
-use std::{fmt, mem, panic, sync::Arc};
+use std::{
+    fmt, mem, panic,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+};
 
 use hostpin_hal::{self as hal, DeviceKind, Timeline, resolve::Routing};
 use parking_lot::Mutex;
@@ -25,6 +32,7 @@ pub(super) struct Resolver {
     way: Way,
     /// Held while a step begins or ends. It has a step whose end could not be waited for.
     unfinished: Mutex<Option<Arc<dyn Timeline>>>,
+    has_unfinished: AtomicBool,
 }
 
 enum Way {
@@ -70,7 +78,7 @@ impl Resolver {
                 Way::ByHost(ByHost::default())
             }
         };
-        Ok(Self { way, unfinished: Mutex::default() })
+        Ok(Self { way, unfinished: Mutex::default(), has_unfinished: AtomicBool::new(false) })
     }
 
     pub fn is_on_device(&self) -> bool {
@@ -97,26 +105,31 @@ impl Resolver {
         }
     }
 
+    /// Tries again to end a step that could not be waited for. Its engine has had that error.
+    pub fn recover(&self, store: &Shared) {
+        if self.has_unfinished.load(Relaxed)
+            && let Way::OnDevice(on_device) = &self.way
+            && let Some(mut unfinished) = self.unfinished.try_lock()
+            && unfinished.is_some()
+            && on_device.close(store).is_ok()
+        {
+            self.has_unfinished.store(false, Relaxed);
+            let _timeline = unfinished.take();
+            drop(unfinished);
+        }
+    }
+
     fn begin(&self, store: &Arc<Shared>, timeline: &Arc<dyn Timeline>) -> Result<()> {
         timeline.check_not_capturing()?;
-        let cache = &store.cache;
-        // Declared first, so that it is dropped with no lock held.
-        let _earlier;
-        let mut unfinished = self.unfinished.lock();
-        if let (Some(_), Way::OnDevice(on_device)) = (&*unfinished, &self.way) {
-            // Its caller has had an error already.
-            drop(on_device.close(cache)?);
-            _earlier = unfinished.take();
-        }
+        let (cache, _turn) = (&store.cache, self.unfinished.lock());
         cache.table.lock().check_between_steps()?;
-
         let mut mover = store.mover.lock();
         if mover.vram.has_plain_banks() {
             mover.restore_rings(cache)?;
         }
-        // What fails here holds up only itself, and is met again when the token ends.
-        if let Err(error) = cache.retirement.poll().and_then(|()| mover.advance(cache)) {
-            tracing::debug!(%error, "not every swap and refill was begun before a step");
+        warn_of(cache, cache.retirement.poll())?;
+        if self.may_read() {
+            warn_of(cache, mover.advance(cache).map(drop))?;
         }
         match &self.way {
             Way::OnDevice(on_device) => on_device.open(store, timeline),
@@ -127,14 +140,50 @@ impl Resolver {
         }
     }
 
-    /// Waits for the step. An error means that it is still under way.
-    fn end(&self, cache: &Cache, timeline: &Arc<dyn Timeline>) -> Result<Outcome> {
+    /// Waits for the step, and ends the token if its result is right and the cache `adapts`.
+    fn end(&self, store: &Shared, timeline: &Arc<dyn Timeline>, adapts: bool) -> Outcome {
+        let (mut unfinished, outcome, token);
         match &self.way {
             Way::OnDevice(on_device) => {
-                let mut unfinished = self.unfinished.lock();
-                on_device.close(cache).inspect_err(|_| *unfinished = Some(timeline.clone()))
+                unfinished = self.unfinished.lock();
+                outcome = on_device.close(store).unwrap_or_else(|error| {
+                    *unfinished = Some(timeline.clone());
+                    self.has_unfinished.store(true, Relaxed);
+                    Ok(Err(error))
+                });
+                token = Token::Resolved;
             }
-            Way::ByHost(by_host) => Ok(Ok(by_host.close(cache, timeline))),
+            Way::ByHost(by_host) => {
+                (outcome, token) = (Ok(by_host.close(timeline)), Token::Fetched);
+                unfinished = self.unfinished.lock();
+                store.cache.leave_step(store.cache.table.lock());
+            }
+        }
+        let ended = match outcome {
+            Ok(Ok(())) if adapts => {
+                Ok(warn_of(&store.cache, store.end_token(token, self.may_read())))
+            }
+            failed => failed,
+        };
+        // No other step began before the token had ended.
+        drop(unfinished);
+        ended
+    }
+
+    /// While the doorman is stuck in a read, one on the engine's thread would be too.
+    fn may_read(&self) -> bool {
+        !matches!(&self.way, Way::OnDevice(on_device) if on_device.is_reading())
+    }
+}
+
+/// A swap, a refill or a write-back that fails makes no step wrong, unless the device is lost.
+fn warn_of(cache: &Cache, upkeep: Result<()>) -> Result<()> {
+    match upkeep {
+        Ok(()) | Err(Error::Backend(hal::Error::DeviceLost { .. })) => upkeep,
+        Err(error) => {
+            let message = format!("The cache could not adapt between two steps: {error}.");
+            cache.warn(WarningKind::NotAdapting, message, "It keeps trying.");
+            Ok(())
         }
     }
 }
@@ -146,43 +195,44 @@ impl Step {
     }
 
     /// Waits for the work on the step's timeline, and ends the token as
-    /// [`end_token`](crate::Store::end_token) does.
+    /// [`end_token`](crate::Store::end_token) does. What fails in that is a warning.
     ///
     /// Use the step's result only after this has succeeded. Otherwise some ids may have got the
     /// slots of other experts: one was unknown ([`Error::UnknownExpert`], or [`Error::Invalid`]
-    /// beyond 32 bits), a call had too many misses ([`Error::RingTooSmall`]), a read failed
-    /// ([`Error::Read`]), or the host took more than about a second over one call's misses
-    /// ([`Error::Busy`]). The store stays usable, and the step can be run again.
+    /// beyond 32 bits), a call had too many misses ([`Error::RingTooSmall`], or [`Error::Busy`] if
+    /// leases hold the ring), a read failed ([`Error::Read`]), or the host took more than about a
+    /// second over one call's misses ([`Error::Busy`]). The token has then not ended, and can be run
+    /// again in a new step.
+    ///
+    /// If the wait itself fails, as on a stream that is being captured, the store's later calls try
+    /// it again. So the stream must then stay valid.
     pub fn finish(mut self) -> Result<()> {
-        self.end()?.unwrap_or_else(|panic| panic::resume_unwind(panic))
+        self.end().unwrap_or_else(|panic| panic::resume_unwind(panic))
     }
 
-    fn end(&mut self) -> Result<Outcome> {
-        let Some(timeline) = self.timeline.take() else { return Ok(Ok(Ok(()))) };
-        let store = &self.store;
+    fn end(&mut self) -> Outcome {
+        let Some(timeline) = self.timeline.take() else { return Ok(Ok(())) };
+        let (store, mut panic) = (&self.store, None);
         let ended = store.checked(|| {
-            let resolver = store.resolver()?;
-            let outcome = resolver.end(&store.cache, &timeline)?;
-            let token = match outcome {
-                Ok(Ok(())) if resolver.is_on_device() => Token::Resolved,
-                Ok(Ok(())) => Token::Fetched,
-                _ => Token::Failed,
-            };
-            let upkeep = store.end_token(token);
-            Ok(outcome.map(|step| store.checked(|| step.and(upkeep))))
+            // A second panic, from the source, would abort.
+            let outcome = store.resolver()?.end(store, &timeline, !thread::panicking());
+            outcome.unwrap_or_else(|payload| {
+                panic = Some(payload);
+                Ok(())
+            })
         });
         if store.is_forked() {
             // The engine's destructor would call the driver.
             mem::forget(timeline);
         }
-        ended
+        panic.map_or(Ok(ended), Err)
     }
 }
 
 impl Drop for Step {
     fn drop(&mut self) {
         self.store.leak_if_forked();
-        if let Ok(Ok(Err(error))) | Err(error) = self.end() {
+        if let Ok(Err(error)) = self.end() {
             tracing::warn!("a step that was dropped has failed: {error}");
         }
     }

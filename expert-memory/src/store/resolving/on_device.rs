@@ -8,7 +8,7 @@ use hostpin_hal::{
 };
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{doorman::Doorman, expert_id, porter::Porter};
+use super::{doorman::Doorman, expert_id, porter::Porter, warn_of};
 use crate::{
     Error, Result, Tier,
     pins::Pinner,
@@ -16,7 +16,7 @@ use crate::{
         Shared,
         cache::{Cache, Table},
         moving::Outcome,
-        placement::Standby,
+        placement::{SlotId, Standby},
     },
 };
 
@@ -60,8 +60,12 @@ impl OnDevice {
         drop(table);
 
         let opened = readers.and_then(|readers| {
-            readers.iter().try_for_each(|reader| reader.order_before(timeline))?;
-            Ok(copy.open(timeline)?)
+            let ordered = readers.iter().try_for_each(|(slot, reader)| {
+                let ordered = reader.order_before(timeline);
+                ordered.inspect_err(|_| cache.table.lock().placement.suspect(*slot))
+            });
+            cache.retirement.spend(readers.into_iter().map(|(_, reader)| reader));
+            Ok(ordered.and_then(|()| copy.open(timeline))?)
         });
         self.porter.lock().send(store, write_backs);
         if opened.is_err() {
@@ -75,19 +79,26 @@ impl OnDevice {
     }
 
     /// Waits for the step, and returns what became of it. After an error it is still under way.
-    pub fn close(&self, cache: &Cache) -> Result<Outcome> {
+    pub fn close(&self, store: &Shared) -> Result<Outcome> {
         let mut copy = self.table.lock();
         // One failed wait says little about the work behind it, so ask twice.
-        let log = copy.close().or_else(|_| copy.close())?;
+        let log = copy.close().or_else(|_| copy.close());
         drop(copy);
-        let failure = self.doorman.rest(log.fault.is_none());
-        let written = self.porter.lock().wait();
+        let failure = self.doorman.rest(log.as_ref().is_ok_and(|log| log.fault.is_none()));
+        let (log, cache) = (log?, &store.cache);
+        let written = warn_of(cache, self.porter.lock().wait());
         apply(cache, &log);
+        let ring_slots = store.report.vram.as_ref().map_or(0, |vram| vram.ring_slots);
         Ok(match (log.fault, failure) {
-            (Some(Fault::NotStaged { .. }), Some(failure)) => failure,
-            (Some(fault), _) => Ok(Err(error_for(fault))),
+            (Some(Fault::NotStaged), Some(failure)) => failure,
+            (Some(fault), _) => Ok(Err(error_for(fault, ring_slots))),
             (None, _) => Ok(written),
         })
+    }
+
+    /// Whether a read for an earlier step has still not returned.
+    pub fn is_reading(&self) -> bool {
+        self.doorman.is_reading()
     }
 }
 
@@ -105,7 +116,11 @@ fn layers(cache: &Cache) -> Vec<Layer> {
 }
 
 /// Brings the kernel's `copy` up to date. Returns the dropped leases that may still read the rings.
-fn publish(table: &mut Table, banks: usize, copy: &mut resolve::Table) -> Result<Vec<Hold>> {
+fn publish(
+    table: &mut Table,
+    banks: usize,
+    copy: &mut resolve::Table,
+) -> Result<Vec<(SlotId, Hold)>> {
     let Table { placement, handles, .. } = table;
     let number = |slot| handles.number(slot).expect("a store that resolves has banks");
     for (expert, row) in placement.take_stale_rows() {
@@ -116,13 +131,12 @@ fn publish(table: &mut Table, banks: usize, copy: &mut resolve::Table) -> Result
     for bank in 0..banks {
         for slot in placement.clear_ring(bank) {
             copy.offer_ring(bank, handles.slot(slot), number(slot))?;
-            readers.extend_from_slice(handles.readers(slot));
+            readers.extend(handles.readers(slot).iter().map(|reader| (slot, reader.clone())));
         }
         for Standby { victim, slot, ask } in placement.ready_standby(bank) {
             copy.offer_standby(bank, handles.slot(slot), number(slot), victim, ask)?;
         }
     }
-    readers.dedup();
     Ok(readers)
 }
 
@@ -147,13 +161,16 @@ fn apply(cache: &Cache, log: &Log) {
     cache.leave_step(table);
 }
 
-fn error_for(fault: Fault) -> Error {
+fn error_for(fault: Fault, ring_slots: usize) -> Error {
     match fault {
         Fault::BadId { layer, id } => {
             expert_id(layer, id).map_or_else(|beyond| beyond, Error::UnknownExpert)
         }
+        Fault::TooManyMisses { misses, .. } if misses <= ring_slots.min(resolve::MAX_MISSES) => {
+            Error::Busy("live leases hold the ring's slots")
+        }
         Fault::TooManyMisses { misses, slots } => Error::RingTooSmall { misses, slots },
-        Fault::NotStaged { .. } => Error::Busy("the host did not stage a layer's misses in time"),
+        Fault::NotStaged => Error::Busy("the host did not stage a layer's misses in time"),
         Fault::Stray => Error::Invalid("a graph that resolves was launched outside a step".into()),
         _ => Error::Invalid("two streams resolved at the same time".into()),
     }

@@ -102,7 +102,8 @@ impl Loan {
         self.ranges.iter().map(|range| range.end - range.start).sum()
     }
 
-    /// Ends the loan, and waits for the engine's work and for the refill.
+    /// Ends the loan, and waits for the engine's work and for the refill. During a step it ends the
+    /// loan, but cannot wait, and is [`Error::Busy`].
     pub fn give_back(self) -> Result<()> {
         let store = self.store.clone();
         drop(self);
