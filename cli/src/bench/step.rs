@@ -61,7 +61,9 @@ pub fn rows(plan: &Plan) -> Result<Vec<Row>> {
         }
         stream => stream?,
     };
-    let share = plan.model_bytes as usize / (LAYERS * PER_LAYER);
+    // A quarter of the model must fit the card, with room to spare.
+    let bytes = plan.model_bytes.min(plan.backend.free_vram()?.usable_bytes().saturating_mul(2));
+    let share = bytes as usize / (LAYERS * PER_LAYER);
     let expert_bytes = (share / 256 * 256).clamp(256, EXPERT_BYTES);
     let mut resident =
         Transfer::new(DeviceBuffer::allocate(&plan.backend, PER_LAYER * expert_bytes)?);

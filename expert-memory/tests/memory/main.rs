@@ -5,7 +5,6 @@
 mod banks;
 mod classes;
 mod complement;
-mod decoder;
 mod faults;
 #[cfg(target_os = "linux")]
 mod fork;
