@@ -63,7 +63,8 @@ pub struct Config {
     /// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and
     /// grow it back when there is room. Off by default.
     pub follow_free_vram: bool,
-    /// Get ready for [`Store::resolve`](crate::Store::resolve), which implies banks. Off by default.
+    /// Get ready for [`Store::resolve`](crate::Store::resolve), which implies banks. Off by
+    /// default.
     pub resolve: bool,
 }
 

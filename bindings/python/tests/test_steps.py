@@ -114,7 +114,7 @@ def test_a_step_that_is_dropped_ends_and_its_error_becomes_a_warning(store, weig
     store.resolve(1, np.array([8]))
     del step
     with pytest.warns(hostpin.DowngradeWarning, match="no expert 8 of layer 1"):
-        assert store.stats()["tokens"] == 1
+        assert store.stats()["tokens"] == 0
     token(store, weights)
 
 

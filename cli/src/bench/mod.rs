@@ -51,7 +51,8 @@ pub struct Args {
     /// Where to generate the model [default: the temporary folder]
     #[arg(long, value_name = "FOLDER")]
     scratch: Option<PathBuf>,
-    /// Routing for the resolve group: up to 8 of 128 experts in each of 48 layers [default: synthetic]
+    /// Routing for the resolve group: up to 8 of 128 experts in each of 48 layers [default:
+    /// synthetic]
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     /// Samples of each contender, after a warm-up

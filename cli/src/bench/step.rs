@@ -186,7 +186,8 @@ impl Model<'_> {
             .note(format!("{resident:.2} ms resident; {sent} a token at {link:.1} GB/s")))
     }
 
-    /// The seconds that `trace` takes if each layer's ids come to the host, and their slots go back.
+    /// The seconds that `trace` takes if each layer's ids come to the host, and their slots go
+    /// back.
     fn fetch(&self, trace: &Trace, has_graphs: bool, stats: &Cell<Stats>) -> Result<f64> {
         let (store, timeline) = (self.load(false)?, self.stream.timeline());
         let bank = store.bank(0)?;
@@ -233,7 +234,8 @@ impl Model<'_> {
         Ok(store)
     }
 
-    /// A step that reads `bank`, or else the resident experts, after it resolves in `store`, if any.
+    /// A step that reads `bank`, or else the resident experts, after it resolves in `store`, if
+    /// any.
     fn decoder(&self, bank: Option<&Bank>, store: Option<&Store>) -> Result<Decoder> {
         let arrays = self.arrays(LAYERS * TOP_K)?;
         let (address, stride) = bank.map_or((self.resident.address(), self.expert_bytes), |bank| {

@@ -129,9 +129,9 @@ impl Store {
     /// the misses there. The host is not told the ids, and the call can be captured in a graph.
     /// It takes [`Config::resolve`].
     ///
-    /// The slots hold for the work that is enqueued on that timeline before the next resolve, within
-    /// the step. One call serves as many distinct misses as the ring has slots, 512 at most. What
-    /// goes wrong on the device is the error of [`Step::finish`].
+    /// The slots hold for the work that is enqueued on that timeline before the next resolve,
+    /// within the step. One call serves as many distinct misses as the ring has slots, 512 at most.
+    /// What goes wrong on the device is the error of [`Step::finish`].
     ///
     /// A call that is not being captured must be in a step, and on its timeline. A graph is valid
     /// for as long as the store and the banks that it reads are, however the cache changes.

@@ -120,8 +120,8 @@ impl Meters {
         }
     }
 
-    /// Divides the time `waited` between RAM and the source as its jobs took it. Each job comes with
-    /// whether it read the source.
+    /// Divides the time `waited` between RAM and the source as its jobs took it. Each job comes
+    /// with whether it read the source.
     pub fn add_staging(&self, waited: Duration, jobs: impl Iterator<Item = (Duration, bool)>) {
         let (mut all, mut reads) = (Duration::ZERO, Duration::ZERO);
         for (took, is_read) in jobs {

@@ -68,7 +68,8 @@ impl Log {
         let head: Head = values_in(&mut image[parts.head.clone()])[0];
         let banks: Vec<Bank> = values_in(&mut image[parts.banks.clone()]).to_vec();
 
-        // Few rows are used, and which ones cannot be predicted. So they are found without a branch.
+        // Few rows are used, and which ones cannot be predicted. So they are found without a
+        // branch.
         let uses: &mut [Uses] = values_in(&mut image[parts.uses.clone()]);
         let mut lookups = Vec::new();
         for (first, uses) in (0..).step_by(64).zip(uses.chunks_mut(64)) {

@@ -69,7 +69,8 @@ struct Offers {
 
 impl Table {
     /// Makes a table in which every expert is in the file, once the kernel has proved itself on a
-    /// few bytes. `pin` pins so many bytes with `backend`, in the way in which the experts are pinned.
+    /// few bytes. `pin` pins so many bytes with `backend`, in the way in which the experts are
+    /// pinned.
     pub fn new(
         backend: &Arc<dyn Backend>,
         layers: Vec<Layer>,

@@ -201,8 +201,8 @@ impl Step {
     /// slots of other experts: one was unknown ([`Error::UnknownExpert`], or [`Error::Invalid`]
     /// beyond 32 bits), a call had too many misses ([`Error::RingTooSmall`], or [`Error::Busy`] if
     /// leases hold the ring), a read failed ([`Error::Read`]), or the host took more than about a
-    /// second over one call's misses ([`Error::Busy`]). The token has then not ended, and can be run
-    /// again in a new step.
+    /// second over one call's misses ([`Error::Busy`]). The token has then not ended, and can be
+    /// run again in a new step.
     ///
     /// If the wait itself fails, as on a stream that is being captured, the store's later calls try
     /// it again. So the stream must then stay valid.
