@@ -18,11 +18,12 @@ pub struct OpenCl {
 }
 
 impl OpenCl {
-    pub fn new(runtime: Runtime) -> Self {
-        let host = Host::new();
-        // Discrete, so that a store places experts as it does on the simulator.
-        let info = DeviceInfo::new("opencl", "CPU", DeviceKind::Discrete, host.info().total_bytes);
-        Self { host, info, runtime: Arc::new(Mutex::new(runtime)) }
+    pub fn new(runtime: Runtime) -> Result<Self> {
+        // Discrete, so that a store places experts as it does on the simulator. Its size is all of
+        // RAM, since what is available may grow.
+        let info =
+            DeviceInfo::new("opencl", "CPU", DeviceKind::Discrete, hostpin_hal::os::total_ram()?);
+        Ok(Self { host: Host::new(), info, runtime: Arc::new(Mutex::new(runtime)) })
     }
 }
 

@@ -22,7 +22,7 @@ fn main() -> Result<()> {
     let library = env::args_os().nth(1).context("usage: hostpin-opencl LIBRARY")?;
     // SAFETY: the user names an OpenCL library.
     let runtime = unsafe { runtime::Runtime::open(Path::new(&library)) }?;
-    let backend: Arc<dyn Backend> = Arc::new(backend::OpenCl::new(runtime));
+    let backend: Arc<dyn Backend> = Arc::new(backend::OpenCl::new(runtime)?);
 
     let report = conformance::run(&backend);
     print!("{report}");
