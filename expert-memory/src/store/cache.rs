@@ -92,8 +92,16 @@ impl Table {
 impl Cache {
     /// The table, at a moment when none of `experts` is only in a cell that is being written.
     pub fn table_for(&self, experts: &[usize]) -> Result<MutexGuard<'_, Table>> {
+        self.table_once_written(|placement| placement.unwritten(experts))
+    }
+
+    /// The table, at a moment when `unwritten` finds no cell to wait for.
+    pub fn table_once_written(
+        &self,
+        unwritten: impl Fn(&Placement) -> Option<CellId>,
+    ) -> Result<MutexGuard<'_, Table>> {
         let mut table = self.table.lock();
-        while let Some(cell) = table.placement.unwritten(experts) {
+        while let Some(cell) = unwritten(&table.placement) {
             MutexGuard::unlocked(&mut table, || self.await_write(cell))?;
         }
         Ok(table)

@@ -27,7 +27,7 @@ use super::{
     Shared, Stats, Store,
     cache::{Cache, Table},
     memory::{CellSupply, Classes, Handles, NewSlot, Vram},
-    moving::{Copier, Keeper, Mover, Retirement, Stager},
+    moving::{Copier, Keeper, Mover, Retirement, Stager, Token},
     placement::Placement,
     resolving::Resolver,
 };
@@ -231,7 +231,7 @@ fn fill_cache(
 /// Writes the coldest back, so that the misses of the first token can stay too.
 fn prepare_standby(cache: &Cache, seating: &Seating) -> Result<()> {
     cache.keep_standby_cells(&seating.slots);
-    cache.begin_swaps(f32::INFINITY, cache.policy.per_round)?;
+    cache.begin_swaps(f32::INFINITY, cache.policy.per_round, Token::Fetched)?;
     cache.retirement.wait_for(|_| true)?;
     // The statistics are of serving, not of loading.
     cache.background.bytes.reset();

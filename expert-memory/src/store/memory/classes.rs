@@ -16,7 +16,7 @@ const RING_BYTES: usize = 128 << 20;
 /// half of what a token looks up.
 const STANDBY: (usize, usize) = (8, 4);
 const STANDBY_IN_STEPS: (usize, usize) = (7, 5);
-/// Beyond one for each class, the cells that swaps need take at most this much.
+/// Beyond one for each class, the cells for one token's swaps take at most this much.
 const SWAP_CELL_BYTES: usize = 64 << 20;
 
 pub(in crate::store) struct Classes {

@@ -20,7 +20,7 @@ const STAGED_BYTES: usize = 32 << 20;
 const UPLOADS: usize = 256;
 
 /// How a token's experts were asked for.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(in crate::store) enum Token {
     Fetched,
     /// The next step makes the write-backs, while it runs.
@@ -77,15 +77,7 @@ impl Mover {
         // For an engine that never advances. The new swaps' uploads are left to the next call.
         let filled = self.fill(cache).map(drop);
         let SwapPolicy { margin, per_round, .. } = cache.policy;
-        let swapped = if token == Token::Fetched {
-            cache.begin_swaps(margin, per_round).map(drop)
-        } else {
-            let rehomed = cache.rehome();
-            let placement = &mut cache.table.lock().placement;
-            let hot = placement.list_standby(margin, per_round);
-            placement.swap(&hot, margin, per_round);
-            rehomed
-        };
+        let swapped = cache.begin_swaps(margin, per_round, token).map(drop);
         retired.and(filled).and(swapped)?;
         self.rebalance(cache)
     }
@@ -127,11 +119,14 @@ impl Mover {
 impl Cache {
     /// Makes the standby lists, and promises up to `most` of their slots to experts that lead by
     /// more than `margin`. Returns how many. The caller has the mover.
-    pub fn begin_swaps(&self, margin: f32, most: usize) -> Result<usize> {
+    pub fn begin_swaps(&self, margin: f32, most: usize, token: Token) -> Result<usize> {
         let rehomed = self.rehome();
         let mut table = self.table.lock();
         let hot = table.placement.list_standby(margin, most);
-        let write_backs = table.placement.write_back_standby();
+        let write_backs = match token {
+            Token::Fetched => table.placement.write_back_standby(),
+            Token::Resolved => Vec::new(),
+        };
         drop(table);
         let written = self.write_back(&write_backs, None);
         let swaps = self.table.lock().placement.swap(&hot, margin, most);

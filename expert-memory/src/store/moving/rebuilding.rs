@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, iter, time::Duration};
 
 use hostpin_hal::HostMemory;
 
-use super::Mover;
+use super::{Mover, Token};
 use crate::{
     Error, Result, Tier, WarningKind,
     store::{
@@ -265,7 +265,7 @@ impl Mover {
         cache.keep_standby_cells(&slots);
         let mut left = if cache.policy.per_round == 0 { 0 } else { slots.iter().sum() };
         while left > 0 {
-            let swaps = cache.begin_swaps(0.0, left.min(SWAPS_PER_ROUND))?;
+            let swaps = cache.begin_swaps(0.0, left.min(SWAPS_PER_ROUND), Token::Fetched)?;
             self.land(cache)?;
             left = if swaps == 0 { 0 } else { left - swaps };
         }

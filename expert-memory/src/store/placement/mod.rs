@@ -36,7 +36,7 @@ use self::heat::{Heat, Search, Standing};
 pub(super) use self::{
     requests::{Claim, Load, Need, WIDEST_ROUTE},
     reshaping::Withdrawal,
-    ring::MOVING,
+    ring::{MOVING, RING_HELD},
     standby::{Rehoming, WriteBack},
     steps::Standby,
 };
@@ -340,6 +340,13 @@ impl Placement {
     /// The last write-back to the cell is over.
     pub fn cell_is_whole(&mut self, cell: CellId) {
         self.cells[cell].is_writing = false;
+    }
+
+    fn cached_slot(&self, expert: usize) -> Option<SlotId> {
+        match self.experts[expert].state {
+            State::Cached(slot) => Some(slot),
+            _ => None,
+        }
     }
 
     /// Gives an expert that is outside a slot that has no occupant.

@@ -3,11 +3,20 @@
 //! They are taken in turn. One keeps its expert until it is taken again, which is how a prefetch is
 //! found by the fetch that follows.
 
-use super::{Placement, Role, SlotId};
+use super::{Placement, Role, Slot, SlotId};
 use crate::{Error, Result};
 
 /// Why a request is busy while a bank that is not mapped has no ring.
 pub(in crate::store) const MOVING: &str = "the bank is moving";
+/// Why one is busy that the whole ring would have room for.
+pub(in crate::store) const RING_HELD: &str = "live leases hold the ring's slots";
+
+impl Slot {
+    /// Whether a write to this ring slot can be ordered after all of its users.
+    pub(super) fn is_sound(&self) -> bool {
+        self.claims == 0 && !(self.is_suspect && self.users > 0)
+    }
+}
 
 impl Placement {
     pub fn is_in_ring(&self, slot: SlotId) -> bool {
@@ -38,7 +47,7 @@ impl Placement {
             let is_claimed = |slot: SlotId| self.slots[slot].claims > 0;
             let needed = experts.filter(|expert| !expert.in_ring.is_some_and(is_claimed)).count();
             if ring.iter().filter(|&&slot| !is_claimed(slot)).take(needed).count() < needed {
-                return Err(Error::Busy("live leases hold the ring's slots"));
+                return Err(Error::Busy(RING_HELD));
             }
         }
         Ok(())
@@ -49,7 +58,7 @@ impl Placement {
         let number = self.ring_of(self.experts[expert].class);
         let ring = &mut self.rings[number];
         let slots = || ring.iter().map(|&slot| &self.slots[slot]);
-        let sound = slots().position(|it| it.claims == 0 && !(it.is_suspect && it.users > 0));
+        let sound = slots().position(Slot::is_sound);
         let turn = sound.or_else(|| slots().position(|it| it.claims == 0));
         let turn = turn.expect("the ring was checked to have a slot for every miss");
         let slot = ring[turn];

@@ -183,10 +183,7 @@ impl Placement {
         experts: &[usize],
         kind: fn(Tier) -> bool,
     ) -> Vec<WriteBack> {
-        let cached = experts.iter().filter_map(|&expert| match self.experts[expert].state {
-            State::Cached(slot) => Some((expert, slot)),
-            _ => None,
-        });
+        let cached = experts.iter().filter_map(|&it| Some((it, self.cached_slot(it)?)));
         let takes_spare = |&(expert, slot): &(usize, SlotId)| match self.home(expert) {
             Tier::File => true,
             tier => kind(tier) && self.slots[slot].role == Role::Cache,

@@ -50,11 +50,8 @@ impl Placement {
     /// Empties the slots of a class's ring that no live lease or failing fence holds, and returns
     /// them.
     pub fn clear_ring(&mut self, class: usize) -> Vec<SlotId> {
-        let is_free = |&slot: &SlotId| {
-            let slot = &self.slots[slot];
-            slot.claims == 0 && !(slot.is_suspect && slot.users > 0)
-        };
-        let ring: Vec<SlotId> = self.rings[class].iter().copied().filter(is_free).collect();
+        let is_sound = |&slot: &SlotId| self.slots[slot].is_sound();
+        let ring: Vec<SlotId> = self.rings[class].iter().copied().filter(is_sound).collect();
         for &slot in &ring {
             self.slots[slot].is_suspect = false;
             self.leave_ring(slot);
@@ -119,13 +116,6 @@ impl Placement {
     /// So many misses found a class's standby list used up.
     pub fn note_unserved(&mut self, class: usize, misses: usize) {
         self.classes[class].newcomers += misses;
-    }
-
-    fn cached_slot(&self, expert: usize) -> Option<SlotId> {
-        match self.experts[expert].state {
-            State::Cached(slot) => Some(slot),
-            _ => None,
-        }
     }
 
     fn whole_cell(&self, expert: usize) -> Option<CellId> {

@@ -6,7 +6,7 @@ use hostpin_hal::{
     Hold, Timeline,
     resolve::{self, Fault, Layer, Log, Lookups, Routing},
 };
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::{doorman::Doorman, expert_id, porter::Porter, warn_of};
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         Shared,
         cache::{Cache, Table},
         moving::Outcome,
-        placement::{SlotId, Standby},
+        placement::{RING_HELD, SlotId, Standby},
     },
 };
 
@@ -49,10 +49,7 @@ impl OnDevice {
     /// The caller has the mover. After an error no step is under way.
     pub fn open(&self, store: &Arc<Shared>, timeline: &Arc<dyn Timeline>) -> Result<()> {
         let (cache, mut copy) = (&store.cache, self.table.lock());
-        let mut table = cache.table.lock();
-        while let Some(cell) = table.placement.unwritten(table.placement.stale_rows()) {
-            MutexGuard::unlocked(&mut table, || cache.await_write(cell))?;
-        }
+        let mut table = cache.table_once_written(|it| it.unwritten(it.stale_rows()))?;
         table.is_in_step = true;
         // Their experts are offered in a later step, so that none waits for a write-back.
         let write_backs = table.placement.write_back_standby();
@@ -167,7 +164,7 @@ fn error_for(fault: Fault, ring_slots: usize) -> Error {
             expert_id(layer, id).map_or_else(|beyond| beyond, Error::UnknownExpert)
         }
         Fault::TooManyMisses { misses, .. } if misses <= ring_slots.min(resolve::MAX_MISSES) => {
-            Error::Busy("live leases hold the ring's slots")
+            Error::Busy(RING_HELD)
         }
         Fault::TooManyMisses { misses, slots } => Error::RingTooSmall { misses, slots },
         Fault::NotStaged => Error::Busy("the host did not stage a layer's misses in time"),
