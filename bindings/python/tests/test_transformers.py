@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import re
+import shutil
 import subprocess
 import sys
 import weakref
@@ -12,40 +14,16 @@ import pytest
 import tiny
 import torch
 import transformers
+from comparing import DEVICES, PADDED, PROMPT, assert_same, generate, plain
 from safetensors.torch import load_file, save_file
 
 import hostpin
-from hostpin.transformers import from_pretrained, get_store, record_trace
-from hostpin.transformers._experts import Plan
-
-GPU = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-)
-PROMPT = torch.arange(1, 25).view(1, -1)
-PADDED = torch.tensor([[0, 0, 0, 5, 6], [7, 8, 9, 10, 11]])
+from hostpin.transformers import _checkpoint, from_pretrained, get_store, record_trace
 
 
-def plain(folder, device="cpu", **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=device, **options)
-
-
-def generate(model, prompt, tokens=12):
-    prompt = prompt.to(model.device)
-    return model.generate(
-        prompt,
-        attention_mask=prompt != 0,
-        max_new_tokens=tokens,
-        do_sample=False,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-
-
-def assert_same(model, reference, prompt=PROMPT, tolerance=1e-4):
-    ours, theirs = generate(model, prompt), generate(reference, prompt)
-    assert ours.sequences.tolist() == theirs.sequences.tolist()
-    torch.testing.assert_close(ours.logits, theirs.logits, rtol=tolerance, atol=tolerance)
-    return ours.sequences
+def change_config(folder, **changes):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
 
 
 @pytest.fixture
@@ -54,7 +32,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("original", [True, False], ids=["as published", "fused"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_quarter_cached_generates_as_plain_transformers(tmp_path, family, original, device):
@@ -75,11 +53,34 @@ def test_a_quarter_cached_generates_as_plain_transformers(tmp_path, family, orig
     assert report["vram"]["cache_bytes"] == quarter
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
-def test_the_stacked_kernels_of_a_gpu_compute_the_same(tmp_path, family, monkeypatch):
-    monkeypatch.setattr(Plan, "of", lambda *_: Plan(stack=3, grouped=True))
-    tiny.model(family).save_pretrained(tmp_path)
-    assert_same(from_pretrained(tmp_path, device="cpu", ring_slots=3), plain(tmp_path))
+def test_a_prompt_copies_the_next_experts_before_it_multiplies_these(folder):
+    model = from_pretrained(folder, device="cpu", vram_budget=0, ring_slots=4)
+    store, sent = get_store(model), []
+    size = store.model.expert_bytes // 24
+    for layer in model.model.layers:
+        layer.mlp.experts.act_fn.register_forward_hook(
+            lambda *_: sent.append(store.stats()["uploaded_bytes"] // size)
+        )
+    model(torch.arange(128).view(1, -1))
+    # Two at a time, from one layer into the next, and none of them twice.
+    assert sent == [*range(4, 25, 2), 24]
+    assert store.stats()["lookups"] == 24
+
+
+def test_a_toy_whose_rows_are_no_whole_vectors_runs_too(tmp_path):
+    tiny.model("mixtral", intermediate_size=37).save_pretrained(tmp_path)
+    reference = plain(tmp_path, experts_implementation="eager")
+    assert_same(from_pretrained(tmp_path, device="cpu"), reference)
+
+
+def test_a_draft_layer_is_left_in_the_file(tmp_path):
+    tiny.model("olmoe").save_pretrained(tmp_path)
+    change_config(tmp_path, num_hidden_layers=2, num_nextn_predict_layers=1)
+    model = from_pretrained(tmp_path, device="cpu")
+    with record_trace(model) as trace:
+        assert_same(model, plain(tmp_path))
+    assert get_store(model).report()["experts"] == 2 * 8
+    assert len(trace) == 24 + 11
 
 
 @pytest.mark.skipif("HOSTPIN_TEST_MODEL" not in os.environ, reason="HOSTPIN_TEST_MODEL is not set")
@@ -120,6 +121,102 @@ def test_a_hub_name_is_found_in_the_hubs_cache(tmp_path):
     model = from_pretrained("example/tiny", device="cpu", **options)
     assert model.name_or_path == "example/tiny"
     assert_same(model, plain("example/tiny", **options))
+
+
+@pytest.mark.parametrize(
+    "file", ["config.json", "model.safetensors.index.json", "model-00002-of-*.safetensors"]
+)
+def test_a_file_of_a_model_stands_for_its_folder(tmp_path, file):
+    tiny.model("olmoe").save_pretrained(tmp_path, max_shard_size="200KB")
+    assert_same(from_pretrained(next(tmp_path.glob(file)), device="cpu"), plain(tmp_path))
+
+
+def test_a_file_that_transformers_would_not_load_says_what_to_do(folder, tmp_path_factory):
+    other = tmp_path_factory.mktemp("other")
+    (other / "model.GGUF").write_bytes(b"GGUF")
+    shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
+    for path, error, message in [
+        (other / "model.GGUF", hostpin.FormatError, "use hostpin's llama.cpp plug-in"),
+        (other, hostpin.FormatError, "use hostpin's llama.cpp plug-in"),
+        (folder / "tuned.safetensors", hostpin.FormatError, "tuned.safetensors: it is no part of"),
+        (folder / "absent.safetensors", hostpin.FileError, "no such file"),
+    ]:
+        with pytest.raises(error, match=message):
+            from_pretrained(path, device="cpu")
+    shutil.copy(folder / "model.safetensors", other)
+    with pytest.raises(hostpin.FileError, match=r"there is no config\.json"):
+        from_pretrained(other / "model.safetensors", device="cpu")
+
+
+def test_only_the_shards_of_the_index_are_downloaded(tmp_path, monkeypatch):
+    hub, cache = tmp_path / "hub", tmp_path / "cache"
+    tiny.model("olmoe").save_pretrained(hub)
+    shutil.copy(hub / "model.safetensors", hub / "consolidated.safetensors")
+    shard = (hub / "model.safetensors").rename(hub / "layers-0.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (hub / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    def download(_name, allow_patterns, **_options):
+        for file in (it for pattern in allow_patterns for it in hub.glob(pattern)):
+            shutil.copy(file, cache)
+        return str(cache)
+
+    cache.mkdir()
+    monkeypatch.setattr(_checkpoint, "snapshot_download", download)
+    assert _checkpoint.locate("example/tiny", {}) == cache / "model.safetensors.index.json"
+    assert [it.name for it in cache.glob("*.safetensors")] == [shard.name]
+
+
+def test_a_load_shows_the_experts_progress_and_where_they_went(folder, capsys):
+    model = from_pretrained(folder, device="cpu")
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert re.match(r"Loading experts: 100%.*108kB in VRAM, 324kB in pinned RAM\]", last)
+    count = plain(folder).num_parameters()
+    assert model.num_parameters() == sum(it.numel() for it in model.parameters()) == count
+
+    seen = []
+    from_pretrained(folder, device="cpu", progress=lambda *it: seen.append(it))
+    assert seen[-1][0] == seen[-1][1] > 0
+    assert "Loading experts" not in capsys.readouterr().err
+
+    transformers.logging.disable_progress_bar()
+    try:
+        from_pretrained(folder, device="cpu")
+    finally:
+        transformers.logging.enable_progress_bar()
+    assert capsys.readouterr().err == ""
+
+
+def test_a_kept_profile_is_saved_at_the_end_and_warms_the_next_load(folder, tmp_path):
+    path = tmp_path / "profile.csv"
+    from_pretrained(folder, device="cpu", keep_profile=path)
+    assert not path.exists()
+    model = from_pretrained(folder, device="cpu", keep_profile=path)
+    generate(model, PROMPT)
+    learned = get_store(model).profile()
+    del model
+
+    program = f"""
+import torch
+from hostpin.transformers import from_pretrained
+model = from_pretrained({str(folder)!r}, device="cpu", keep_profile={str(path)!r})
+model(torch.tensor([[1]]))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    store = get_store(from_pretrained(folder, device="cpu", keep_profile=path))
+    assert sum(store.profile().values()) == sum(learned.values()) + 3 * 2
+    layer, expert = max(learned, key=learned.get)
+    assert store.lease(layer, [expert])[0].tier == "vram"
+
+
+def test_a_trace_is_not_kept_as_a_profile(folder, tmp_path):
+    model, path = from_pretrained(folder, device="cpu"), tmp_path / "trace.jsonl"
+    with record_trace(model, path):
+        model(PROMPT)
+    before = path.read_bytes()
+    with pytest.raises(hostpin.Error, match=r"trace\.jsonl"):
+        from_pretrained(folder, device="cpu", keep_profile=path)
+    assert path.read_bytes() == before
 
 
 def test_options_reach_transformers(tmp_path):
@@ -190,16 +287,18 @@ def test_the_model_is_for_inference_and_frees_its_store(folder, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt_oss"}, "architecture gpt_oss is not supported; these are: granitemoe"),
+        ({"model_type": "kimi_k2"}, "architecture kimi_k2 is not supported: transformers"),
+        ({"model_type": "mistral"}, "architecture mistral is not supported: no layer uses"),
+        ({"hidden_size": "wide"}, "config.json: .*hidden_size"),
+        ({"num_local_experts": 6}, "layer 0 has 8 experts .* from 0 to 5"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
-        ({"intermediate_size": 40}, r"shape \[48, 32\], but the configuration gives \[40, 32\]"),
-        ({"num_hidden_layers": 4}, "layer 3 has 0 experts"),
+        ({"intermediate_size": 40}, r"shape \[96, 32\], but the configuration gives \[80, 32\]"),
+        ({"num_hidden_layers": 4}, "no weights for model.layers.3.mlp.experts"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*may be only part of a model")
 def test_a_configuration_that_cannot_be_served_is_refused_by_name(folder, change, message):
-    config = folder / "config.json"
-    config.write_text(json.dumps({**json.loads(config.read_text()), **change}))
+    change_config(folder, **change)
     with pytest.raises(hostpin.FormatError, match=message):
         from_pretrained(folder, device="cpu")
 
@@ -209,9 +308,7 @@ def test_missing_weights_are_named(folder):
     file = folder / "model.safetensors"
     weights = {key: it.clone() for key, it in load_file(file).items() if "experts.5.w3" not in key}
     save_file(weights, file)
-    with pytest.raises(
-        hostpin.FormatError, match="expert 5 of layer 0 has the matrices gate, down"
-    ):
+    with pytest.raises(hostpin.FormatError, match=r"expert 5 of layer 0 differs .*w3.weight"):
         from_pretrained(folder, device="cpu")
     file.unlink()
     with pytest.raises(hostpin.FileError, match=r"there is no model\.safetensors"):
@@ -222,6 +319,9 @@ def test_missing_weights_are_named(folder):
     ("options", "error", "message"),
     [
         ({"device_map": "auto"}, hostpin.ArgumentError, "`device_map` cannot be set"),
+        ({"context": -1}, hostpin.ArgumentError, "context: -1 is not"),
+        ({"context": "8k"}, TypeError, "context"),
+        ({"keep_profile": "no/such/profile.csv"}, hostpin.FileError, "cannot be written"),
         ({"device": "meta"}, hostpin.ArgumentError, "meta is not supported"),
         ({"device": "cpu", "vram_buget": 1}, TypeError, "vram_buget"),
     ],

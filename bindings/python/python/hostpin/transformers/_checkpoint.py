@@ -1,78 +1,108 @@
-"""Finding a checkpoint, and checking its experts against the model that will use them."""
+"""Finding a checkpoint, and refusing from its configuration alone what cannot be served."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+import transformers
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import StrictDataclassError
 
 from .. import FileError, FormatError, Model
-from ._experts import Positions
+from ._hollow import experts_modules
 
 # In transformers' order of preference.
-ENTRIES = ("model.safetensors", "model.safetensors.index.json")
-FLOATS = ("BF16", "F16", "F32", "F64")
-ROLES = {
-    "gate_proj": "gate",
-    "w1": "gate",
-    "up_proj": "up",
-    "w3": "up",
-    "gate_up_proj": "gate_up",
-    "input_linear": "gate_up",
-    "down_proj": "down",
-    "w2": "down",
-    "output_linear": "down",
-}
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+USE_LLAMA = "transformers cannot serve a GGUF model's experts; use hostpin's llama.cpp plug-in"
 
 
-def locate(name_or_path: str, hub_options: Mapping[str, Any]) -> Path:
-    """The file from which transformers would load, downloaded if need be."""
-    folder = name_or_path
-    if not os.path.isdir(folder):
-        patterns = ["*.json", "model*.safetensors"]
-        folder = snapshot_download(name_or_path, allow_patterns=patterns, **hub_options)
-    for entry in ENTRIES:
-        if Path(folder, entry).is_file():
-            return Path(folder, entry)
-    raise FileError(f"{name_or_path}: there is no {' or '.join(ENTRIES)} in it")
+class Architecture(NamedTuple):
+    """What the configuration says."""
+
+    family: Any
+    """The model's class."""
+    method: str | None
+    """How it is quantised."""
 
 
-def positions(model: Model, layer: int, count: int, hidden: int, inner: int) -> Positions:
-    """Where the matrices are among the parts of each of a layer's `count` experts."""
-    folder = model.files[0].parent
-    found = model.layers.get(layer, [])
-    if found != list(range(count)):
-        raise FormatError(
-            f"{folder}: layer {layer} has {len(found)} experts, "
-            f"but the configuration numbers them from 0 to {count - 1}"
+def folder_of(name: str) -> str:
+    """A file of a model stands for its folder."""
+    path = Path(name)
+    if path.suffix.lower() == ".gguf" or (_has_gguf(path) and not any(path.glob("*.safetensors"))):
+        raise FormatError(f"{name}: {USE_LLAMA}")
+    if path.is_file():
+        return str(path.parent)
+    if not path.exists() and (path.is_absolute() or path.suffix in (".safetensors", ".json")):
+        raise FileError(f"{name}: there is no such file or folder")
+    return name
+
+
+def architecture(name: str, hub_options: Mapping[str, Any]) -> Architecture:
+    """Reads only the configuration, so that a refusal comes before a download."""
+    declared, _ = transformers.PreTrainedConfig.get_config_dict(name, **hub_options)
+    if not declared:
+        raise FileError(f"{name}: there is no config.json in it. If it is GGUF: {USE_LLAMA}")
+    kind = declared.get("model_type")
+    unsupported = f"{name}: the architecture {kind} is not supported"
+    if kind not in transformers.CONFIG_MAPPING:
+        raise FormatError(f"{unsupported}: transformers {transformers.__version__} lacks it")
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            name, trust_remote_code=False, **hub_options
         )
-    shapes = {
-        "gate": [inner, hidden],
-        "up": [inner, hidden],
-        "gate_up": [2 * inner, hidden],
-        "down": [hidden, inner],
-    }
+    except (StrictDataclassError, ValueError) as error:
+        raise FormatError(f"{name}: config.json: {error}") from error
+    if (family := _family(config)) is None:
+        raise FormatError(f"{unsupported}: config.json names no class of it in `architectures`")
+    quantisation = _quantisation(config)
+    method = quantisation and quantisation.get("quant_method", "by an unnamed method")
+    if method and method not in ("fp8", "mxfp8", "mxfp4"):
+        raise FormatError(f"{name}: it is quantised ({method}); only FP8 and MXFP4 are supported")
+    with torch.device("meta"):
+        if not experts_modules(family(config)):
+            raise FormatError(f"{unsupported}: no layer uses transformers' experts interface")
+    return Architecture(family, method or None)
 
-    def role(part: Mapping[str, Any]) -> str:
-        name, dtype, shape = part["name"], part["dtype"], part["shape"]
-        role = ROLES.get(name.removesuffix(".weight").rpartition(".")[2])
-        if role is None or dtype not in FLOATS:
-            raise FormatError(f"{folder}: {name} ({dtype}) is not an unquantised weight matrix")
-        if shape != shapes[role]:
-            raise FormatError(
-                f"{folder}: an expert of {name} has the shape {shape}, "
-                f"but the configuration gives {shapes[role]}"
-            )
-        return role
 
-    first = [role(part) for part in model.parts(layer, 0)]
-    for expert in found:
-        roles = [role(part) for part in model.parts(layer, expert)]
-        if roles != first or sorted(roles) not in (["down", "gate", "up"], ["down", "gate_up"]):
-            raise FormatError(
-                f"{folder}: expert {expert} of layer {layer} has the matrices {', '.join(roles)}; "
-                "all need gate, up and down, in the same form"
-            )
-    gate_up = [first.index(role) for role in ("gate_up", "gate", "up") if role in first]
-    return Positions(gate_up, first.index("down"))
+def locate(name: str, hub_options: Mapping[str, Any]) -> Path:
+    """The file from which transformers would load, downloaded with its shards if need be."""
+    if os.path.isdir(name):
+        folder = Path(name)
+    else:
+        folder = Path(snapshot_download(name, allow_patterns=["*.json", SINGLE], **hub_options))
+        if not (folder / SINGLE).is_file() and (folder / INDEX).is_file():
+            # A repository may hold other copies of the model, and its shards have any name.
+            shards = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+            options = {**hub_options, "revision": folder.name}
+            snapshot_download(name, allow_patterns=sorted(shards), **options)
+    for entry in (SINGLE, INDEX):
+        if (folder / entry).is_file():
+            return folder / entry
+    raise FileError(f"{name}: there is no {SINGLE} or {INDEX} in it")
+
+
+def check_is_part(file: Path, entry: Path, checkpoint: Model) -> None:
+    """Another model's file must not stand for the one in its folder."""
+    if file.name not in {"config.json", entry.name, *(it.name for it in checkpoint.files)}:
+        raise FormatError(f"{file}: it is no part of {entry}, which transformers would load")
+
+
+def _has_gguf(folder: Path) -> bool:
+    return folder.is_dir() and any(it.suffix.lower() == ".gguf" for it in folder.iterdir())
+
+
+def _family(config: Any) -> Any:
+    """The causal language model if that is the whole of it, or else the class that saved it."""
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    named = [getattr(transformers, it, None) for it in config.architectures or []]
+    multimodal = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
+    classes = [causal, *named, multimodal]
+    return next((it for it in classes if getattr(it, "config_class", None) is type(config)), None)
+
+
+def _quantisation(config: Any) -> Any:
+    found = (getattr(it, "quantization_config", None) for it in (config, config.get_text_config()))
+    return next(filter(None, found), None)

@@ -1,144 +1,154 @@
 """The `hostpin` implementation of transformers' experts interface.
 
-A last bit that rounds the other way can change a router's choice, and then every later token. So
-this does the arithmetic of transformers' defaults in the same order: `batched_mm` for one token on
-a GPU, and `grouped_mm` otherwise.
+It brings the routed experts to the device, and hands them to transformers' own code: `batched_mm`
+in a decode step and `grouped_mm` otherwise, as `generate` chooses for a resident model. A last bit
+that rounds the other way can change a router's choice, and then every later token.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
-from threading import Lock
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grouped_mm, linear
-from transformers.integrations.moe import ExpertsInterface
+from transformers.integrations.moe import (
+    ExpertsInterface,
+    batched_mm_experts_forward,
+    grouped_mm_experts_forward,
+)
 
-from .. import ArgumentError, Store
+from .. import ArgumentError
+from ._layout import Layout, Matrix
+from ._steps import Server
 
 NAME = "hostpin"
-# Small experts are stacked, so that one kernel multiplies by them all. Past this size the copy
-# would cost more than the launches that it saves, and would not fit the VRAM reserve.
-MAX_STACK_BYTES = 256 << 20
 # A pass of more tokens than this evicts nothing.
 SMALL_BATCH = 16
-
-Activation = Callable[[Tensor], Tensor]
-
-
-class Positions(NamedTuple):
-    """Which of an expert's parts are its gate and up matrices, fused or not, and which is down."""
-
-    gate_up: list[int]
-    down: int
+# A pass that routes to this share of a layer will need most of what the next one copies ahead.
+MOST = 3 / 4
 
 
-class Plan(NamedTuple):
-    """How to multiply on this device."""
+class Chosen:
+    """What transformers' code takes for an experts module, with only some of its experts."""
 
-    stack: int
-    """The most experts in one stack. Zero multiplies by each where it lies."""
-    grouped: bool
-    """Whether one kernel multiplies a stack by rows of several tokens."""
+    def __init__(self, module: Any, experts: Tensor, matrices: dict[str, Any]) -> None:
+        self.module, self.experts, self.matrices = module, experts, matrices
+        self.num_experts = experts.shape[0]
 
-    @classmethod
-    def of(cls, weight: Tensor, ring_slots: int, hidden: int, inner: int) -> "Plan":
-        """The plan for experts of the device and type of `weight`."""
-        if not weight.is_cuda:
-            return cls(0, False)
-        stack = min(ring_slots, MAX_STACK_BYTES // (3 * hidden * inner * weight.itemsize))
-        # Elsewhere `grouped_mm` is a loop that waits for the device.
-        generation = torch.cuda.get_device_capability(weight.device)[0]
-        has_kernel = torch.version.hip is None and generation in (9, 10)
-        suits = weight.dtype == torch.bfloat16 and hidden % 8 == inner % 8 == 0
-        return cls(stack, stack > 1 and has_kernel and suits)
+    def __getattr__(self, name: str) -> Any:
+        if name in self.matrices:
+            return self.matrices[name]
+        found = getattr(self.module, name)
+        return found[self.experts] if name.endswith("_proj_bias") else found
 
 
 @dataclass
+class Unread:
+    """A parameter whose experts are read from the bank when it is indexed."""
+
+    matrix: Matrix
+    bank: list[Tensor]
+    slots: Tensor
+    dtype: torch.dtype
+
+    def __getitem__(self, experts: Tensor | slice) -> Tensor:
+        return self.matrix.gather(self.bank, self.slots[experts], self.dtype)
+
+
+@dataclass(eq=False)
 class Layer:
-    """One layer's experts in the store."""
+    """One module's experts in the store."""
 
-    store: Store
-    number: int
-    positions: Positions
-    plan: Plan
-    is_last: bool
-    lock: Lock
-    """Shared by all layers, so that one thread's leases cannot leave another without a slot."""
+    server: Server
+    layout: Layout
+    bank: list[Tensor]
+    following: Layout | None
+    """The module that runs next. After the last one the token ends."""
 
-    def forward(self, hidden: Tensor, routes: Tensor, weights: Tensor, act: Activation) -> Tensor:
+    def forward(self, module: Any, hidden: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum, for each token, of the outputs of the experts in `routes`."""
-        tokens, top_k = routes.shape
-        if tokens > SMALL_BATCH:
-            self.store.begin_batch()
-        if tokens == 1 and top_k <= self.plan.stack:
-            outputs = self._one_token(hidden, routes, act)
-        else:
-            outputs = self._many_tokens(hidden, routes, act)
-        if self.is_last:
-            self.store.end_token()
-        else:
-            self.store.advance()
-        return (outputs.view(tokens, top_k, -1) * weights.unsqueeze(-1)).sum(1).to(hidden.dtype)
+        if not self.server.is_in_step():
+            fetched: Tensor = self._fetched(module, hidden, routes, weights)
+            return fetched
+        width = self.server.width
+        if routes.numel() <= width:
+            return self._resolved(module, hidden, routes, weights, after=hidden)
+        # Sorted, so that an expert is in few calls. One that passes through is sent for each.
+        experts, order = routes.reshape(-1, 1).sort(0)
+        order, outputs = order.flatten(), [hidden]
+        for some, rows in zip(experts.split(width), order.split(width), strict=True):
+            inputs, ones = hidden[rows // routes.shape[1]], hidden.new_ones(some.shape)
+            outputs.append(self._resolved(module, inputs, some, ones, after=outputs[-1]))
+        return _weighted_sum(torch.cat(outputs[1:])[order.argsort()], weights)
 
-    def _one_token(self, hidden: Tensor, routes: Tensor, act: Activation) -> Tensor:
-        experts = routes.tolist()[0]
-        gate_up, down = self._stacked(experts, hidden.dtype)
-        rows = hidden.repeat(len(experts), 1)
-        gate, up = torch.bmm(gate_up, rows.unsqueeze(-1)).squeeze(-1).chunk(2, -1)
-        return torch.bmm(down, (act(gate) * up).unsqueeze(-1))
-
-    def _many_tokens(self, hidden: Tensor, routes: Tensor, act: Activation) -> Tensor:
-        """Sorts the rows by expert and serves the experts in parts, each of which fits the ring."""
-        order = routes.flatten().argsort()
-        rows = hidden[order // routes.shape[1]]
-        experts, counts = (it.tolist() for it in routes.cpu().unique(return_counts=True))
-        step = self.plan.stack if self.plan.grouped else 1
-        start = 0
-        for first in range(0, len(experts), step):
-            ends = list(accumulate(counts[first : first + step]))
-            part = rows[start : start + ends[-1]]
-            if self.plan.grouped:
-                part.copy_(self._grouped(experts[first : first + step], part, ends, act))
-            else:
-                part.copy_(self._in_place(experts[first], part, act))
-            start += len(part)
-        return torch.empty_like(rows).index_copy_(0, order, rows)
-
-    def _grouped(
-        self, experts: list[int], rows: Tensor, ends: list[int], act: Activation
+    def _resolved(
+        self, module: Any, hidden: Tensor, routes: Tensor, weights: Tensor, after: Tensor
     ) -> Tensor:
-        offsets = torch.tensor(ends, dtype=torch.int32).to(rows.device, non_blocking=True)
-        gate_up, down = self._stacked(experts, rows.dtype)
-        gate, up = grouped_mm(rows, gate_up.mT, offs=offsets).chunk(2, -1)
-        return grouped_mm(act(gate) * up, down.mT, offs=offsets)
+        experts, first = routes.flatten(), self.layout.experts.start
+        slots = self.server.resolve(self.layout.layer, experts + first if first else experts, after)
+        places = torch.arange(routes.numel(), device=routes.device).view(routes.shape)
+        chosen = Chosen(module, experts, self._unread(slots, hidden.dtype))
+        output: Tensor = batched_mm_experts_forward(chosen, hidden, places, weights)
+        return output
 
-    def _in_place(self, expert: int, rows: Tensor, act: Activation) -> Tensor:
-        with self._fetched([expert]) as (parts,):
-            halves = [linear(rows, parts[at].to(rows.dtype)) for at in self.positions.gate_up]
-            gate, up = halves if len(halves) == 2 else halves[0].chunk(2, -1)
-            return linear(act(gate) * up, parts[self.positions.down].to(rows.dtype))
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _fetched(self, module: Any, hidden: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
+        store = self.server.store
+        with self.server.lock:
+            if len(routes) > SMALL_BATCH:
+                store.begin_batch()
+            outputs = self._in_parts(module, hidden, routes)
+            if self.following:
+                store.advance()
+            else:
+                store.end_token()
+        return _weighted_sum(outputs, weights)
 
-    def _stacked(self, experts: list[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        with self._fetched(experts) as fetched:
-            gate_up = torch.cat([parts[at] for parts in fetched for at in self.positions.gate_up])
-            down = torch.stack([parts[self.positions.down] for parts in fetched])
-        return gate_up.view(len(experts), -1, down.shape[1]).to(dtype), down.to(dtype)
+    def _in_parts(self, module: Any, hidden: Tensor, routes: Tensor) -> Tensor:
+        """Each route's output. Half of the ring is multiplied while the other half is filled."""
+        store, layer, first = self.server.store, self.layout.layer, self.layout.experts.start
+        size = max(1, min(self.server.width, self.server.ring_slots // 2))
+        ordered, order = routes.flatten().sort()
+        used, places, counts = ordered.unique_consecutive(return_inverse=True, return_counts=True)
+        numbers, ends = torch.stack([used + first, counts.cumsum(0)]).tolist()
+        bounds = [0, *ends[size - 1 : -1 : size], len(order)]
+        parts = [(layer, numbers[at : at + size]) for at in range(0, len(numbers), size)]
+        if self.following and len(numbers) >= MOST * len(self.layout.experts):
+            parts.append((self.following.layer, list(self.following.experts[:size])))
 
-    @contextmanager
-    def _fetched(self, experts: list[int]) -> Iterator[list[list[Tensor]]]:
-        """Each expert's parts. Give no part a name: a traceback, such as the one that a notebook
-        keeps after Ctrl-C, would hold its slot."""
-        with self.lock, self.store.fetch(self.number, experts) as lease:
-            fetched = lease.tensors()
-            try:
-                yield fetched
-            finally:
-                for parts in fetched:
-                    parts.clear()
+        tokens, places = order // routes.shape[1], (places % size).unsqueeze(1)
+        outputs, ones = hidden.new_empty(len(order), hidden.shape[1]), hidden.new_ones(places.shape)
+        for number, (start, end) in enumerate(pairwise(bounds) if numbers else []):
+            with store.fetch(*parts[number]) as lease:
+                if number + 1 < len(parts) and self.server.ring_slots > 1:
+                    store.prefetch(*parts[number + 1])
+                slots = torch.tensor(lease.slots).to(hidden.device, non_blocking=True)
+                matrices = {name: it[:] for name, it in self._unread(slots, hidden.dtype).items()}
+            chosen = Chosen(module, used[number * size : (number + 1) * size], matrices)
+            rows = slice(start, end)
+            multiply = _multiplier(matrices)
+            outputs[order[rows]] = multiply(chosen, hidden[tokens[rows]], places[rows], ones[rows])
+            del chosen, matrices
+        return outputs
+
+    def _unread(self, slots: Tensor, dtype: torch.dtype) -> dict[str, Unread]:
+        matrices = self.layout.matrices.items()
+        return {name: Unread(it, self.bank, slots, dtype) for name, it in matrices}
+
+
+def _multiplier(matrices: dict[str, Tensor]) -> Callable[..., Tensor]:
+    """`grouped_mm` takes only rows of whole vectors, which every model but a toy has."""
+    sides = [side * it.itemsize for it in matrices.values() for side in it.shape[1:]]
+    multiply: Callable[..., Tensor] = (
+        batched_mm_experts_forward if any(it % 16 for it in sides) else grouped_mm_experts_forward
+    )
+    return multiply
+
+
+def _weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
+    weighted: Tensor = outputs.unflatten(0, weights.shape) * weights.unsqueeze(-1)
+    return weighted.sum(1).to(outputs.dtype)
 
 
 def forward(
@@ -150,7 +160,7 @@ def forward(
         raise ArgumentError("load the model with hostpin.transformers.from_pretrained")
     if hidden_states.requires_grad and torch.is_grad_enabled():
         raise ArgumentError("hostpin serves experts for inference only; use torch.no_grad()")
-    return layer.forward(hidden_states, top_k_index, top_k_weights, module.act_fn)
+    return layer.forward(module, hidden_states, top_k_index, top_k_weights)
 
 
-ExpertsInterface.register(NAME, torch.compiler.disable(forward))
+ExpertsInterface.register(NAME, forward)

@@ -1,34 +1,27 @@
 """Loading a model: first all but the experts onto the device, then the store into what is left."""
 
 import os
-import re
+import tempfile
 import warnings
-from threading import Lock
-from typing import Any, NoReturn
+import weakref
+from pathlib import Path
+from typing import Any, NoReturn, SupportsIndex
 
 import torch
-import transformers
-from transformers import PreTrainedConfig, PreTrainedModel
 
-from .. import ArgumentError, DowngradeWarning, FileError, FormatError, Model, Settings, Store
-from . import _checkpoint
-from ._experts import NAME, Layer, Plan
+from .. import ArgumentError, DowngradeWarning, Error, FileError, Model, Settings, Store
+from . import _checkpoint, _hollow, _serving
+from ._experts import NAME, Layer
 
-FAMILIES = {
-    "granitemoe": "GraniteMoeForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "olmoe": "OlmoeForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 REFUSED_OPTIONS = {
     "backend": "it follows from `device`",
     "device_map": "pass `device`; the model runs on one",
     "experts": "the model needs all of its experts",
     "experts_implementation": "hostpin is the implementation",
-    "gguf_file": "the checkpoint must be in safetensors",
+    "gguf_file": _checkpoint.USE_LLAMA,
     "output_loading_info": "only the model is returned",
-    "quantization_config": "quantised models are not supported",
+    "quantization_config": "experts are served in the form in which the checkpoint has them",
     "subfolder": "pass the path of that folder",
     "variant": "only the plain checkpoint is read",
 }
@@ -38,88 +31,64 @@ def from_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
     device: torch.device | str | int | None = None,
+    context: int | None = None,
+    keep_profile: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Any:
-    """Loads a causal language model, with its experts in a store and the rest on `device`.
+    """Loads a model, with its experts in a store and the rest on `device`.
 
-    `name_or_path` is a folder or a model on the Hugging Face hub. `device` is by default the
-    current GPU, or else the CPU. Of `options`, those in `hostpin.Settings` go to the store and the
-    others, such as `dtype`, to transformers. The result is the family's own model class.
+    `name_or_path` is a folder, a file in one, or a model on the Hugging Face hub. `device` is by
+    default the current GPU, or else the CPU. `context` leaves VRAM for the key-value cache of so
+    many tokens. `keep_profile` is a profile's file, which is loaded if it exists, and saved when
+    the model is freed or the program ends. Of `options`, those in `hostpin.Settings` go to the
+    store and the others, such as `dtype`, to transformers. The result is the model's own class.
+
+    For decoding in a CUDA graph, give its `generate` the argument `cache_implementation="static"`.
     """
     for option in options.keys() & REFUSED_OPTIONS.keys():
         raise ArgumentError(f"`{option}` cannot be set: {REFUSED_OPTIONS[option]}")
+    if not isinstance(context, SupportsIndex | None):
+        raise TypeError(f"context: {context!r} is not a whole number of tokens")
+    if (context := int(context or 0)) < 0:
+        raise ArgumentError(f"context: {context} is not a number of tokens")
     settings = {key: options.pop(key) for key in options.keys() & Settings.__annotations__}
     hub_options = {key: options.pop(key) for key in options.keys() & HUB_OPTIONS}
-    name = os.fspath(name_or_path)
-    family = _family(name, hub_options)
+    kept = None if keep_profile is None else _writable(keep_profile)
+    if kept and kept.exists():
+        settings["profile"] = kept
+    given = os.fspath(name_or_path)
+    name = _checkpoint.folder_of(given)
+    family, method = _checkpoint.architecture(name, hub_options)
     target = _target(device)
     entry = _checkpoint.locate(name, hub_options)
     checkpoint = Model(entry)
+    if name != given:
+        _checkpoint.check_is_part(Path(given), entry, checkpoint)
 
-    model = _without_experts(family).from_pretrained(
-        entry.parent, device_map={"": target}, experts_implementation=NAME, **options
-    )
-    modules = experts_modules(model)
-    positions = {
-        number: _checkpoint.positions(
-            checkpoint, number, it.num_experts, it.hidden_dim, it.intermediate_dim
-        )
-        for number, it in modules.items()
-    }
-    if target.type == "cuda":
-        torch.cuda.empty_cache()
-        settings.update(backend="hip" if torch.version.hip else "cuda", device=target.index)
-    else:
-        settings.update(backend="host")
-    held = [(number, expert) for number, it in modules.items() for expert in range(it.num_experts)]
-    store = Store(checkpoint, experts=held, **settings)
-
-    ring_slots, lock = store.report()["vram"]["ring_slots"], Lock()
-    for number, module in modules.items():
-        plan = Plan.of(module.down_proj, ring_slots, module.hidden_dim, module.intermediate_dim)
-        layer = Layer(store, number, positions[number], plan, number == max(modules), lock)
-        setattr(module, NAME, layer)
-        del module.gate_up_proj, module.down_proj
-    # A graph for gradients would keep every expert that it used leased.
+    options.update(device_map={"": target}, experts_implementation=NAME)
+    model, layouts = _hollow.load(family, method, checkpoint, entry.parent, options)
+    # A graph for gradients would keep every expert that it used.
     model.requires_grad_(False)
-    # Each layer waits for its router, so there is no whole step to compile.
-    model.generation_config.disable_compile = True
+    _serving.serve(model, checkpoint, layouts, context, settings)
     model.save_pretrained = _refuse_to_save
     model.name_or_path = model.config.name_or_path = name
+    if kept:
+        _keep_profile(model, kept)
     return model
 
 
 def get_store(model: torch.nn.Module) -> Store:
     """The store that serves `model`, for its report, statistics and profile."""
-    for module in experts_modules(model).values():
-        if isinstance(layer := getattr(module, NAME, None), Layer):
-            return layer.store
-    raise ArgumentError("this model was not loaded by hostpin.transformers.from_pretrained")
+    return next(iter(served_layers(model).values())).server.store
 
 
-def experts_modules(model: torch.nn.Module) -> dict[int, Any]:
-    """The experts module of each layer that has one, by the layer's number."""
-    pattern = re.compile(r"layers\.(\d+)\.\w+\.experts$")
-    return {
-        int(it[1]): module for name, module in model.named_modules() if (it := pattern.search(name))
-    }
-
-
-def _family(name: str, hub_options: dict[str, Any]) -> type[PreTrainedModel]:
-    """Reads only the configuration, so that a refusal comes before a download."""
-    config, _ = PreTrainedConfig.get_config_dict(name, **hub_options)
-    if not config:
-        raise FileError(f"{name}: there is no config.json in it")
-    kind = config.get("model_type")
-    if kind not in FAMILIES:
-        raise FormatError(
-            f"{name}: the architecture {kind} is not supported; these are: {', '.join(FAMILIES)}"
-        )
-    if quantisation := config.get("quantization_config"):
-        method = quantisation.get("quant_method")
-        raise FormatError(f"{name}: it is quantised ({method}), which is not supported")
-    family: type[PreTrainedModel] = getattr(transformers, FAMILIES[kind])
-    return family
+def served_layers(model: torch.nn.Module) -> dict[Any, Layer]:
+    """The layers of the model's main store, by their experts modules."""
+    found = ((module, vars(module).get(NAME)) for module in model.modules())
+    layers = {at: it for at, it in found if isinstance(it, Layer) and it.layout.experts.start == 0}
+    if not layers:
+        raise ArgumentError("this model was not loaded by hostpin.transformers.from_pretrained")
+    return layers
 
 
 def _target(device: torch.device | str | int | None) -> torch.device:
@@ -135,24 +104,30 @@ def _target(device: torch.device | str | int | None) -> torch.device:
     return target
 
 
-def _without_experts(family: Any) -> Any:
-    """A class whose `from_pretrained` builds a `family` that has no parameters for experts, so
-    that transformers never reads theirs."""
+def _writable(path: str | os.PathLike[str]) -> Path:
+    """A path that cannot be written fails now, and not at exit."""
+    absolute = Path(path).absolute()
+    try:
+        tempfile.TemporaryFile(dir=absolute.parent).close()
+    except OSError as error:
+        raise FileError(f"{path}: it cannot be written: {error.strerror}") from None
+    return absolute
 
-    def build(_loader: type, *arguments: Any, **keywords: Any) -> Any:
-        model = family(*arguments, **keywords)
-        for module in experts_modules(model).values():
-            for name in ("gate_up_proj", "down_proj"):
-                # The family's initialisation expects to find something under these names.
-                delattr(module, name)
-                module.register_buffer(name, torch.empty(0), persistent=False)
-        ignored = {r"\.experts\.", r"\.(input|output)_linear\."}
-        model._keys_to_ignore_on_load_unexpected = ignored.union(
-            model._keys_to_ignore_on_load_unexpected or ()
-        )
-        return model
 
-    return type(family.__name__, (family,), {"__new__": build})
+def _keep_profile(model: Any, path: Path) -> None:
+    store, process = get_store(model), os.getpid()
+    if path.exists():
+        # A trace loads as a profile, but is not replaced by one.
+        store.save_profile(path)
+
+    def save() -> None:
+        try:
+            if os.getpid() == process and store.stats()["lookups"]:
+                store.save_profile(path)
+        except Error as error:
+            warnings.warn(f"{path} was not saved: {error}", DowngradeWarning, stacklevel=1)
+
+    weakref.finalize(model, save)
 
 
 def _refuse_to_save(*_arguments: object, **_keywords: object) -> NoReturn:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .. import Trace
-from ._load import experts_modules, get_store
+from ._load import served_layers
+from ._serving import stacks_of
 
 
 @contextmanager
@@ -17,21 +18,28 @@ def record_trace(model: Any, path: str | os.PathLike[str] | None = None) -> Iter
 
     When the block ends, even by an exception, the tokens are written to `path` in the form that
     `hostpin replay` and the `profile` setting read. Run the model from one thread meanwhile.
+    `generate` does not compile it inside the block.
     """
-    trace = Trace(get_store(model).model)
-    modules = experts_modules(model).values()
-    routes: dict[torch.nn.Module, torch.Tensor] = {}
+    layers = served_layers(model)
+    server = next(iter(layers.values())).server
+    trace, numbers = Trace(server.store.model), list(server.store.model.layers)
+    # Layers after the model's last are a draft's, which a token may leave out.
+    numbers = numbers[: numbers.index(max(it.layout.layer for it in layers.values())) + 1]
+    routes: dict[int, torch.Tensor] = {}
 
     def after_router(module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
-        routes[module] = arguments[1]
+        routes[layers[module].layout.layer] = arguments[1]
 
-    def after_step(_model: object, _arguments: object, keywords: Any, _output: object) -> None:
-        tokens = torch.stack([routes.pop(module) for module in modules], 1)
-        mask = keywords.get("attention_mask")
-        if isinstance(mask, torch.Tensor) and mask.dim() == 2:
-            tokens = tokens[mask[:, -(len(tokens) // len(mask)) :].flatten().bool()]
-        for number, token in enumerate(tokens.tolist()):
-            trace.append(token, same_pass=number > 0)
+    def after_pass(_model: object, _arguments: object, keywords: Any, _output: object) -> None:
+        mask, kept = keywords.get("attention_mask"), {}
+        for layer, rows in routes.items():
+            if isinstance(mask, torch.Tensor) and mask.dim() == 2 and len(rows) % len(mask) == 0:
+                rows = rows[mask[:, -(len(rows) // len(mask)) :].flatten().bool()]
+            kept[layer] = rows.tolist()
+        routes.clear()
+        for number, token in enumerate(zip(*kept.values(), strict=True)):
+            by_layer = dict(zip(kept, token, strict=True))
+            trace.append([by_layer.get(it, []) for it in numbers], same_pass=number > 0)
 
     if path is not None:
         # A path that cannot be written fails now, and not after an hour of generating.
@@ -40,7 +48,9 @@ def record_trace(model: Any, path: str | os.PathLike[str] | None = None) -> Iter
     with ExitStack() as stack:
         if path is not None:
             stack.callback(trace.save, path)
-        for module in modules:
+        for module in layers:
             stack.enter_context(module.register_forward_pre_hook(after_router))
-        stack.enter_context(model.base_model.register_forward_hook(after_step, with_kwargs=True))
+        for owner in stacks_of(model, layers):
+            stack.enter_context(owner.register_forward_hook(after_pass, with_kwargs=True))
+        stack.enter_context(server.uncompiled())
         yield trace

@@ -1,0 +1,127 @@
+"""Having transformers load all of a model but its experts' matrices."""
+
+import re
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+from .. import ArgumentError, Model
+from . import _packing
+from ._layout import Finder, Layout, matrices
+
+
+class Absent(torch.nn.Parameter):
+    """Stands for a matrix that is in the store. It is empty, but counts as the matrix does."""
+
+    stands_for: int
+
+    def numel(self) -> int:
+        return self.stands_for
+
+
+def experts_modules(model: torch.nn.Module) -> dict[str, Any]:
+    """The modules that `use_experts_implementation` has marked, by name."""
+    marks = ("_apply_gate", "is_concatenated", "is_transposed")
+    modules = model.named_modules()
+    return {
+        name: it
+        for name, it in modules
+        if all(hasattr(type(it), m) or m in vars(it) for m in marks)
+    }
+
+
+def load(
+    family: Any, method: str | None, checkpoint: Model, folder: Path, options: dict[str, Any]
+) -> tuple[Any, dict[Any, Layout]]:
+    """A `family` whose experts modules are hollow, and the layout of each of them."""
+    layouts: dict[Any, Layout] = {}
+    if method in ("fp8", "mxfp8"):
+        options = {
+            **options,
+            "quantization_config": transformers.FineGrainedFP8Config(dequantize=True),
+        }
+
+    def load_weights(model: Any, state: Any, files: Any, settings: Any, *rest: Any) -> Any:
+        quantizer = settings.hf_quantizer
+        size = quantizer and getattr(quantizer.quantization_config, "weight_block_size", None)
+        block = (size[0], size[1]) if size else None
+        modules = experts_modules(model)
+        finder = Finder(model, checkpoint, block, options.get("key_mapping"))
+        layouts.update({modules[name]: it for name, it in finder.layouts(modules).items()})
+        _hollow_out(model, modules, options["device_map"][""])
+        for transform in settings.weight_mapping:
+            for operation in getattr(transform, "operations", []):
+                if isinstance(operation, Fp8Dequantize):
+                    operation._dequantize_one = partial(_dequantise, block, settings.dtype)
+        return family._load_pretrained_model(model, state, files, settings, *rest)
+
+    def finalize(*arguments: Any) -> Any:
+        """An adapter in the model's folder is loaded next."""
+        report = family._finalize_model_loading(*arguments)
+        for module, layout in layouts.items():
+            module.__class__ = _guarded(module.__class__, tuple(layout.matrices))
+        return report
+
+    members = {
+        "__new__": lambda _loader, *arguments, **keywords: family(*arguments, **keywords),
+        "_load_pretrained_model": staticmethod(load_weights),
+        "_finalize_model_loading": staticmethod(finalize),
+    }
+    loader: Any = type(family.__name__, (family,), members)
+    try:
+        return loader.from_pretrained(folder, **options), dict(layouts)
+    finally:
+        # The class lives until the next collection, and must not keep the store until then.
+        layouts.clear()
+
+
+def _hollow_out(model: Any, modules: dict[str, Any], device: torch.device) -> None:
+    """What is not in the state dictionary, transformers does not read."""
+    ignored = set(model._keys_to_ignore_on_load_unexpected or ())
+    for name, module in modules.items():
+        for short, matrix in matrices(module).items():
+            empty = torch.empty(0, *matrix.shape[1:], dtype=matrix.dtype, device=device)
+            absent = Absent(empty, requires_grad=False)
+            absent.stands_for = matrix.numel()
+            setattr(module, short, absent)
+        module.register_state_dict_post_hook(_omit_matrices)
+        ignored.add(rf"(^|\.){re.escape(name.removeprefix(model.base_model_prefix + '.'))}\.")
+    model._keys_to_ignore_on_load_unexpected = ignored
+
+
+def _omit_matrices(module: Any, state: dict[str, Tensor], prefix: str, _metadata: object) -> None:
+    for name in matrices(module):
+        del state[prefix + name]
+
+
+def _dequantise(
+    block: _packing.Block,
+    dtype: torch.dtype,
+    weight: Tensor,
+    scales: Tensor,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """For the weights outside the experts. transformers' own takes no short last block."""
+    dtype = output_dtype or dtype
+    scales = torch.atleast_2d(scales)
+    if weight.dtype == torch.int8:
+        return _packing.from_fp4(weight.view(torch.uint8), scales, dtype)
+    return _packing.scaled(weight.to(dtype, copy=True), scales, block)
+
+
+@cache
+def _guarded(kind: type, names: tuple[str, ...]) -> type:
+    """Whoever reaches for a matrix would go on without it, and compute something else."""
+
+    def refuse(name: str, _module: object) -> NoReturn:
+        raise ArgumentError(
+            f"the experts' {name} is in hostpin's store, so it cannot be read or adapted. "
+            "Merge an adapter that changes experts into the model, and load the result"
+        )
+
+    return type(kind.__name__, (kind,), {it: property(partial(refuse, it)) for it in names})
