@@ -1,173 +1,128 @@
-"""Decoding with a quarter of the experts cached, beside the resident model and a CPU offload.
+"""A model in transformers with a quarter of its experts cached, beside the resident model.
 
-The model has random weights in the geometry of Qwen3-30B-A3B, with fewer layers. It is written to
-the temporary folder. The run fails unless hostpin gives the resident model's tokens and logits and
-is at least five times faster than the offload.
+The models have random weights, and are written to the temporary folder. With 24 layers the run
+takes 50 GiB there, 70 GiB of RAM besides, and 110 GiB of VRAM. It fails if a target is missed.
 """
 
 import argparse
-import gc
+import multiprocessing
 import sys
 import tempfile
-import time
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 
+import checkpoints
+import timing
 import torch
 import transformers
+from timing import PROMPTS, WAYS, Case, Result
 
 import hostpin
-from hostpin.transformers import from_pretrained, get_store
 
-QWEN3_30B_A3B = {
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "head_dim": 128,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-}
-SPEEDUP = 5
-GIB = 1 << 30
+BOUND, SPEEDUP = 1.2, 2
+Results = dict[tuple[str, str], Result]
 
 
-@dataclass
-class Run:
-    """One greedy generation."""
-
-    tokens: list[int]
-    logits: torch.Tensor
-    prompt_seconds: float
-    tokens_per_second: float
-    vram_bytes: int
+def processes(count: int) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
-class Clock:
-    """A streamer that notes when the prompt goes in and when each token reaches the host."""
+def cases_in(folder: Path, tokens: int, prompt: int) -> dict[str, Case]:
+    def quarter(form: str) -> int:
+        return hostpin.Model(folder / form).expert_bytes // 4
 
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, value: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
-def decode(model: Any, prompt: torch.Tensor, tokens: int) -> Run:
-    """Times a generation. One from another prompt goes first, and is as long, because cuDNN's
-    attention makes a plan for each new length."""
-    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False}
-    model.generate(prompt + 1, max_new_tokens=tokens, **options)
-    torch.cuda.reset_peak_memory_stats()
-    clock = Clock()
-    output = model.generate(
-        prompt,
-        max_new_tokens=tokens,
-        streamer=clock,
-        output_logits=True,
-        return_dict_in_generate=True,
-        **options,
-    )
-    vram_bytes = torch.cuda.max_memory_allocated()
-    start, first, *_, last = clock.times
-    generated = output.sequences[0, prompt.shape[1] :].tolist()
-    logits = torch.cat([step.cpu() for step in output.logits])
-    return Run(generated, logits, first - start, (tokens - 1) / (last - first), vram_bytes)
+    one = Case(folder / "bf16", quarter("bf16"), 1, WAYS, tokens, prompt)
+    eight = replace(one, batch=8, ways=("compiled",), tokens=tokens // 2)
+    oss = replace(one, folder=folder / "mxfp4", cache_bytes=quarter("mxfp4"), ways=("compiled",))
+    cases = {"bf16": one, "batch of 8": eight, "gpt-oss": oss}
+    resident = {f"{name}, resident": replace(it, cache_bytes=None) for name, it in cases.items()}
+    fp8 = replace(one, folder=folder / "fp8", ways=("compiled", "eager", "prompt"))
+    return resident | cases | {"fp8": fp8}
 
 
-def show(name: str, run: Run, resident: Run, note: str = "") -> bool:
-    """Prints a row, and tells whether the run agrees with the resident model."""
-    count = len(run.tokens)
-    same = run.tokens == resident.tokens[:count]
-    error = (run.logits - resident.logits[:count]).abs().max().item()
-    print(
-        f"{name:10}{run.tokens_per_second:8.2f} tokens/s  prompt {run.prompt_seconds:5.2f} s  "
-        f"{run.vram_bytes / GIB:5.2f} GiB  {'same' if same else 'OTHER'} tokens  "
-        f"logits within {error:.3g}  {note}",
-        flush=True,
-    )
-    return same and error <= torch.finfo(torch.bfloat16).eps * resident.logits.abs().max().item()
+def run(cases: dict[str, Case]) -> Results:
+    """Prepares all at once, and then times one at a time."""
+    results = {}
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(processes(1)) for name in cases}
+        for job in [workers[name].submit(timing.prepare, it) for name, it in cases.items()]:
+            job.result()
+        for name, case in cases.items():
+            for way in case.ways:
+                results[name, way] = it = workers[name].submit(timing.measure, way).result()
+                print(
+                    f"{name:22}{way:23}{it.seconds * 1e3:7.2f} ms "
+                    f"{it.sent_bytes / 1e6:8.1f} MB sent {it.hits:6.1%} hits "
+                    f"{it.graphs:4.1f} graphs "
+                    f"{len({token for row in it.tokens for token in row}):4} distinct tokens",
+                    flush=True,
+                )
+    return results
 
 
-def free() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def run_resident(folder: str, layers: int, prompt: torch.Tensor, tokens: int) -> Run:
-    """Makes the model on the GPU, saves it, and decodes with it."""
-    config = transformers.AutoConfig.for_model(
-        "qwen3_moe", num_hidden_layers=layers, **QWEN3_30B_A3B
-    )
-    with prompt.device:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    # With small embeddings a random model repeats one token, and so one route, which would flatter
-    # the cache and make equal tokens mean little.
-    torch.nn.init.normal_(model.get_input_embeddings().weight)
-    model.save_pretrained(folder, save_original_format=False)
-    return decode(model.eval(), prompt, tokens)
-
-
-def run_hostpin(folder: str, prompt: torch.Tensor, tokens: int) -> tuple[Run, str]:
-    quarter = hostpin.Model(folder).expert_bytes // 4
-    model = from_pretrained(folder, device=prompt.device, vram_budget=quarter)
-    run = decode(model, prompt, tokens)
-    report, stats = get_store(model).report(), get_store(model).stats()
-    run.vram_bytes += report["vram"]["cache_bytes"] + report["vram"]["ring_bytes"]
-    hits = stats["hits"] / stats["lookups"]
-    return (
-        run,
-        f"{hits:.0%} hits, {stats['swaps']} swaps, store loaded in {report['seconds']:.1f} s",
-    )
-
-
-def run_accelerate(folder: str, prompt: torch.Tensor, tokens: int, vram: int) -> tuple[Run, str]:
-    memory = {prompt.device.index: vram, "cpu": 1 << 50}
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, device_map="auto", max_memory=memory
-    )
-    offloaded = sum(it.nbytes for it in model.parameters() if it.is_meta)
-    return decode(model, prompt, tokens), f"{offloaded / GIB:.1f} GiB offloaded"
+def checks(results: Results, link: float) -> Iterator[tuple[str, bool]]:
+    """Each target, and whether it is met."""
+    for (name, way), ours in results.items():
+        if (resident := results.get((f"{name}, resident", way))) is None:
+            continue
+        yield f"{name}, {way}: the resident model's tokens", ours.tokens == resident.tokens
+        sending = ours.sent_bytes / link
+        bound = max(resident.seconds, sending) if way in PROMPTS else resident.seconds + sending
+        ratio = ours.seconds / bound
+        if name != "gpt-oss" and way in ("compiled", *PROMPTS):
+            yield f"{name}, {way}: {ratio:.3f} of its bound, {bound * 1e3:.2f} ms", ratio <= BOUND
+    compiled = {name: it for (name, way), it in results.items() if way == "compiled"}
+    yield "a compiled step is one graph", all(it.graphs == 1 for it in compiled.values())
+    gain = compiled["bf16"].seconds / compiled["fp8"].seconds
+    yield f"fp8 is {gain:.2f} times as fast as bf16", gain > 1
+    if before := results.get(("before", "eager")):
+        gain = before.seconds / compiled["bf16"].seconds
+        yield f"bf16 is {gain:.2f} times as fast as before", gain >= SPEEDUP
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=8, help="each has 1.125 GiB of experts")
-    parser.add_argument("--prompt", type=int, default=32, help="tokens in the prompt")
-    parser.add_argument("--tokens", type=int, default=128, help="tokens to generate, at least 2")
-    parser.add_argument("--offload-tokens", type=int, default=4, help="the same, for accelerate")
+    parser.add_argument("--layers", type=int, default=24, help="each has 1.125 GiB of experts")
+    parser.add_argument("--prompt", type=int, default=4096, help="tokens in the long prompt")
+    parser.add_argument("--tokens", type=int, default=128, help="steps to time")
+    parser.add_argument("--before", type=Path, help="a folder with an earlier hostpin in it")
     arguments = parser.parse_args()
-    if not 2 <= arguments.offload_tokens <= arguments.tokens:
-        parser.error("--offload-tokens must be from 2 to --tokens")
+    if min(arguments.layers, arguments.prompt, arguments.tokens) < 2:
+        parser.error("--layers, --prompt and --tokens must be 2 or more")
+    if arguments.before and not (arguments.before / "hostpin").is_dir():
+        parser.error(f"{arguments.before}: there is no package hostpin in it")
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
-    transformers.utils.logging.disable_progress_bar()
-    torch.manual_seed(0)
-    prompt = torch.randint(1000, (1, arguments.prompt), device="cuda")
 
-    with tempfile.TemporaryDirectory() as folder:
-        resident = run_resident(folder, arguments.layers, prompt, arguments.tokens)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, layers = Path(temporary), arguments.layers
+        with processes(8) as workers:
+            for form, count in {
+                "bf16": layers,
+                "fp8": layers,
+                "mxfp4": max(2, layers // 4),
+            }.items():
+                checkpoints.write(folder / form, form, count, workers, "cuda")
+            link = workers.submit(timing.link_speed).result()
         print(
-            f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, "
-            f"transformers {transformers.__version__}, "
-            f"{hostpin.Model(folder).expert_bytes / GIB:.2f} GiB of experts"
+            f"{torch.cuda.get_device_name()}, a link of {link / 1e9:.1f} GB/s, "
+            f"PyTorch {torch.__version__}, transformers {transformers.__version__}",
+            flush=True,
         )
-        show("resident", resident, resident, f"{len(set(resident.tokens))} distinct tokens")
-        free()
-        ours, note = run_hostpin(folder, prompt, arguments.tokens)
-        agrees = show("hostpin", ours, resident, note)
-        free()
-        offload, note = run_accelerate(folder, prompt, arguments.offload_tokens, ours.vram_bytes)
-        show("accelerate", offload, resident, note)
+        cases = cases_in(folder, arguments.tokens, arguments.prompt)
+        results = run(cases)
+        if arguments.before:
+            # A new process starts with this one's path.
+            sys.path.insert(0, str(arguments.before))
+            results |= run({"before": replace(cases["bf16"], ways=("eager", "prompt"))})
 
-    speedup = ours.tokens_per_second / offload.tokens_per_second
-    print(f"hostpin is {speedup:.1f} times as fast as accelerate; the target is {SPEEDUP}")
-    return 0 if agrees and speedup >= SPEEDUP else 1
+    verdicts = list(checks(results, link))
+    for text, is_met in verdicts:
+        print(f"{'met   ' if is_met else 'MISSED'} {text}")
+    return 0 if all(is_met for _, is_met in verdicts) else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,197 @@
+"""The ways to run a model, timed. Each model has a process, so that all compile at once."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import transformers
+from torch import Tensor
+
+from hostpin.transformers import from_pretrained, get_store
+
+SHORT_PROMPT = 32
+# The steps that are not timed. PyTorch captures its graph anew in the first of them.
+SKIPPED = 4
+PROMPTS = ("prompt", "prompt, no grouped_mm")
+WAYS = ("compiled", "one graph", "eager", *PROMPTS)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model, and the ways in which to run it."""
+
+    folder: Path
+    cache_bytes: int | None
+    """None for a resident model."""
+    batch: int
+    ways: tuple[str, ...]
+    tokens: int
+    prompt: int
+
+
+class Result(NamedTuple):
+    """Of one step, or of one prompt."""
+
+    seconds: float
+    sent_bytes: float
+    """Of routed experts. What is sent on a wrong guess does not count."""
+    hits: float
+    graphs: float
+    """The CUDA graphs replayed."""
+    tokens: list[list[int]]
+
+
+class Meter:
+    """Notes the time and the counts at some moments, each after a wait for the GPU."""
+
+    def __init__(self, model: Any, case: Case) -> None:
+        self.store = get_store(model) if case.cache_bytes else None
+        self.marks: list[dict[str, float]] = []
+        self.graphs = 0
+        replay = torch.cuda.CUDAGraph.replay
+
+        def counted(graph: torch.cuda.CUDAGraph) -> None:
+            self.graphs += 1
+            replay(graph)
+
+        mock.patch.object(torch.cuda.CUDAGraph, "replay", counted).start()
+
+    def mark(self) -> None:
+        torch.cuda.synchronize()
+        now = {"seconds": time.perf_counter(), "graphs": self.graphs}
+        self.marks.append(now | (self.store.stats() if self.store else {}))
+
+    def result(self, count: int, tokens: Tensor) -> Result:
+        """For each of `count` passes between the last two marks."""
+        first, last = self.marks[-2:]
+
+        def each(key: str) -> float:
+            return (last.get(key, 0) - first.get(key, 0)) / count
+
+        sent = min(each("uploaded_bytes"), each("bytes_from_pinned"))
+        hits = each("hits") / each("lookups") if self.store else 1
+        return Result(each("seconds"), sent, hits, each("graphs"), tokens.tolist())
+
+
+class Runner:
+    """A loaded model. Each way takes a seed for its prompt."""
+
+    def __init__(self, case: Case) -> None:
+        transformers.utils.logging.disable_progress_bar()
+        self.case = case
+        if case.cache_bytes:
+            settings: dict[str, Any] = {"vram_budget": case.cache_bytes, "require_pinned": True}
+            self.model = from_pretrained(case.folder, device="cuda", **settings)
+        else:
+            self.model = _resident(case.folder)
+        self.meter = Meter(self.model, case)
+
+    def run(self, way: str, is_warm_up: bool) -> Result:
+        """No two runs have the same prompt, so that none finds the cache as it needs it."""
+        compiled = partial(self.decode, cache_implementation="static")
+        methods: tuple[Callable[[int], Result], ...]
+        methods = (compiled, self.one_graph, self.decode, self.read, self.read_without_grouped_mm)
+        return methods[WAYS.index(way)](2 * WAYS.index(way) + is_warm_up)
+
+    def generate(self, length: int, tokens: int, seed: int, **options: Any) -> Tensor:
+        prompt = self.prompt(length, seed)
+        options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": tokens}
+        output: Tensor = self.model.generate(prompt, do_sample=False, eos_token_id=None, **options)
+        return output[:, length:]
+
+    def prompt(self, length: int, seed: int) -> Tensor:
+        shape, generator = (self.case.batch, length), torch.Generator().manual_seed(seed)
+        return torch.randint(self.model.config.vocab_size, shape, generator=generator).cuda()
+
+    def decode(self, seed: int, **options: Any) -> Result:
+        """A streamer would wait for each token, which a resident model need not do."""
+        count = self.case.tokens
+
+        def watch(ids: Tensor, scores: Tensor) -> Tensor:
+            if ids.shape[1] - SHORT_PROMPT in (SKIPPED, SKIPPED + count):
+                self.meter.mark()
+            return scores
+
+        total = SKIPPED + count + 1
+        tokens = self.generate(SHORT_PROMPT, total, seed, logits_processor=[watch], **options)
+        return self.meter.result(count, tokens)
+
+    @torch.no_grad()
+    def one_graph(self, seed: int) -> Result:
+        """The uncompiled pass and the choice of its token, captured, with no `generate` around."""
+        model, store, count = self.model, self.meter.store, self.case.tokens
+        cache = transformers.StaticCache(model.config, max_cache_len=SHORT_PROMPT + count + 2)
+
+        def following(ids: Tensor) -> Tensor:
+            chosen: Tensor = model(ids, past_key_values=cache).logits[:, -1:].argmax(-1)
+            return chosen
+
+        token, tokens = following(self.prompt(SHORT_PROMPT, seed)), []
+        graph = torch.cuda.CUDAGraph()
+        with model._optimize_model_for_decode():
+            token = following(token)
+            with torch.cuda.graph(graph):
+                token.copy_(following(token))
+        self.meter.mark()
+        for _ in range(count):
+            with store.step() if store else nullcontext():
+                graph.replay()
+                tokens.append(token.clone())
+        self.meter.mark()
+        return self.meter.result(count, torch.cat(tokens, 1))
+
+    def read(self, seed: int) -> Result:
+        """The median of three prompts."""
+        results = []
+        for number in range(3):
+            self.meter.mark()
+            token = self.generate(self.case.prompt, 1, 3 * seed + number)
+            self.meter.mark()
+            results.append(self.meter.result(1, token))
+        tokens = [row for it in results for row in it.tokens]
+        return sorted(results)[1]._replace(tokens=tokens)
+
+    def read_without_grouped_mm(self, seed: int) -> Result:
+        """As on a GPU for which PyTorch has no such kernel."""
+        with mock.patch("transformers.integrations.moe._can_use_grouped_mm", return_value=False):
+            return self.read(seed)
+
+
+def _resident(folder: Path) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    options = {}
+    if hasattr(config, "quantization_config"):
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", **options)
+
+
+_runners: list[Runner] = []
+
+
+def prepare(case: Case) -> None:
+    """Loads, and runs each way on another prompt. That run is as long as the one to be timed,
+    because cuDNN's attention makes a plan for each new length."""
+    _runners.append(runner := Runner(case))
+    for way in case.ways:
+        runner.run(way, is_warm_up=True)
+
+
+def measure(way: str) -> Result:
+    return _runners[-1].run(way, is_warm_up=False)
+
+
+def link_speed() -> float:
+    """The bytes a second of one large pinned copy, at its best."""
+    source = torch.ones(1 << 30, dtype=torch.uint8, pin_memory=True)
+    target, times = source.cuda(), []
+    for _ in range(5):
+        start = time.perf_counter()
+        target.copy_(source)
+        times.append(time.perf_counter() - start)
+    return source.nbytes / min(times)
