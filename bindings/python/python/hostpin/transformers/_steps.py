@@ -18,9 +18,12 @@ from .. import Store
 class _Current(local):
     """The step that this thread is in."""
 
-    key = ""
     store: Store
     stream: torch.cuda.Stream | None
+
+    def __init__(self) -> None:
+        # Not a default in the class, which the compiler of PyTorch 2.11 takes for the value.
+        self.key = ""
 
 
 _current = _Current()
@@ -108,6 +111,7 @@ class Server:
                 yield
             finally:
                 vars(_current).clear()
+                _current.key = ""
 
 
 @torch.library.custom_op("hostpin::resolve", mutates_args=())
