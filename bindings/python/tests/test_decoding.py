@@ -12,6 +12,7 @@ from comparing import DEVICES, PADDED, PROMPT, assert_same, generate, needs_gpu,
 
 import hostpin
 from hostpin.transformers import _sizing, from_pretrained, get_store, record_trace
+from hostpin.transformers._load import served_layers
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +76,11 @@ def test_packed_and_rearranged_experts_compile(architecture, device, tmp_path):
         )
     model = from_pretrained(folder, device=device, vram_budget=0)
     reference = type(built).from_pretrained(tmp_path / "plain", device_map=device)
+    counter = Counter(model)
     assert_same(model, reference, tokens=5, **static(device, "eager"))
+    assert counter.calls.count("step") == 4
+    if device == "cuda":
+        assert counter.calls.count("resolve") == 2 * len(served_layers(model))
 
 
 @pytest.mark.parametrize("device", DEVICES)

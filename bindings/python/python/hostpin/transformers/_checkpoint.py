@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import StrictDataclassError
 
 from .. import FileError, FormatError, Model
-from ._hollow import experts_modules
+from ._hollow import QUANTISATIONS, experts_modules
 
 # In transformers' order of preference.
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -59,7 +59,7 @@ def architecture(name: str, hub_options: Mapping[str, Any]) -> Architecture:
         raise FormatError(f"{unsupported}: config.json names no class of it in `architectures`")
     quantisation = _quantisation(config)
     method = quantisation and quantisation.get("quant_method", "by an unnamed method")
-    if method and method not in ("fp8", "mxfp8", "mxfp4"):
+    if method and method not in QUANTISATIONS:
         raise FormatError(f"{name}: it is quantised ({method}); only FP8 and MXFP4 are supported")
     with torch.device("meta"):
         if not experts_modules(family(config)):

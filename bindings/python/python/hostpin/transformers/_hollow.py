@@ -14,6 +14,12 @@ from .. import ArgumentError, Model
 from . import _packing
 from ._layout import Finder, Layout, matrices
 
+QUANTISATIONS = {
+    "fp8": transformers.FineGrainedFP8Config,
+    "mxfp8": transformers.FineGrainedFP8Config,
+    "mxfp4": transformers.Mxfp4Config,
+}
+
 
 class Absent(torch.nn.Parameter):
     """Stands for a matrix that is in the store. It is empty, but counts as the matrix does."""
@@ -40,11 +46,9 @@ def load(
 ) -> tuple[Any, dict[Any, Layout]]:
     """A `family` whose experts modules are hollow, and the layout of each of them."""
     layouts: dict[Any, Layout] = {}
-    if method in ("fp8", "mxfp8"):
-        options = {
-            **options,
-            "quantization_config": transformers.FineGrainedFP8Config(dequantize=True),
-        }
+    if method:
+        # Or transformers would put quantised modules in place of those that use the interface.
+        options = {**options, "quantization_config": QUANTISATIONS[method](dequantize=True)}
 
     def load_weights(model: Any, state: Any, files: Any, settings: Any, *rest: Any) -> Any:
         quantizer = settings.hf_quantizer
