@@ -1,5 +1,6 @@
 """The ways to run a model, timed. Each model has a process, so that all compile at once."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+import torch._inductor.config
 import transformers
 from torch import Tensor
 
@@ -84,6 +86,8 @@ class Runner:
 
     def __init__(self, case: Case) -> None:
         transformers.utils.logging.disable_progress_bar()
+        # Otherwise each process picks kernels by timing them, and they sum in different orders.
+        torch._inductor.config.deterministic = True
         self.case = case
         if case.cache_bytes:
             settings: dict[str, Any] = {"vram_budget": case.cache_bytes, "require_pinned": True}
@@ -110,13 +114,13 @@ class Runner:
         return torch.randint(self.model.config.vocab_size, shape, generator=generator).cuda()
 
     def decode(self, seed: int, **options: Any) -> Result:
-        """A streamer would wait for each token, which a resident model need not do."""
+        """No token comes twice, since a random model's loops would flatter the cache."""
         count = self.case.tokens
 
         def watch(ids: Tensor, scores: Tensor) -> Tensor:
             if ids.shape[1] - SHORT_PROMPT in (SKIPPED, SKIPPED + count):
                 self.meter.mark()
-            return scores
+            return scores.scatter(1, ids, -math.inf)
 
         total = SKIPPED + count + 1
         tokens = self.generate(SHORT_PROMPT, total, seed, logits_processor=[watch], **options)
@@ -128,9 +132,11 @@ class Runner:
         model, store, count = self.model, self.meter.store, self.case.tokens
         cache = transformers.StaticCache(model.config, max_cache_len=SHORT_PROMPT + count + 2)
 
+        seen = torch.zeros(self.case.batch, model.config.vocab_size, device=model.device)
+
         def following(ids: Tensor) -> Tensor:
-            chosen: Tensor = model(ids, past_key_values=cache).logits[:, -1:].argmax(-1)
-            return chosen
+            logits: Tensor = model(ids, past_key_values=cache).logits[:, -1]
+            return (logits + seen.scatter_(1, ids, -math.inf)).argmax(-1, keepdim=True)
 
         token, tokens = following(self.prompt(SHORT_PROMPT, seed)), []
         graph = torch.cuda.CUDAGraph()
@@ -159,7 +165,7 @@ class Runner:
 
     def read_without_grouped_mm(self, seed: int) -> Result:
         """As on a GPU for which PyTorch has no such kernel."""
-        with mock.patch("transformers.integrations.moe._can_use_grouped_mm", return_value=False):
+        with mock.patch("transformers.integrations.moe._can_use_grouped_mm", lambda *_: False):
             return self.read(seed)
 
 

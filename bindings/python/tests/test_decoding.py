@@ -12,7 +12,6 @@ from comparing import DEVICES, PADDED, PROMPT, assert_same, generate, needs_gpu,
 
 import hostpin
 from hostpin.transformers import _sizing, from_pretrained, get_store, record_trace
-from hostpin.transformers._load import served_layers
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +64,7 @@ def test_a_static_cache_compiles_the_whole_step(prompt, ring_slots, device, fold
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_moe", "inkling"])
-def test_packed_and_rearranged_experts_compile(architecture, device, tmp_path):
+def test_packed_and_rearranged_experts_compile(architecture, device, tmp_path, monkeypatch):
     built = zoo.lively(architecture)
     built.save_pretrained(folder := tmp_path / "plain")
     if architecture != "inkling":
@@ -76,11 +75,15 @@ def test_packed_and_rearranged_experts_compile(architecture, device, tmp_path):
         )
     model = from_pretrained(folder, device=device, vram_budget=0)
     reference = type(built).from_pretrained(tmp_path / "plain", device_map=device)
-    counter = Counter(model)
-    assert_same(model, reference, tokens=5, **static(device, "eager"))
-    assert counter.calls.count("step") == 4
+    counter, replays, replay = Counter(model), [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda it: replays.append(replay(it)))
+    assert_same(model, reference, tokens=6, **static(device, "eager"))
+    assert counter.calls.count("step") == 5
     if device == "cuda":
-        assert counter.calls.count("resolve") == 2 * len(served_layers(model))
+        ours = len(replays)
+        torch.compiler.reset()
+        generate(reference, PROMPT, 6, **static(device))
+        assert ours == len(replays) - ours
 
 
 @pytest.mark.parametrize("device", DEVICES)

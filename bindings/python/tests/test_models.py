@@ -52,7 +52,7 @@ def test_an_architecture_gives_the_logits_of_plain_transformers(
     torch.testing.assert_close(logits(model), logits(reference), rtol=1e-4, atol=1e-5)
     if hasattr(reference, "_sample"):
         # As on a GPU: the passes after the prompt are steps, and a batch takes several resolves.
-        server_of(whole).steps_uncompiled, server_of(whole).widest_batch = True, 2
+        server_of(whole).steps_uncompiled, server_of(whole).most_routes = True, 1000
         assert_same(model, reference, PROMPT.view(2, -1), tokens=3)
     stats = get_store(whole).stats()
     assert 0 < stats["hits"] < stats["lookups"]

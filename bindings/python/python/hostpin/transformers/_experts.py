@@ -25,8 +25,6 @@ from ._steps import Server
 NAME = "hostpin"
 # A pass of more tokens than this evicts nothing.
 SMALL_BATCH = 16
-# A pass that routes to this share of a layer will need most of what the next one copies ahead.
-MOST = 3 / 4
 
 
 class Chosen:
@@ -95,7 +93,8 @@ class Layer:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _fetched(self, module: Any, hidden: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
         store = self.server.store
-        with self.server.lock:
+        with self.server.turn():
+            self.server.routes_per_token = routes.shape[1]
             if len(routes) > SMALL_BATCH:
                 store.begin_batch()
             outputs = self._in_parts(module, hidden, routes)
@@ -107,30 +106,42 @@ class Layer:
 
     def _in_parts(self, module: Any, hidden: Tensor, routes: Tensor) -> Tensor:
         """Each route's output. Half of the ring is multiplied while the other half is filled."""
-        store, layer, first = self.server.store, self.layout.layer, self.layout.experts.start
+        store, layer, experts = self.server.store, self.layout.layer, self.layout.experts
         size = max(1, min(self.server.width, self.server.ring_slots // 2))
-        ordered, order = routes.flatten().sort()
-        used, places, counts = ordered.unique_consecutive(return_inverse=True, return_counts=True)
-        numbers, ends = torch.stack([used + first, counts.cumsum(0)]).tolist()
+        # A part has experts from all over the layer, since a cold cache holds one run of them.
+        stride = -(-len(experts) // size)
+        ordered, order = (routes % stride * len(experts) + routes).flatten().sort()
+        keys, places, counts = ordered.unique_consecutive(return_inverse=True, return_counts=True)
+        used = keys % len(experts)
+        numbers, ends = torch.stack([used + experts.start, counts.cumsum(0)]).tolist()
         bounds = [0, *ends[size - 1 : -1 : size], len(order)]
-        parts = [(layer, numbers[at : at + size]) for at in range(0, len(numbers), size)]
-        if self.following and len(numbers) >= MOST * len(self.layout.experts):
-            parts.append((self.following.layer, list(self.following.experts[:size])))
+        guesses = self._guesses(len(routes), len(numbers), stride)
 
         tokens, places = order // routes.shape[1], (places % size).unsqueeze(1)
         outputs, ones = hidden.new_empty(len(order), hidden.shape[1]), hidden.new_ones(places.shape)
-        for number, (start, end) in enumerate(pairwise(bounds) if numbers else []):
-            with store.fetch(*parts[number]) as lease:
-                if number + 1 < len(parts) and self.server.ring_slots > 1:
-                    store.prefetch(*parts[number + 1])
+        for at, (start, end) in zip(range(0, len(numbers), size), pairwise(bounds), strict=False):
+            with store.fetch(layer, numbers[at : at + size]) as lease:
+                if self.server.ring_slots > 1:
+                    if coming := numbers[at + size : at + 2 * size]:
+                        store.prefetch(layer, coming)
+                    if self.following and guesses and len(coming) < size:
+                        store.prefetch(self.following.layer, guesses[: size - len(coming)])
                 slots = torch.tensor(lease.slots).to(hidden.device, non_blocking=True)
                 matrices = {name: it[:] for name, it in self._unread(slots, hidden.dtype).items()}
-            chosen = Chosen(module, used[number * size : (number + 1) * size], matrices)
+            chosen = Chosen(module, used[at : at + size], matrices)
             rows = slice(start, end)
             multiply = _multiplier(matrices)
             outputs[order[rows]] = multiply(chosen, hidden[tokens[rows]], places[rows], ones[rows])
             del chosen, matrices
         return outputs
+
+    def _guesses(self, tokens: int, used: int, stride: int) -> list[int]:
+        """What to send for the next layer, while the link would wait for its router. A wrong guess
+        delays the rest, so there are fewer the less of this layer is used."""
+        if not self.following or tokens <= SMALL_BATCH or self.server.reads_files:
+            return []
+        first_part = self.following.experts[::stride]
+        return list(first_part[: 2 * len(first_part) * used // len(self.layout.experts)])
 
     def _unread(self, slots: Tensor, dtype: torch.dtype) -> dict[str, Unread]:
         matrices = self.layout.matrices.items()
@@ -157,7 +168,11 @@ def forward(
     """What transformers calls in place of an experts module's own `forward`."""
     layer: Layer | None = getattr(module, NAME, None)
     if layer is None:
-        raise ArgumentError("load the model with hostpin.transformers.from_pretrained")
+        # A draft's layer, which `generate` loads by itself with the model's configuration.
+        resident: Tensor = grouped_mm_experts_forward(
+            module, hidden_states, top_k_index, top_k_weights
+        )
+        return resident
     if hidden_states.requires_grad and torch.is_grad_enabled():
         raise ArgumentError("hostpin serves experts for inference only; use torch.no_grad()")
     return layer.forward(module, hidden_states, top_k_index, top_k_weights)

@@ -78,7 +78,8 @@ def _open(
     settings = settings | {"experts": held, "resolve": True}
     if settings.get("ring_slots") is None:
         settings["ring_slots"] = _sizing.ring_slots(width, experts)
-    width = min(width, settings["ring_slots"])
+    if isinstance(settings["ring_slots"], int):
+        width = min(width, settings["ring_slots"])
 
     with _sizing.room(device, context_bytes, _sizing.work_bytes(layouts, width)):
         store = _load(checkpoint, settings)
@@ -88,10 +89,18 @@ def _open(
         store.resize(report["vram"]["cache_bytes"])
     ring_slots = report["vram"]["ring_slots"]
     width = min(width, ring_slots)
-    top_k = getattr(next(iter(layouts)).config, "num_experts_per_tok", None) or 8
-    # A step gives up on a slow disk, and only a compiled one gains enough to be worth that.
-    steps = store.can_capture and report["tiers"]["file"]["experts"] == 0
-    return Server(store, device, ring_slots, width, max(width, experts, top_k) // top_k, steps)
+    places = {tier for tier in PLACES if report["tiers"][tier]["experts"]}
+    return Server(
+        store,
+        device,
+        ring_slots,
+        width,
+        most_routes=max(width, experts),
+        reads_files="file" in places,
+        # A step gives up on a slow disk, and only a compiled one gains enough to be worth that.
+        steps_uncompiled=store.can_capture and "file" not in places,
+        may_overlap=places <= {"vram", "pinned"} and not settings.get("follow_free_vram"),
+    )
 
 
 def _load(checkpoint: Model, settings: dict[str, Any]) -> Store:

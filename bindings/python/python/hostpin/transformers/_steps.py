@@ -3,7 +3,7 @@
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from threading import RLock, local
@@ -16,14 +16,14 @@ from .. import Store
 
 
 class _Current(local):
-    """The step that this thread is in."""
+    """The step that this thread is in, and the loop, by their servers' keys."""
 
     store: Store
     stream: torch.cuda.Stream | None
 
     def __init__(self) -> None:
         # Not a default in the class, which the compiler of PyTorch 2.11 takes for the value.
-        self.key = ""
+        self.key = self.decoding = ""
 
 
 _current = _Current()
@@ -38,15 +38,20 @@ class Server:
     ring_slots: int
     width: int
     """The most experts to unpack at one time."""
-    widest_batch: int
-    """The most sequences whose next tokens are a step. More are served as a prompt is."""
+    most_routes: int
+    """In a layer of a step. The next tokens of a larger batch are served as a prompt is."""
+    reads_files: bool
     steps_uncompiled: bool
+    may_overlap: bool
+    """No step can fail, so `generate` may go on to prepare the next one before it has ended."""
     may_compile: bool = True
-    lock: RLock = field(default_factory=RLock)
-    """So that one thread's leases or step cannot leave another without a slot."""
+    routes_per_token: int = 1
+    """As the last prompt showed."""
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     """A constant of compiled code. Otherwise a later model at the same addresses could replay a
     graph that names this store."""
+    _lock: RLock = field(default_factory=RLock)
+    _unfinished: ExitStack = field(default_factory=ExitStack)
 
     def is_in_step(self) -> bool:
         return _current.key == self.key
@@ -56,11 +61,25 @@ class Server:
         slots: Tensor = _resolve(self.key, layer, ids, after)
         return slots
 
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """So that no step, and no other thread's lease, leaves the caller without a slot."""
+        with self._lock:
+            self._unfinished.close()
+            yield
+
     def take_over(self, model: Any) -> None:
         """Makes steps of a model's decode passes. It is held weakly, so `del` frees the store."""
         weak = weakref.ref(model)
+
+        def whole(*arguments: Any, **keywords: Any) -> Any:
+            return weak()(*arguments, **keywords)  # type: ignore[misc]
+
+        # PyTorch keeps what it compiles with the code object, and allows each only a few versions.
+        whole.__code__ = whole.__code__.replace()
         model._call_impl = partial(self._call, weak)
-        model.get_compiled_call = partial(self._compile, weak)
+        model.get_compiled_call = partial(self._compile, weak, whole)
+        model._optimize_model_for_decode = partial(self._decoding, weak)
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -78,40 +97,58 @@ class Server:
         with self._step() if self._is_decode(arguments, keywords) else nullcontext():
             return type(model)._call_impl(model, *arguments, **keywords)
 
-    def _compile(self, weak: Callable[[], Any], options: Any) -> Callable[..., Any]:
-        model = weak()
-        compiled = type(model).get_compiled_call(model, options)
+    def _compile(
+        self, weak: Callable[[], Any], whole: Callable[..., Any], options: Any
+    ) -> Callable[..., Any]:
+        compiled = torch.compile(whole, **(options or weak()._default_compile_config()).to_dict())
         can_compile = self.store.can_capture or self.device.type == "cpu"
 
         def call(*arguments: Any, **keywords: Any) -> Any:
             if can_compile and self.may_compile and self._is_decode(arguments, keywords):
-                with self._step():
+                with self._step(overlaps=self.may_overlap and _current.decoding == self.key):
                     return compiled(*arguments, **keywords)
-            return model(*arguments, **keywords)
+            return whole(*arguments, **keywords)
 
         return call
+
+    @contextmanager
+    def _decoding(self, weak: Callable[[], Any]) -> Iterator[None]:
+        """Around `generate`'s loop, whose last step ends here."""
+        before, _current.decoding = _current.decoding, self.key
+        try:
+            with type(weak())._optimize_model_for_decode(weak()):
+                yield
+        finally:
+            _current.decoding = before
+            with self._lock:
+                self._unfinished.close()
 
     def _is_decode(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         given = (*arguments[:1], keywords.get("input_ids"), keywords.get("inputs_embeds"))
         tokens = next((it for it in given if isinstance(it, Tensor) and it.ndim > 1), None)
-        return tokens is not None and tokens.shape[1] == 1 and len(tokens) <= self.widest_batch
+        if tokens is None or tokens.shape[1] != 1:
+            return False
+        return len(tokens) <= max(1, self.most_routes // self.routes_per_token)
 
     @contextmanager
-    def _step(self) -> Iterator[None]:
+    def _step(self, overlaps: bool = False) -> Iterator[None]:
         if _current.key:
             yield
             return
         is_gpu = self.device.type == "cuda"
-        # Whoever captures a pass makes a step of each replay.
-        is_captured = is_gpu and torch.cuda.is_current_stream_capturing()
-        with self.lock, nullcontext() if is_captured else self.store.step():
+        with self.turn(), ExitStack() as step:
+            # Whoever captures a pass makes a step of each replay.
+            if not (is_gpu and torch.cuda.is_current_stream_capturing()):
+                step.enter_context(self.store.step())
+            _current.stream = torch.cuda.current_stream(self.device) if is_gpu else None
+            _current.store, _current.key = self.store, self.key
             try:
-                _current.stream = torch.cuda.current_stream(self.device) if is_gpu else None
-                _current.store, _current.key = self.store, self.key
                 yield
             finally:
-                vars(_current).clear()
                 _current.key = ""
+                del _current.store, _current.stream
+            if overlaps:
+                self._unfinished = step.pop_all()
 
 
 @torch.library.custom_op("hostpin::resolve", mutates_args=())
