@@ -165,8 +165,13 @@ class Runner:
 
     def read_without_grouped_mm(self, seed: int) -> Result:
         """As on a GPU for which PyTorch has no such kernel."""
-        with mock.patch("transformers.integrations.moe._can_use_grouped_mm", lambda *_: False):
+        # A mock would keep the tensors of every call.
+        with mock.patch("transformers.integrations.moe._can_use_grouped_mm", new=_never):
             return self.read(seed)
+
+
+def _never(*_arguments: object) -> bool:
+    return False
 
 
 def _resident(folder: Path) -> Any:

@@ -43,7 +43,7 @@ def random_fp4(shape):
 
 
 def as_fp8(folder, block):
-    """As Qwen, DeepSeek and GLM release it: attention and dense layers too."""
+    """As Qwen, DeepSeek and GLM-5 are released: attention and dense layers too."""
 
     def pack(name, tensor):
         if tensor.ndim < 2 or "_proj" not in name or "visual" in name:
@@ -54,6 +54,25 @@ def as_fp8(folder, block):
 
     quantisation = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
     return rewrite(folder, pack, quantisation)
+
+
+def as_compressed_fp8(folder, **changes):
+    """As GLM-4.5 is released: a scale for each row, in the format of compressed-tensors."""
+
+    def pack(name, tensor):
+        if tensor.ndim < 2 or "_proj" not in name:
+            return None
+        values, scales, product = random_fp8(tensor.shape, (1, tensor.shape[1]))
+        unused = {name.replace(".weight", ".input_scale"): torch.ones(1)}
+        return {name: values, f"{name}_scale": scales} | unused, product
+
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
+    quantisation = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+    }
+    return rewrite(folder, pack, quantisation | changes)
 
 
 def as_mxfp4(folder):

@@ -1,6 +1,8 @@
 """Decode passes as steps of the store: compiled by `generate`, and on a GPU captured."""
 
 import contextlib
+import gc
+import weakref
 
 import packed
 import pytest
@@ -90,10 +92,60 @@ def test_packed_and_rearranged_experts_compile(architecture, device, tmp_path, m
 def test_a_second_model_does_not_run_on_the_first_ones_store(device, folder):
     for _ in range(2):
         model = from_pretrained(folder, device=device, vram_budget=0)
-        assert_same(model, plain(folder, device), tokens=5, **static(device, "eager"))
+        # Nor does it use up the versions that the first may be compiled in.
+        with torch._dynamo.config.patch(recompile_limit=1):
+            assert_same(model, plain(folder, device), tokens=5, **static(device, "eager"))
         assert get_store(model).stats()["tokens"] == 5
         get_store(model).close()
         del model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_compiled_model_frees_its_store(device, folder):
+    model = from_pretrained(folder, device=device)
+    generate(model, PROMPT, 4, **static(device))
+    held = [
+        weakref.ref(it)
+        for it in (get_store(model), model.model.layers[0].mlp.experts.hostpin.bank[0])
+    ]
+    gc.collect()
+    del model
+    assert [it() is None for it in held] == [True, True]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("ram_budget", [None, 0], ids=["pinned", "on disk"])
+@pytest.mark.filterwarnings("ignore::hostpin.DowngradeWarning")
+def test_generate_runs_ahead_only_of_a_step_that_cannot_fail(ram_budget, device, folder):
+    model = from_pretrained(folder, device=device, vram_budget=0, ram_budget=ram_budget)
+    store, ended = get_store(model), []
+
+    def watch(_ids, scores):
+        ended.append(store.stats()["tokens"])
+        return scores
+
+    options = static(device, "eager") | {"logits_processor": [watch]}
+    assert_same(model, plain(folder, device), tokens=4, **options)
+    assert ended == ([1, 1, 2, 3] if ram_budget is None else [1, 2, 3, 4])
+    assert store.stats()["tokens"] == 4
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_step_that_generate_ran_ahead_of_ends_before_other_work(device, folder):
+    model, reference = from_pretrained(folder, device=device, vram_budget=0), plain(folder, device)
+
+    def watch(ids, scores):
+        torch.testing.assert_close(model(ids).logits, reference(ids).logits, rtol=1e-4, atol=1e-4)
+        return scores
+
+    def interrupt(ids, scores):
+        if ids.shape[1] == 26:
+            raise KeyboardInterrupt
+        return scores
+
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, PROMPT, logits_processor=[interrupt, watch], **static(device, "eager"))
+    get_store(model).settle()
 
 
 def test_a_large_batch_and_a_prompt_in_chunks_are_not_compiled(folder):
@@ -180,6 +232,9 @@ def test_a_context_is_sized_as_its_cache_turns_out(architecture, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_sizing, "room", room)
         model = from_pretrained(tmp_path, device="cpu", context=1024)
+    if architecture == "qwen3_moe":
+        assert layers == [it.keys.nbytes + it.values.nbytes for it in cache.layers]
+    assert min(layers) > 0
     assert sizes == [pytest.approx(sum(layers) + max(layers), rel=0.01)]
     assert_same(model, built, tokens=2)
 

@@ -1,5 +1,7 @@
 """FP8 and MXFP4 models give the logits of their dequantised form, and stay packed."""
 
+import json
+import logging
 from functools import partial
 
 import packed
@@ -15,7 +17,8 @@ from hostpin.transformers import _packing, from_pretrained, get_store
 
 FORMS = {
     "qwen3_moe": partial(packed.as_fp8, block=[16, 16]),
-    "glm4_moe": partial(packed.as_fp8, block=[8, 16]),
+    "glm_moe_dsa": partial(packed.as_fp8, block=[8, 16]),
+    "glm4_moe": packed.as_compressed_fp8,
     # The last blocks are short, and two even ones would fit as well.
     "deepseek_v3": partial(packed.as_fp8, block=[24, 24]),
     # Fused and transposed.
@@ -35,10 +38,15 @@ def write(architecture, folder, dtype=torch.float32):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("architecture", FORMS)
-def test_a_packed_model_gives_the_logits_of_its_unpacked_form(architecture, device, tmp_path):
+def test_a_packed_model_gives_the_logits_of_its_unpacked_form(
+    architecture, device, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     family, folder = write(architecture, tmp_path)
     size = hostpin.Model(folder).expert_bytes
     model = from_pretrained(folder, device=device, vram_budget=size // 4, ring_slots=3)
+    assert "LOAD REPORT" not in caplog.text
+    assert "dequantizing" not in caplog.text
     reference = family.from_pretrained(tmp_path / "plain", device_map=device)
     server_of(model).steps_uncompiled = True
     assert_same(model, reference, tokens=4)
@@ -89,22 +97,59 @@ def test_every_code_has_its_value(is_compiled, dtype, device):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("where", "scales", "message"),
     [
-        (
-            lambda name, it: None,
-            r"\(F8_E4M3\) is neither unquantised, nor FP8 or MXFP4 with scales",
-        ),
-        (lambda name, it: torch.ones(3, 2), r"\[3, 2\] scales do not divide a matrix"),
+        ("experts", None, r"\(F8_E4M3\) is neither unquantised, nor FP8 or MXFP4 with scales"),
+        ("o_proj", None, r"model\.safetensors: .*o_proj\.weight is FP8, but has no scales"),
+        ("experts", (3, 2), r"gate_up_proj: \[3, 2\] scales do not divide a matrix"),
+        # They would divide it evenly, into other blocks than the configuration's.
+        ("experts", (8, 2), r"gate_up_proj: \[8, 2\] scales do not .* into blocks of \[16, 16\]"),
+        ("o_proj", (8, 2), r"o_proj\.weight: \[8, 2\] scales do not .* into blocks of \[16, 16\]"),
     ],
-    ids=["missing", "misshapen"],
 )
-def test_scales_that_cannot_be_right_are_refused(change, message, tmp_path):
+def test_scales_that_cannot_be_right_are_refused(where, scales, message, tmp_path):
     file = write("qwen3_moe", tmp_path)[1] / "model.safetensors"
-    tensors = {
-        name: change(name, it) if "experts" in name and "scale" in name else it.clone()
-        for name, it in load_file(file).items()
-    }
-    save_file({name: it for name, it in tensors.items() if it is not None}, file)
+    tensors = {name: it.clone() for name, it in load_file(file).items()}
+    for name in [it for it in tensors if where in it and "scale" in it]:
+        del tensors[name]
+        if scales:
+            tensors[name] = torch.ones(scales)
+    save_file(tensors, file)
     with pytest.raises(hostpin.FormatError, match=message):
         from_pretrained(file.parent, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "change", "message"),
+    [
+        ("qwen3_moe", None, "is FP8, but config.json does not say so"),
+        ("qwen3_moe", {"weight_block_size": [16]}, r"config\.json: \[16\] is not the rows and"),
+        ("glm4_moe", {"format": "pack-quantized"}, r"\(compressed-tensors, pack-quantized\)"),
+        ("glm4_moe", {"transform_config": {"config_groups": {"u": {}}}}, "that are rotated"),
+        ("glm4_moe", {"quant_method": "fp8"}, "is FP8, but has no scales"),
+    ],
+)
+def test_a_quantisation_that_is_not_the_checkpoints_is_refused(
+    architecture, change, message, tmp_path
+):
+    file = write(architecture, tmp_path)[1] / "config.json"
+    config = json.loads(file.read_text())
+    before = config.pop("quantization_config")
+    file.write_text(
+        json.dumps(config | ({"quantization_config": before | change} if change else {}))
+    )
+    with pytest.raises(hostpin.FormatError, match=message):
+        from_pretrained(file.parent, device="cpu")
+
+
+def test_options_reach_transformers_past_compressed_tensors(tmp_path):
+    family, folder = write("glm4_moe", tmp_path, torch.bfloat16)
+    options = {"dtype": torch.float16, "num_experts_per_tok": 3, "attn_implementation": "eager"}
+    model, reference = (
+        from_pretrained(folder, device="cpu", **options),
+        family.from_pretrained(tmp_path / "plain", **options),
+    )
+    for name in ("dtype", "num_experts_per_tok", "_attn_implementation"):
+        assert getattr(model.config, name) == getattr(reference.config, name)
+    assert {it.dtype for it in model.parameters()} == {it.dtype for it in reference.parameters()}
+    assert from_pretrained(folder, device="cpu").dtype == torch.bfloat16

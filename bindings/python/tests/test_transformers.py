@@ -14,6 +14,7 @@ import pytest
 import tiny
 import torch
 import transformers
+import zoo
 from comparing import DEVICES, PADDED, PROMPT, assert_same, generate, plain
 from safetensors.torch import load_file, save_file
 
@@ -83,6 +84,46 @@ def test_a_draft_layer_is_left_in_the_file(tmp_path):
     assert len(trace) == 24 + 11
 
 
+def edit_weights(folder, change):
+    file = folder / "model.safetensors"
+    weights = {name: it.clone() for name, it in load_file(file).items()}
+    save_file(weights | {name: it.clone() for name, it in change(weights).items()}, file)
+
+
+@pytest.mark.filterwarnings("error::hostpin.DowngradeWarning")
+def test_a_separate_draft_head_is_left_without_a_warning(folder):
+    edit_weights(
+        folder,
+        lambda old: {k.replace("model.", "mtp."): it for k, it in old.items() if "s.0." in k},
+    )
+    assert_same(from_pretrained(folder, device="cpu"), plain(folder))
+
+
+def test_generate_can_use_a_draft_layer(tmp_path):
+    config = zoo.build("glm4_moe").config
+    last, config.num_hidden_layers = config.num_hidden_layers, config.num_hidden_layers + 1
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    draft = {name: torch.ones(32) for name in ("enorm", "hnorm", "shared_head.norm")}
+    draft["eh_proj"] = torch.randn(32, 64) / 10
+    edit_weights(tmp_path, lambda _: {f"model.layers.{last}.{k}.weight": draft[k] for k in draft})
+    change_config(tmp_path, num_hidden_layers=last, num_nextn_predict_layers=1, num_mtp_layers=1)
+    model = from_pretrained(tmp_path, device="cpu")
+    # transformers knows only the number that the layer has in the released model.
+    model._keys_to_ignore_on_load_unexpected.add(rf"model\.layers\.{last}.*")
+    tokens = model.generate(PROMPT, max_new_tokens=5, use_mtp=True)
+    assert tokens.tolist() == plain(tmp_path).generate(PROMPT, max_new_tokens=5).tolist()
+
+
+def test_expert_weights_that_the_model_would_not_use_are_refused(folder):
+    def biases(old):
+        return {k.replace("weight", "bias"): it[:, 0] for k, it in old.items() if ".w2." in k}
+
+    edit_weights(folder, biases)
+    with pytest.raises(hostpin.FormatError, match=r"weights for .*w2\.bias, which the model lacks"):
+        from_pretrained(folder, device="cpu")
+
+
 @pytest.mark.skipif("HOSTPIN_TEST_MODEL" not in os.environ, reason="HOSTPIN_TEST_MODEL is not set")
 def test_the_real_granite_generates_the_same_tokens_with_a_quarter_cached():
     folder = os.environ["HOSTPIN_TEST_MODEL"]
@@ -135,7 +176,9 @@ def test_a_file_that_transformers_would_not_load_says_what_to_do(folder, tmp_pat
     other = tmp_path_factory.mktemp("other")
     (other / "model.GGUF").write_bytes(b"GGUF")
     shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
+    (adapter := tmp_path_factory.mktemp("adapter")).joinpath("adapter_config.json").touch()
     for path, error, message in [
+        (adapter, hostpin.FormatError, "it is an adapter. Load its base model"),
         (other / "model.GGUF", hostpin.FormatError, "use hostpin's llama.cpp plug-in"),
         (other, hostpin.FormatError, "use hostpin's llama.cpp plug-in"),
         (folder / "tuned.safetensors", hostpin.FormatError, "tuned.safetensors: it is no part of"),
@@ -280,6 +323,8 @@ def test_the_model_is_for_inference_and_frees_its_store(folder, tmp_path):
     model = from_pretrained(folder, device="cpu")
     with pytest.raises(hostpin.ArgumentError, match="would lack them"):
         model.save_pretrained(tmp_path / "copy")
+    with pytest.raises(hostpin.ArgumentError, match="would lack them"):
+        model.model.save_pretrained(tmp_path / "copy")
     with pytest.raises(hostpin.ArgumentError, match="inference only"):
         model.requires_grad_()(PROMPT)
 
@@ -290,6 +335,8 @@ def test_the_model_is_for_inference_and_frees_its_store(folder, tmp_path):
         ({"model_type": "kimi_k2"}, "architecture kimi_k2 is not supported: transformers"),
         ({"model_type": "mistral"}, "architecture mistral is not supported: no layer uses"),
         ({"hidden_size": "wide"}, "config.json: .*hidden_size"),
+        ({"hidden_act": "nope"}, "config.json gives no model: KeyError.'nope'"),
+        ({"num_attention_heads": 0}, "config.json.*ZeroDivisionError"),
         ({"num_local_experts": 6}, "layer 0 has 8 experts .* from 0 to 5"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
         ({"intermediate_size": 40}, r"shape \[96, 32\], but the configuration gives \[80, 32\]"),
@@ -322,6 +369,7 @@ def test_missing_weights_are_named(folder):
         ({"context": -1}, hostpin.ArgumentError, "context: -1 is not"),
         ({"context": "8k"}, TypeError, "context"),
         ({"keep_profile": "no/such/profile.csv"}, hostpin.FileError, "cannot be written"),
+        ({"device": "cpu", "ring_slots": "4"}, TypeError, "ring_slots"),
         ({"device": "meta"}, hostpin.ArgumentError, "meta is not supported"),
         ({"device": "cpu", "vram_buget": 1}, TypeError, "vram_buget"),
     ],

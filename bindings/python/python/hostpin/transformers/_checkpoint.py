@@ -12,7 +12,8 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import StrictDataclassError
 
 from .. import FileError, FormatError, Model
-from ._hollow import QUANTISATIONS, experts_modules
+from . import _quantisation
+from ._hollow import experts_modules
 
 # In transformers' order of preference.
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -24,8 +25,7 @@ class Architecture(NamedTuple):
 
     family: Any
     """The model's class."""
-    method: str | None
-    """How it is quantised."""
+    quantisation: _quantisation.Quantisation
 
 
 def folder_of(name: str) -> str:
@@ -33,6 +33,8 @@ def folder_of(name: str) -> str:
     path = Path(name)
     if path.suffix.lower() == ".gguf" or (_has_gguf(path) and not any(path.glob("*.safetensors"))):
         raise FormatError(f"{name}: {USE_LLAMA}")
+    if (path / "adapter_config.json").is_file() and not (path / "config.json").is_file():
+        raise FormatError(f"{name}: it is an adapter. Load its base model, then use `load_adapter`")
     if path.is_file():
         return str(path.parent)
     if not path.exists() and (path.is_absolute() or path.suffix in (".safetensors", ".json")):
@@ -53,18 +55,19 @@ def architecture(name: str, hub_options: Mapping[str, Any]) -> Architecture:
         config = transformers.AutoConfig.from_pretrained(
             name, trust_remote_code=False, **hub_options
         )
-    except (StrictDataclassError, ValueError) as error:
+    except (ArithmeticError, StrictDataclassError, ValueError) as error:
         raise FormatError(f"{name}: config.json: {error}") from error
     if (family := _family(config)) is None:
         raise FormatError(f"{unsupported}: config.json names no class of it in `architectures`")
-    quantisation = _quantisation(config)
-    method = quantisation and quantisation.get("quant_method", "by an unnamed method")
-    if method and method not in QUANTISATIONS:
-        raise FormatError(f"{name}: it is quantised ({method}); only FP8 and MXFP4 are supported")
-    with torch.device("meta"):
-        if not experts_modules(family(config)):
-            raise FormatError(f"{unsupported}: no layer uses transformers' experts interface")
-    return Architecture(family, method or None)
+    quantisation = _quantisation.declared(name, config)
+    try:
+        with torch.device("meta"):
+            modules = experts_modules(family(config))
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise FormatError(f"{name}: config.json gives no model: {error!r}") from error
+    if not modules:
+        raise FormatError(f"{unsupported}: no layer uses transformers' experts interface")
+    return Architecture(family, quantisation)
 
 
 def locate(name: str, hub_options: Mapping[str, Any]) -> Path:
@@ -101,8 +104,3 @@ def _family(config: Any) -> Any:
     multimodal = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
     classes = [causal, *named, multimodal]
     return next((it for it in classes if getattr(it, "config_class", None) is type(config)), None)
-
-
-def _quantisation(config: Any) -> Any:
-    found = (getattr(it, "quantization_config", None) for it in (config, config.get_text_config()))
-    return next(filter(None, found), None)

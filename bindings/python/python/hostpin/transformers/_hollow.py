@@ -6,19 +6,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import transformers
 from torch import Tensor
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from .. import ArgumentError, Model
-from . import _packing
 from ._layout import Finder, Layout, matrices
-
-QUANTISATIONS = {
-    "fp8": transformers.FineGrainedFP8Config,
-    "mxfp8": transformers.FineGrainedFP8Config,
-    "mxfp4": transformers.Mxfp4Config,
-}
+from ._quantisation import UNUSED_SCALES, Quantisation
 
 
 class Absent(torch.nn.Parameter):
@@ -42,26 +34,22 @@ def experts_modules(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def load(
-    family: Any, method: str | None, checkpoint: Model, folder: Path, options: dict[str, Any]
+    family: Any,
+    quantisation: Quantisation,
+    checkpoint: Model,
+    folder: Path,
+    options: dict[str, Any],
 ) -> tuple[Any, dict[Any, Layout]]:
     """A `family` whose experts modules are hollow, and the layout of each of them."""
     layouts: dict[Any, Layout] = {}
-    if method:
-        # Or transformers would put quantised modules in place of those that use the interface.
-        options = {**options, "quantization_config": QUANTISATIONS[method](dequantize=True)}
+    options = quantisation.options(family, folder, options)
 
     def load_weights(model: Any, state: Any, files: Any, settings: Any, *rest: Any) -> Any:
-        quantizer = settings.hf_quantizer
-        size = quantizer and getattr(quantizer.quantization_config, "weight_block_size", None)
-        block = (size[0], size[1]) if size else None
         modules = experts_modules(model)
-        finder = Finder(model, checkpoint, block, options.get("key_mapping"))
+        finder = Finder(model, checkpoint, quantisation.block, options.get("key_mapping"))
         layouts.update({modules[name]: it for name, it in finder.layouts(modules).items()})
         _hollow_out(model, modules, options["device_map"][""])
-        for transform in settings.weight_mapping:
-            for operation in getattr(transform, "operations", []):
-                if isinstance(operation, Fp8Dequantize):
-                    operation._dequantize_one = partial(_dequantise, block, settings.dtype)
+        quantisation.take_over(settings.weight_mapping, settings.dtype)
         return family._load_pretrained_model(model, state, files, settings, *rest)
 
     def finalize(*arguments: Any) -> Any:
@@ -86,7 +74,7 @@ def load(
 
 def _hollow_out(model: Any, modules: dict[str, Any], device: torch.device) -> None:
     """What is not in the state dictionary, transformers does not read."""
-    ignored = set(model._keys_to_ignore_on_load_unexpected or ())
+    ignored = {UNUSED_SCALES, *(model._keys_to_ignore_on_load_unexpected or ())}
     for name, module in modules.items():
         for short, matrix in matrices(module).items():
             empty = torch.empty(0, *matrix.shape[1:], dtype=matrix.dtype, device=device)
@@ -101,21 +89,6 @@ def _hollow_out(model: Any, modules: dict[str, Any], device: torch.device) -> No
 def _omit_matrices(module: Any, state: dict[str, Tensor], prefix: str, _metadata: object) -> None:
     for name in matrices(module):
         del state[prefix + name]
-
-
-def _dequantise(
-    block: _packing.Block,
-    dtype: torch.dtype,
-    weight: Tensor,
-    scales: Tensor,
-    output_dtype: torch.dtype | None = None,
-) -> Tensor:
-    """For the weights outside the experts. transformers' own takes no short last block."""
-    dtype = output_dtype or dtype
-    scales = torch.atleast_2d(scales)
-    if weight.dtype == torch.int8:
-        return _packing.from_fp4(weight.view(torch.uint8), scales, dtype)
-    return _packing.scaled(weight.to(dtype, copy=True), scales, block)
 
 
 @cache

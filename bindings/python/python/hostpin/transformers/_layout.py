@@ -16,6 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from .. import FormatError, Model
 from . import _packing
+from ._quantisation import scale_names
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 Part = Mapping[str, Any]
@@ -116,6 +117,12 @@ class Finder:
             if layout is not None:
                 self._check_experts(layout)
                 layouts[name] = layout
+        served = {it.layer for it in layouts.values()}
+        for name, (layer, _, _) in found.items():
+            if layer in served and name not in self.parameters:
+                raise FormatError(
+                    f"{self.folder}: it has weights for {name}, which the model lacks"
+                )
         return layouts
 
     def _places(self, layer: int) -> Iterator[tuple[str, tuple[int, range, list[Any]]]]:
@@ -196,7 +203,7 @@ class Finder:
 
     def _source(self, parts: Sequence[Part], position: int) -> Source:
         name, dtype = parts[position]["name"], parts[position]["dtype"]
-        scales = [at for at, it in enumerate(parts) if it["name"] in _scale_names(name)]
+        scales = [at for at, it in enumerate(parts) if it["name"] in scale_names(name)]
         if dtype in FLOATS and not scales:
             return Source("float", position)
         if len(scales) == 1 and parts[scales[0]]["dtype"] in (*FLOATS, "U8", "F8_E8M0"):
@@ -233,11 +240,6 @@ class Finder:
                     f"{self.folder}: expert {expert} of layer {layout.layer} differs from expert "
                     f"{layout.experts[0]} in {odd[0]}; all need the same matrices, in the same form"
                 )
-
-
-def _scale_names(weight: str) -> tuple[str, ...]:
-    stem = weight.removesuffix(".weight").removesuffix("_blocks")
-    return f"{weight}_scale_inv", f"{stem}.scale", f"{stem}_scales"
 
 
 def _is_scale(name: str) -> bool:

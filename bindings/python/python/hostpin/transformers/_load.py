@@ -58,19 +58,25 @@ def from_pretrained(
         settings["profile"] = kept
     given = os.fspath(name_or_path)
     name = _checkpoint.folder_of(given)
-    family, method = _checkpoint.architecture(name, hub_options)
+    family, quantisation = _checkpoint.architecture(name, hub_options)
     target = _target(device)
     entry = _checkpoint.locate(name, hub_options)
-    checkpoint = Model(entry)
+    with warnings.catch_warnings():
+        # transformers is the engine that those are left to.
+        warnings.filterwarnings("ignore", ".* experts of a separate draft head", DowngradeWarning)
+        checkpoint = Model(entry)
+    quantisation.check(checkpoint)
     if name != given:
         _checkpoint.check_is_part(Path(given), entry, checkpoint)
 
     options.update(device_map={"": target}, experts_implementation=NAME)
-    model, layouts = _hollow.load(family, method, checkpoint, entry.parent, options)
+    model, layouts = _hollow.load(family, quantisation, checkpoint, entry.parent, options)
     # A graph for gradients would keep every expert that it used.
     model.requires_grad_(False)
     _serving.serve(model, checkpoint, layouts, context, settings)
-    model.save_pretrained = _refuse_to_save
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and _hollow.experts_modules(module):
+            module.save_pretrained = _refuse_to_save
     model.name_or_path = model.config.name_or_path = name
     if kept:
         _keep_profile(model, kept)

@@ -1,5 +1,6 @@
 """Unpacking block-scaled FP8 and FP4, to the values that transformers' dequantisation gives."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -54,7 +55,7 @@ def scaled(values: Tensor, scales: Tensor, block: Block) -> Tensor:
     if scales.dtype == torch.uint8:
         scales = (scales.float() - 127).exp2()
     height, width = values.shape[-2:]
-    rows, columns = _block_of((height, width), (scales.shape[-2], scales.shape[-1]), block)
+    rows, columns = block_of(values.shape, scales.shape, block)
     scales = scales.float().repeat_interleave(rows, -2)[..., :height, :]
     if width % columns:
         scales, columns = scales.repeat_interleave(columns, -1)[..., :width], 1
@@ -62,10 +63,17 @@ def scaled(values: Tensor, scales: Tensor, block: Block) -> Tensor:
     return blocks.mul_(scales.unsqueeze(-1)).flatten(-2)
 
 
-def _block_of(shape: tuple[int, int], grid: tuple[int, int], block: Block) -> tuple[int, int]:
-    """The last block of a row or a column may be short, as in DeepSeek's attention."""
-    if block and grid == (-(-shape[0] // block[0]), -(-shape[1] // block[1])):
+def block_of(matrix: Sequence[int], scales: Sequence[int], block: Block) -> tuple[int, int]:
+    """The last block of a row or a column may be short, as in DeepSeek's attention. So scales
+    that are not for the declared block, a row or the whole matrix could belong to any rows."""
+    height, width, rows, columns = *matrix[-2:], *scales[-2:]
+    if block and (rows, columns) == (-(-height // block[0]), -(-width // block[1])):
         return block
-    if shape[0] % grid[0] or shape[1] % grid[1]:
-        raise ValueError(f"{list(grid)} scales do not divide a matrix of {list(shape)}")
-    return shape[0] // grid[0], shape[1] // grid[1]
+    if block and (rows, columns) not in ((1, 1), (height, 1)):
+        raise ValueError(
+            f"{[rows, columns]} scales do not divide a matrix of {[height, width]} "
+            f"into blocks of {list(block)}"
+        )
+    if not rows * columns or height % rows or width % columns:
+        raise ValueError(f"{[rows, columns]} scales do not divide a matrix of {[height, width]}")
+    return height // rows, width // columns
