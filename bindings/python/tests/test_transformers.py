@@ -68,6 +68,21 @@ def test_a_prompt_copies_the_next_experts_before_it_multiplies_these(folder):
     assert store.stats()["lookups"] == 24
 
 
+def test_a_prompt_copies_ahead_only_what_the_next_router_is_likely_to_choose(tmp_path):
+    built = tiny.model("mixtral")
+    built.model.embed_tokens.weight.data[:, 0] = 100
+    for layer, pair in zip(built.model.layers, ([0, 1], [6, 7], [3, 4]), strict=True):
+        layer.mlp.gate.weight.data[pair, 0] = 100
+    built.save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, device="cpu", vram_budget=0, ring_slots=8)
+    store, sent = get_store(model), []
+    size = store.model.expert_bytes // 24
+    for layer in model.model.layers:
+        layer.register_forward_hook(lambda *_: sent.append(store.stats()["uploaded_bytes"] // size))
+    model(PROMPT)
+    assert sent == [4, 6, 6]
+
+
 def test_a_toy_whose_rows_are_no_whole_vectors_runs_too(tmp_path):
     tiny.model("mixtral", intermediate_size=37).save_pretrained(tmp_path)
     reference = plain(tmp_path, experts_implementation="eager")

@@ -25,6 +25,8 @@ from ._steps import Server
 NAME = "hostpin"
 # A pass of more tokens than this evicts nothing.
 SMALL_BATCH = 16
+# The tokens that a guess is made from. Few, so that it names only experts that many tokens use.
+SAMPLE = 128
 
 
 class Chosen:
@@ -41,7 +43,7 @@ class Chosen:
         return found[self.experts] if name.endswith("_proj_bias") else found
 
 
-@dataclass
+@dataclass(repr=False)
 class Unread:
     """A parameter whose experts are read from the bank when it is indexed."""
 
@@ -54,14 +56,16 @@ class Unread:
         return self.matrix.gather(self.bank, self.slots[experts], self.dtype)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Layer:
-    """One module's experts in the store."""
+    """One module's experts in the store. Printing a bank would read slots that have no memory."""
 
     server: Server
     layout: Layout
     bank: list[Tensor]
-    following: Layout | None
+    router: Tensor | None
+    """The weights by which its experts seem to be chosen. They serve only for guesses."""
+    following: "Layer | None"
     """The module that runs next. After the last one the token ends."""
 
     def forward(self, module: Any, hidden: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
@@ -110,22 +114,19 @@ class Layer:
         size = max(1, min(self.server.width, self.server.ring_slots // 2))
         # A part has experts from all over the layer, since a cold cache holds one run of them.
         stride = -(-len(experts) // size)
+        likely = self._likely(hidden, routes.shape[1])
         ordered, order = (routes % stride * len(experts) + routes).flatten().sort()
         keys, places, counts = ordered.unique_consecutive(return_inverse=True, return_counts=True)
         used = keys % len(experts)
         numbers, ends = torch.stack([used + experts.start, counts.cumsum(0)]).tolist()
         bounds = [0, *ends[size - 1 : -1 : size], len(order)]
-        guesses = self._guesses(len(routes), len(numbers), stride)
+        guesses = sorted(set(likely.flatten().tolist()), key=lambda it: (it % stride, it))
 
         tokens, places = order // routes.shape[1], (places % size).unsqueeze(1)
         outputs, ones = hidden.new_empty(len(order), hidden.shape[1]), hidden.new_ones(places.shape)
         for at, (start, end) in zip(range(0, len(numbers), size), pairwise(bounds), strict=False):
             with store.fetch(layer, numbers[at : at + size]) as lease:
-                if self.server.ring_slots > 1:
-                    if coming := numbers[at + size : at + 2 * size]:
-                        store.prefetch(layer, coming)
-                    if self.following and guesses and len(coming) < size:
-                        store.prefetch(self.following.layer, guesses[: size - len(coming)])
+                self._prefetch(numbers[at + size : at + 2 * size], guesses, size)
                 slots = torch.tensor(lease.slots).to(hidden.device, non_blocking=True)
                 matrices = {name: it[:] for name, it in self._unread(slots, hidden.dtype).items()}
             chosen = Chosen(module, used[at : at + size], matrices)
@@ -135,13 +136,25 @@ class Layer:
             del chosen, matrices
         return outputs
 
-    def _guesses(self, tokens: int, used: int, stride: int) -> list[int]:
-        """What to send for the next layer, while the link would wait for its router. A wrong guess
-        delays the rest, so there are fewer the less of this layer is used."""
-        if not self.following or tokens <= SMALL_BATCH or self.server.reads_files:
-            return []
-        first_part = self.following.experts[::stride]
-        return list(first_part[: 2 * len(first_part) * used // len(self.layout.experts)])
+    def _prefetch(self, coming: list[int], guesses: list[int], room: int) -> None:
+        """This layer's next part, and in the room that it leaves, guesses for the next layer."""
+        store, following = self.server.store, self.following
+        if self.server.ring_slots < 2:
+            return
+        if coming:
+            store.prefetch(self.layout.layer, coming)
+        if following and (guesses := guesses[: room - len(coming)]):
+            store.prefetch(following.layout.layer, [following.layout.experts[it] for it in guesses])
+
+    def _likely(self, hidden: Tensor, top_k: int) -> Tensor:
+        """Some experts that the next layer will use, by its router on a sample of this layer's
+        tokens. They cross while the link would wait for the real choice."""
+        # A read from a file is waited for, so a guess at one gains nothing.
+        router = self.following.router if self.following and not self.server.reads_files else None
+        if router is None or router.shape[1] != hidden.shape[1] or len(hidden) <= SMALL_BATCH:
+            return torch.empty(0)
+        sample = hidden[:: max(2, len(hidden) // SAMPLE)].to(router.dtype)
+        return (sample @ router.T).topk(top_k, sorted=False).indices
 
     def _unread(self, slots: Tensor, dtype: torch.dtype) -> dict[str, Unread]:
         matrices = self.layout.matrices.items()

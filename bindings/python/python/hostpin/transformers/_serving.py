@@ -1,6 +1,5 @@
 """Opening the store for a hollow model, and connecting the two."""
 
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -127,11 +126,27 @@ def _summary(store: Store) -> str:
 
 
 def _connect(server: Server, layouts: Layouts, stacks: dict[Any, list[Any]]) -> None:
-    for stack in stacks.values():
-        for module, following in pairwise([*(it for it in stack if it in layouts), None]):
+    for owner, stack in stacks.items():
+        blocks = {child: block for block in owner.modules() for child in block.children()}
+        following = None
+        for module in reversed([it for it in stack if it in layouts]):
             layout = layouts[module]
             bank = [_tensor(part) for part in server.store.bank(layout.layer).parts]
-            setattr(module, NAME, Layer(server, layout, bank, layouts.get(following)))
+            following = Layer(server, layout, bank, _router(blocks[module], layout), following)
+            setattr(module, NAME, following)
+
+
+def _router(block: Any, layout: Layout) -> torch.Tensor | None:
+    """A plain linear router beside the experts, which nearly every architecture has."""
+    for name, it in block.named_parameters():
+        if (
+            it.ndim == 2
+            and len(it) == len(layout.experts)
+            and name.startswith(("gate.", "router."))
+        ):
+            router: torch.Tensor = it.detach()
+            return router
+    return None
 
 
 def _tensor(part: Buffer) -> torch.Tensor:
