@@ -83,6 +83,19 @@ def test_a_prompt_copies_ahead_only_what_the_next_router_is_likely_to_choose(tmp
     assert sent == [4, 6, 6]
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("has_kernel", [True, False], ids=["grouped_mm", "no grouped_mm"])
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss", "nemotron_h"])
+def test_a_prompt_in_bfloat16_has_every_bit_of_the_resident_logits(
+    architecture, has_kernel, device, tmp_path, monkeypatch
+):
+    if not has_kernel:
+        monkeypatch.setattr("transformers.integrations.moe._can_use_grouped_mm", lambda *_: False)
+    zoo.lively(architecture).bfloat16().save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, device=device, vram_budget=0, ring_slots=4)
+    assert_same(model, plain(tmp_path, device), tolerance=0, tokens=1)
+
+
 def test_a_toy_whose_rows_are_no_whole_vectors_runs_too(tmp_path):
     tiny.model("mixtral", intermediate_size=37).save_pretrained(tmp_path)
     reference = plain(tmp_path, experts_implementation="eager")

@@ -11,7 +11,8 @@ import torch
 
 from .. import ArgumentError, DowngradeWarning, Error, FileError, Model, Settings, Store
 from . import _checkpoint, _hollow, _serving
-from ._experts import NAME, Layer
+from ._experts import NAME
+from ._layer import Layer
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 REFUSED_OPTIONS = {

@@ -9,7 +9,8 @@ from transformers.utils import logging
 
 from .. import Buffer, Model, Store
 from . import _sizing
-from ._experts import NAME, Layer
+from ._experts import NAME
+from ._layer import Layer
 from ._layout import Layout
 from ._steps import Server
 

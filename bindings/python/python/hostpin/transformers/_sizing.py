@@ -42,19 +42,12 @@ def _expert_bytes(modules: Iterable[Any]) -> int:
     return max(map(sum, sizes))
 
 
-class _Idle:
-    """A layer whose experts add nothing, for a model that has no store yet."""
-
-    def forward(self, _module: Any, hidden: Tensor, *_routing: Tensor) -> Tensor:
-        return torch.zeros_like(hidden)
-
-
 @torch.no_grad()
 def context_bytes(decoder: Any, modules: Iterable[Any], tokens: int) -> int:
     """The key-value cache of so many tokens. It is measured on two short passes, since latent,
     sliding, shared and linear attention each keep something else."""
     for module in modules:
-        setattr(module, NAME, _Idle())
+        setattr(module, NAME, None)
     caches = []
     for length in PROBES:
         ids = torch.zeros(1, length, dtype=torch.long, device=decoder.device)
