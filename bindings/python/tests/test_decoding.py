@@ -155,6 +155,14 @@ def test_a_large_batch_and_a_prompt_in_chunks_are_not_compiled(folder):
     assert "step" not in counter.calls
 
 
+def test_a_gpu_without_triton_decodes_uncompiled_and_says_so(folder, monkeypatch):
+    model = from_pretrained(folder, device="cpu")
+    monkeypatch.setattr("hostpin.transformers._steps.has_triton", lambda: False)
+    server_of(model).device = torch.device("cuda")
+    with pytest.warns(hostpin.DowngradeWarning, match="Triton is missing"):
+        assert_same(model, plain(folder), tokens=3, **static("cpu", "inductor"))
+
+
 def test_a_recording_has_the_tokens_of_a_model_that_was_compiled_before(folder):
     model, options = from_pretrained(folder, device="cpu"), static("cpu", "eager")
     generate(model, PROMPT, 3, **options)

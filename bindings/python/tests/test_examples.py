@@ -31,7 +31,7 @@ def granite(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "README.md"])
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/transformers.md", "README.md"])
 def test_a_pages_examples_run_in_order(page, granite, tmp_path):
     text = (ROOT / page).read_text(encoding="utf-8")
     blocks = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)

@@ -1,6 +1,7 @@
 """Running each decode pass of a model as one step of its store, compiled or not."""
 
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,8 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._triton import has_triton
 
-from .. import Store
+from .. import DowngradeWarning, Store
 
 
 class _Current(local):
@@ -100,8 +102,13 @@ class Server:
     def _compile(
         self, weak: Callable[[], Any], whole: Callable[..., Any], options: Any
     ) -> Callable[..., Any]:
-        compiled = torch.compile(whole, **(options or weak()._default_compile_config()).to_dict())
+        options = options or weak()._default_compile_config()
+        compiled = torch.compile(whole, **options.to_dict())
         can_compile = self.store.can_capture or self.device.type == "cpu"
+        if self.device.type == "cuda" and options.backend == "inductor" and not has_triton():
+            message = "Decoding is not compiled: Triton is missing, or this GPU is too old for it."
+            warnings.warn(message, DowngradeWarning, stacklevel=1)
+            can_compile = False
 
         def call(*arguments: Any, **keywords: Any) -> Any:
             if can_compile and self.may_compile and self._is_decode(arguments, keywords):
