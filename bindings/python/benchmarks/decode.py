@@ -1,7 +1,8 @@
 """A model in transformers with a quarter of its experts cached, beside the resident model.
 
-The models have random weights, and are written to the temporary folder. With 24 layers the run
-takes 50 GiB there, 70 GiB of RAM besides, and 110 GiB of VRAM. It fails if a target is missed.
+In FP8 the same VRAM holds half of them. The models have random weights, and are written to the
+temporary folder. With 24 layers the run takes 50 GiB there, 65 GiB of RAM besides, and 120 GiB of
+VRAM. It fails if a target is missed.
 """
 
 import argparse
@@ -69,13 +70,16 @@ def checks(results: Results, link: float) -> Iterator[tuple[str, bool]]:
         if (resident := results.get((f"{name}, resident", way))) is None:
             continue
         yield f"{name}, {way}: the resident model's tokens", ours.tokens == resident.tokens
+        if way in PROMPTS:
+            yield f"{name}, {way}: every bit of its logits", ours.logits == resident.logits
         sending = ours.sent_bytes / link
         bound = max(resident.seconds, sending) if way in PROMPTS else resident.seconds + sending
         ratio = ours.seconds / bound
-        if name != "gpt-oss" and way in ("compiled", *PROMPTS):
+        if name in ("bf16", "batch of 8") and way in ("compiled", *PROMPTS):
             yield f"{name}, {way}: {ratio:.3f} of its bound, {bound * 1e3:.2f} ms", ratio <= BOUND
     compiled = {name: it for (name, way), it in results.items() if way == "compiled"}
     yield "a compiled step is one graph", all(it.graphs == 1 for it in compiled.values())
+    yield "most lookups hit, so misses do not loosen the bound", compiled["bf16"].hits > 1 / 2
     gain = compiled["bf16"].seconds / compiled["fp8"].seconds
     yield f"fp8 is {gain:.2f} times as fast as bf16", gain > 1
     if before := results.get(("before", "eager")):
@@ -114,10 +118,13 @@ def main() -> int:
         )
         cases = cases_in(folder, arguments.tokens, arguments.prompt)
         results = run(cases)
+        # These would not fit beside the others.
+        last = {"fp8, resident": replace(cases["fp8"], cache_bytes=None, ways=("eager", "prompt"))}
         if arguments.before:
             # A new process starts with this one's path.
             sys.path.insert(0, str(arguments.before))
-            results |= run({"before": replace(cases["bf16"], ways=("eager", "prompt"))})
+            last["before"] = replace(cases["bf16"], ways=("eager", "prompt"))
+        results |= run(last)
 
     verdicts = list(checks(results, link))
     for text, is_met in verdicts:

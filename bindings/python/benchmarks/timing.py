@@ -1,5 +1,6 @@
 """The ways to run a model, timed. Each model has a process, so that all compile at once."""
 
+import hashlib
 import math
 import time
 from collections.abc import Callable
@@ -47,6 +48,8 @@ class Result(NamedTuple):
     graphs: float
     """The CUDA graphs replayed."""
     tokens: list[list[int]]
+    logits: tuple[bytes, ...] = ()
+    """Digests, of those after each prompt."""
 
 
 class Meter:
@@ -154,14 +157,20 @@ class Runner:
 
     def read(self, seed: int) -> Result:
         """The median of three prompts."""
-        results = []
+        results, scores = [], []
+
+        def keep(_ids: Tensor, logits: Tensor) -> Tensor:
+            scores.append(logits)
+            return logits
+
         for number in range(3):
             self.meter.mark()
-            token = self.generate(self.case.prompt, 1, 3 * seed + number)
+            token = self.generate(self.case.prompt, 1, 3 * seed + number, logits_processor=[keep])
             self.meter.mark()
             results.append(self.meter.result(1, token))
         tokens = [row for it in results for row in it.tokens]
-        return sorted(results)[1]._replace(tokens=tokens)
+        logits = tuple(hashlib.sha256(it.cpu().numpy().tobytes()).digest() for it in scores)
+        return sorted(results)[1]._replace(tokens=tokens, logits=logits)
 
     def read_without_grouped_mm(self, seed: int) -> Result:
         """As on a GPU for which PyTorch has no such kernel."""
@@ -175,10 +184,11 @@ def _never(*_arguments: object) -> bool:
 
 
 def _resident(folder: Path) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder)
+    """A quantised one is dequantised."""
+    forms = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
     options = {}
-    if hasattr(config, "quantization_config"):
-        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    if folder.name in forms:
+        options["quantization_config"] = forms[folder.name](dequantize=True)
     return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cuda", **options)
 
 

@@ -2,7 +2,10 @@
 
 import contextlib
 import gc
+import importlib
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import packed
 import pytest
@@ -57,7 +60,7 @@ def test_a_static_cache_compiles_the_whole_step(prompt, ring_slots, device, fold
     counter = Counter(model)
     assert_same(model, plain(folder, device), prompt, **static(device))
     after_prompt = counter.calls[counter.calls.index("end_token") + 1 :]
-    assert set(after_prompt) == {"step", "resolve"}
+    assert set(after_prompt) == {"report", "step", "resolve"}
     assert after_prompt.count("step") == 11
     # A GPU runs the step once, captures it, and from then on replays it.
     runs = 2 if device == "cuda" else 11
@@ -161,6 +164,32 @@ def test_a_gpu_without_triton_decodes_uncompiled_and_says_so(folder, monkeypatch
     server_of(model).device = torch.device("cuda")
     with pytest.warns(hostpin.DowngradeWarning, match="Triton is missing"):
         assert_same(model, plain(folder), tokens=3, **static("cpu", "inductor"))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_thread_without_pytorchs_graphs_decodes_uncompiled_and_says_so(
+    device, folder, monkeypatch
+):
+    trees = importlib.import_module("torch._inductor.cudagraph_trees")
+    # As in PyTorch 2.11. Later versions give each thread its own.
+    monkeypatch.setattr(trees, "_initialize_tls", Mock(side_effect=AssertionError), raising=False)
+    model, options = from_pretrained(folder, device=device), static("cuda")
+    monkeypatch.setattr("hostpin.transformers._steps.has_triton", lambda: True)
+    server_of(model).device = torch.device("cuda", 0)
+    with ThreadPoolExecutor(1) as pool, pytest.warns(hostpin.DowngradeWarning, match="thread"):
+        pool.submit(assert_same, model, plain(folder, device), tokens=3, **options).result()
+
+
+def test_experts_that_went_to_disk_after_the_load_end_the_steps(folder):
+    model = from_pretrained(folder, device="cpu")
+    server_of(model).steps_uncompiled = True
+    assert server_of(model).may_overlap
+    # As after a resize, which only CUDA's banks allow.
+    counter = Counter(model)
+    counter.report = lambda: {"tiers": {"pinned": {"experts": 23}, "file": {"experts": 1}}}
+    assert_same(model, plain(folder), tokens=3)
+    assert "step" not in counter.calls
+    assert not server_of(model).may_overlap
 
 
 def test_a_recording_has_the_tokens_of_a_model_that_was_compiled_before(folder):

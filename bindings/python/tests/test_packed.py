@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 import zoo
-from comparing import DEVICES, assert_same, server_of
+from comparing import DEVICES, assert_same, plain, server_of
 from safetensors.torch import load_file, save_file
 
 import hostpin
@@ -152,4 +152,22 @@ def test_options_reach_transformers_past_compressed_tensors(tmp_path):
     for name in ("dtype", "num_experts_per_tok", "_attn_implementation"):
         assert getattr(model.config, name) == getattr(reference.config, name)
     assert {it.dtype for it in model.parameters()} == {it.dtype for it in reference.parameters()}
-    assert from_pretrained(folder, device="cpu").dtype == torch.bfloat16
+    assert from_pretrained(folder, device="cpu", dtype="auto").dtype == torch.bfloat16
+    config = transformers.AutoConfig.from_pretrained(folder, num_experts_per_tok=3)
+    assert from_pretrained(folder, device="cpu", config=config).config.num_experts_per_tok == 3
+    assert config.quantization_config["quant_method"] == "compressed-tensors"
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        None,
+        {"FP8_DYNAMIC": ["Linear"]},
+        {"a": {"weights": {"actorder": "static"}}, "b": {"weights": None}},
+    ],
+    ids=["none", "a preset", "defaults"],
+)
+def test_compressed_tensors_may_declare_its_groups_in_any_way(groups, tmp_path):
+    zoo.lively("glm4_moe").save_pretrained(unpacked := tmp_path / "plain")
+    folder = packed.as_compressed_fp8(unpacked, config_groups=groups)
+    assert_same(from_pretrained(folder, device="cpu"), plain(unpacked), tokens=2)

@@ -4,6 +4,7 @@ Those are unpacked once, at the load. The experts stay packed, and `_layout` fin
 """
 
 from collections.abc import Iterable
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ FORMS = {
     COMPRESSED: transformers.FineGrainedFP8Config,
     "mxfp4": transformers.Mxfp4Config,
 }
+BLOCK = (128, 128)
 # Activations and the key-value cache are not quantised, so their scales are of no use.
 UNUSED_SCALES = r"[._](input|activation|k|v)_scale$"
 
@@ -40,12 +42,9 @@ class Quantisation(NamedTuple):
             return options
         if self.method == COMPRESSED:
             # It differs from transformers' own FP8 in the names alone.
-            config, unused = family.config_class.from_pretrained(
-                folder, return_unused_kwargs=True, **options
-            )
-            config.quantization_config = {"quant_method": "fp8"}
             names = {r"\.weight_scale$": ".weight_scale_inv"} | (options.get("key_mapping") or {})
-            options = unused | {"config": config, "dtype": config.dtype, "key_mapping": names}
+            options = _with_config(family, folder, options) | {"key_mapping": names}
+            options["config"].quantization_config = {"quant_method": "fp8"}
         return options | {"quantization_config": FORMS[self.method](dequantize=True)}
 
     def take_over(self, transforms: Iterable[Any], dtype: torch.dtype) -> None:
@@ -90,20 +89,36 @@ class Quantisation(NamedTuple):
                 raise FormatError(f"{path}: {name}: {error}") from None
 
 
+def _with_config(family: Any, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
+    """With a configuration that may be changed, and that has taken the options meant for it."""
+    given = options.get("config") or folder
+    if isinstance(given, transformers.PreTrainedConfig):
+        return options | {"config": deepcopy(given)}
+    kept = {key: options[key] for key in options.keys() & {"config", "dtype", "torch_dtype"}}
+    others = {key: options[key] for key in options.keys() - kept.keys()}
+    config, unused = family.config_class.from_pretrained(given, return_unused_kwargs=True, **others)
+    return {**unused, **kept, "config": config}
+
+
 def declared(name: str, config: Any) -> Quantisation:
     """Refuses what cannot be served."""
     found = (getattr(it, "quantization_config", None) for it in (config, config.get_text_config()))
     if (settings := next(filter(None, found), None)) is None:
         return Quantisation()
     method = detail = settings.get("quant_method", "by an unnamed method")
-    block = settings.get("weight_block_size", [128, 128] if method == "fp8" else None)
+    block = settings.get("weight_block_size", BLOCK if method in ("fp8", COMPRESSED) else None)
     if method == COMPRESSED:
-        weights = [it.get("weights") or {} for it in settings.get("config_groups", {}).values()]
-        block = next(filter(None, (it.get("block_structure") for it in weights)), None)
-        is_plain = all(it.get("symmetric") and not it.get("actorder") for it in weights)
+        # A group may be only the name of a preset.
+        groups = [
+            it for it in (settings.get("config_groups") or {}).values() if isinstance(it, dict)
+        ]
+        weights = [it["weights"] for it in groups if it.get("weights")]
+        block = next(filter(None, (it.get("block_structure") for it in weights)), block)
+        is_offset = not all(it.get("symmetric", True) for it in weights)
+        is_reordered = any(it.get("actorder") in (True, "group", "dynamic") for it in weights)
         if settings.get("format") != "float-quantized":
             detail = f"{method}, {settings.get('format')}"
-        elif settings.get("transform_config") or not is_plain:
+        elif settings.get("transform_config") or is_offset or is_reordered:
             detail = f"{method}, with weights that are rotated, reordered or offset"
     if detail not in FORMS:
         raise FormatError(f"{name}: it is quantised ({detail}); only FP8 and MXFP4 are supported")

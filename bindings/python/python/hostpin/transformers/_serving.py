@@ -89,17 +89,14 @@ def _open(
         store.resize(report["vram"]["cache_bytes"])
     ring_slots = report["vram"]["ring_slots"]
     width = min(width, ring_slots)
-    places = {tier for tier in PLACES if report["tiers"][tier]["experts"]}
     return Server(
         store,
         device,
         ring_slots,
         width,
         most_routes=max(width, experts),
-        reads_files="file" in places,
-        # A step gives up on a slow disk, and only a compiled one gains enough to be worth that.
-        steps_uncompiled=store.can_capture and "file" not in places,
-        may_overlap=places <= {"vram", "pinned"} and not settings.get("follow_free_vram"),
+        steps_uncompiled=store.can_capture,
+        follows_free_vram=bool(settings.get("follow_free_vram")),
     )
 
 

@@ -42,9 +42,10 @@ class Server:
     """The most experts to unpack at one time."""
     most_routes: int
     """In a layer of a step. The next tokens of a larger batch are served as a prompt is."""
-    reads_files: bool
     steps_uncompiled: bool
-    may_overlap: bool
+    follows_free_vram: bool
+    reads_files: bool = False
+    may_overlap: bool = False
     """No step can fail, so `generate` may go on to prepare the next one before it has ended."""
     may_compile: bool = True
     routes_per_token: int = 1
@@ -54,6 +55,9 @@ class Server:
     graph that names this store."""
     _lock: RLock = field(default_factory=RLock)
     _unfinished: ExitStack = field(default_factory=ExitStack)
+
+    def __post_init__(self) -> None:
+        self._survey()
 
     def is_in_step(self) -> bool:
         return _current.key == self.key
@@ -92,9 +96,16 @@ class Server:
         finally:
             self.may_compile = before
 
+    def _survey(self) -> None:
+        """Notes where the experts are, which a resize changes."""
+        tiers = {name for name, it in self.store.report()["tiers"].items() if it["experts"]}
+        self.reads_files = "file" in tiers
+        self.may_overlap = tiers <= {"vram", "pinned"} and not self.follows_free_vram
+
     def _call(self, weak: Callable[[], Any], /, *arguments: Any, **keywords: Any) -> Any:
         model = weak()
-        if torch.compiler.is_compiling() or not self.steps_uncompiled:
+        # A step gives up on a slow disk, and only a compiled one gains enough to be worth that.
+        if torch.compiler.is_compiling() or not self.steps_uncompiled or self.reads_files:
             return type(model)._call_impl(model, *arguments, **keywords)
         with self._step() if self._is_decode(arguments, keywords) else nullcontext():
             return type(model)._call_impl(model, *arguments, **keywords)
@@ -105,9 +116,8 @@ class Server:
         options = options or weak()._default_compile_config()
         compiled = torch.compile(whole, **options.to_dict())
         can_compile = self.store.can_capture or self.device.type == "cpu"
-        if self.device.type == "cuda" and options.backend == "inductor" and not has_triton():
-            message = "Decoding is not compiled: Triton is missing, or this GPU is too old for it."
-            warnings.warn(message, DowngradeWarning, stacklevel=1)
+        if self.device.type == "cuda" and (obstacle := _obstacle(options)):
+            warnings.warn(f"Decoding is not compiled: {obstacle}.", DowngradeWarning, stacklevel=1)
             can_compile = False
 
         def call(*arguments: Any, **keywords: Any) -> Any:
@@ -121,6 +131,7 @@ class Server:
     @contextmanager
     def _decoding(self, weak: Callable[[], Any]) -> Iterator[None]:
         """Around `generate`'s loop, whose last step ends here."""
+        self._survey()
         before, _current.decoding = _current.decoding, self.key
         try:
             with type(weak())._optimize_model_for_decode(weak()):
@@ -156,6 +167,23 @@ class Server:
                 del _current.store, _current.stream
             if overlaps:
                 self._unfinished = step.pop_all()
+
+
+def _obstacle(options: Any) -> str | None:
+    """Why compiled code would fail on this GPU, or in this thread."""
+    if options.backend != "inductor":
+        return None
+    if not has_triton():
+        return "Triton is missing, or this GPU is too old for it"
+    # In PyTorch 2.11, the import gives its state only to the thread that makes it first.
+    from torch._inductor import cudagraph_trees
+
+    try:
+        if options.mode in ("reduce-overhead", "max-autotune"):
+            cudagraph_trees.get_obj(cudagraph_trees.local, "tree_manager_containers")
+    except AssertionError:
+        return "PyTorch keeps its CUDA graphs in another thread. Always generate in the same one"
+    return None
 
 
 @torch.library.custom_op("hostpin::resolve", mutates_args=())
