@@ -1,4 +1,4 @@
-"""Tiny random models of the supported families."""
+"""Tiny random models of four families, for tests that do not depend on the architecture."""
 
 import torch
 import transformers

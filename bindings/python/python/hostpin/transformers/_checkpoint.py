@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -18,14 +18,6 @@ from ._hollow import experts_modules
 # In transformers' order of preference.
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 USE_LLAMA = "transformers cannot serve a GGUF model's experts; use hostpin's llama.cpp plug-in"
-
-
-class Architecture(NamedTuple):
-    """What the configuration says."""
-
-    family: Any
-    """The model's class."""
-    quantisation: _quantisation.Quantisation
 
 
 def folder_of(name: str) -> str:
@@ -42,8 +34,11 @@ def folder_of(name: str) -> str:
     return name
 
 
-def architecture(name: str, hub_options: Mapping[str, Any]) -> Architecture:
-    """Reads only the configuration, so that a refusal comes before a download."""
+def architecture(
+    name: str, hub_options: Mapping[str, Any]
+) -> tuple[Any, _quantisation.Quantisation]:
+    """The model's class, and how it is quantised. Only the configuration is read, so that a refusal
+    comes before a download."""
     declared, _ = transformers.PreTrainedConfig.get_config_dict(name, **hub_options)
     if not declared:
         raise FileError(f"{name}: there is no config.json in it. If it is GGUF: {USE_LLAMA}")
@@ -67,7 +62,7 @@ def architecture(name: str, hub_options: Mapping[str, Any]) -> Architecture:
         raise FormatError(f"{name}: config.json gives no model: {error!r}") from error
     if not modules:
         raise FormatError(f"{unsupported}: no layer uses transformers' experts interface")
-    return Architecture(family, quantisation)
+    return family, quantisation
 
 
 def locate(name: str, hub_options: Mapping[str, Any]) -> Path:

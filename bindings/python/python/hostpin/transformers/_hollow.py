@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError, Model
-from ._layout import Finder, Layout, matrices
+from ._finder import Finder
+from ._layout import Layout, matrices
 from ._quantisation import UNUSED_SCALES, Quantisation
 
 
