@@ -37,4 +37,4 @@ pub mod sim;
 #[cfg(feature = "cudarc")]
 pub use cuda::interop::CudarcDevice;
 pub use open::{Libraries, NativeDevice, adopt, devices, open, open_best};
-pub use select::{BackendKind, DeviceSelector};
+pub use select::{BackendKind, DeviceName, DeviceSelector};

@@ -1,8 +1,8 @@
 //! Naming a backend and a device, as users type them.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
-use hostpin_hal::{DeviceInfo, Error, PciAddress, Result};
+use hostpin_hal::{Backend, DeviceInfo, Error, PciAddress, Result};
 
 /// A backend, whether or not this build has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -120,6 +120,40 @@ impl FromStr for DeviceSelector {
     }
 }
 
+/// A device of any backend, written `1`, `hip:1`, `hip` or `cuda:0000:65:00.0`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct DeviceName {
+    /// The backend, if it is named.
+    pub backend: Option<BackendKind>,
+    /// Which of its devices.
+    pub device: DeviceSelector,
+}
+
+impl DeviceName {
+    /// Opens it on its own backend, or else on `backend`, or else as [`open_best`](crate::open_best)
+    /// does.
+    pub fn open(&self, backend: Option<BackendKind>) -> Result<Arc<dyn Backend>> {
+        match self.backend.or(backend) {
+            Some(kind) => crate::open(kind, &self.device),
+            None => crate::open_best(&self.device),
+        }
+    }
+}
+
+impl FromStr for DeviceName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (backend, device) = text.split_once(':').unwrap_or((text, "0"));
+        match (text.parse(), backend.parse()) {
+            (Ok(device), _) => Ok(Self { backend: None, device }),
+            (_, Ok(backend)) => Ok(Self { backend: Some(backend), device: device.parse()? }),
+            (Err(error), _) => Err(Error::Invalid(format!("{error}, nor a name like cuda:1"))),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use hostpin_hal::DeviceKind;
@@ -134,6 +168,18 @@ mod tests {
         assert_eq!(" Level_Zero".parse::<BackendKind>().unwrap(), BackendKind::LevelZero);
         let error = "metal".parse::<BackendKind>().unwrap_err().to_string();
         assert!(error.ends_with("cuda, hip, level-zero, host, sim"), "{error}");
+    }
+
+    #[test]
+    fn a_name_may_begin_with_a_backend() {
+        let name =
+            |text: &str| text.parse().map(|it: DeviceName| (it.backend, it.device.to_string()));
+        assert_eq!(name("2").unwrap(), (None, "2".into()));
+        assert_eq!(name("0b:00.0").unwrap(), (None, "0000:0b:00.0".into()));
+        assert_eq!(name("HIP: 1").unwrap(), (Some(BackendKind::Hip), "1".into()));
+        assert_eq!(name("level_zero").unwrap(), (Some(BackendKind::LevelZero), "0".into()));
+        assert_eq!(name("cuda:0b:00.0").unwrap(), (Some(BackendKind::Cuda), "0000:0b:00.0".into()));
+        assert!(name("metal:0").is_err() && name("cuda:").is_err());
     }
 
     #[test]

@@ -73,6 +73,8 @@ pub struct Captured {
     store: Store,
     /// The most ids of one layer. Each layer has so many entries.
     width: usize,
+    /// The store's own, in order.
+    layers: Vec<u32>,
     banks: Vec<Bank>,
     /// With it, a kernel sums up each expert that was resolved.
     checker: Option<Checker>,
@@ -88,13 +90,13 @@ impl Captured {
     /// compare every resolved expert with.
     pub fn new(
         store: &Store,
+        layers: Vec<u32>,
         stream: &Queue,
         trace: &Trace,
         ring_slots: usize,
         checked: Option<Arc<dyn ExpertSource>>,
     ) -> Result<Self> {
         let width = trace.tokens().flatten().map(<[_]>::len).max().unwrap_or(0).max(1);
-        let layers: Vec<u32> = store.catalog().layers().map(|it| it[0].id.layer).collect();
         let banks = layers.iter().map(|&layer| store.bank(layer)).collect::<Result<Vec<_>, _>>()?;
         let arrays = Arrays::new(stream, layers.len() * width, IdWidth::Bits32)?;
         let checked = checked.filter(|_| store.can_capture());
@@ -113,16 +115,18 @@ impl Captured {
         // SAFETY: the arrays and the banks are kept beside it.
         let program = unsafe { Program::new(stream.timeline(), calls) }.captured()?;
         let checker = checked.map(|source| Checker { source, known: HashMap::new() });
-        Ok(Self { arrays, program, store: store.clone(), width, banks, checker })
+        Ok(Self { arrays, program, store: store.clone(), width, layers, banks, checker })
     }
 
     pub fn is_graph(&self) -> bool {
         self.program.is_graph()
     }
 
-    pub fn decode<'a>(&mut self, layers: impl Iterator<Item = &'a [ExpertId]>) -> Result<()> {
+    /// Runs a step over those of a token's `layers` that are this store's.
+    pub fn decode(&mut self, layers: &[&[ExpertId]]) -> Result<()> {
         let mut routed = vec![None; self.banks.len() * self.width];
-        for (position, experts) in layers.enumerate() {
+        for &experts in layers.iter().filter(|experts| !experts.is_empty()) {
+            let Ok(position) = self.layers.binary_search(&experts[0].layer) else { continue };
             let entries = routed[entries(position, self.width)].iter_mut();
             entries.zip(experts).for_each(|(entry, &id)| *entry = Some(id));
         }

@@ -1,11 +1,13 @@
-//! The part of an inference engine that hostpin sees: a stream of its own, and a loop over layers.
+//! The part of an inference engine that hostpin sees: a stream on each device, and a loop over layers.
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use anyhow::Result;
 use crc32fast::Hasher;
-use expert_memory::{Config, Expert, ExpertId, ExpertSource, Progress, Stats, Store, Trace};
-use hostpin_hal::{self as hal, Backend, DeviceInfo, Queue, Timeline};
+use expert_memory::{
+    Config, Expert, ExpertId, ExpertSource, Member, Progress, Stats, Store, StoreGroup, Trace,
+};
+use hostpin_hal::{self as hal, Backend, Queue, Timeline};
 use serde::Serialize;
 
 use crate::{
@@ -19,11 +21,16 @@ use crate::{
 const SMALL_BATCH: usize = 16;
 
 pub struct Engine {
-    pub device: DeviceInfo,
-    pub store: Store,
-    pub timeline: Arc<dyn Timeline>,
-    /// Fetches of at most this many experts never overflow the ring.
+    pub group: StoreGroup,
+    /// Fetches of at most this many experts never overflow a ring.
     pub ring_slots: usize,
+    /// One for each store.
+    pub lanes: Vec<Lane>,
+}
+
+/// The engine's part on one device.
+pub struct Lane {
+    pub timeline: Arc<dyn Timeline>,
     /// Where the store was loaded to resolve, a stream for that.
     pub stream: Option<Queue>,
     /// With it, every fetched expert is checked.
@@ -42,53 +49,81 @@ pub struct Played {
     pub seconds: f64,
     /// The store's counts after each pass.
     pub history: Vec<Stats>,
-    /// Whether each token was one launch of a graph.
+    /// Whether each token was one launch of a graph on each device.
     pub is_graph: bool,
 }
 
+impl Lane {
+    fn new(
+        backend: &Arc<dyn Backend>,
+        resolves: bool,
+        checked: Option<&Arc<dyn ExpertSource>>,
+    ) -> Result<Self> {
+        let queue = backend.create_queue()?;
+        let stream = resolves.then(|| match Queue::for_kernels(backend) {
+            Err(lost @ hal::Error::DeviceLost { .. }) => Err(lost),
+            // The store's warning says why.
+            stream => stream.or_else(|_| Queue::new(backend)),
+        });
+        let readback = checked.map(|source| Readback::new(backend, queue.clone(), source.clone()));
+        Ok(Self { timeline: queue, stream: stream.transpose()?, readback: readback.transpose()? })
+    }
+}
+
 impl Engine {
-    /// Loads `source` with a progress bar.
+    /// Loads `source` on one device, with a progress bar.
     pub fn load(
         backend: &Arc<dyn Backend>,
         source: Arc<dyn ExpertSource>,
         config: &Config,
         verify: bool,
     ) -> Result<Self> {
+        Self::load_on(&[Member::new(backend.clone())], source, config, verify)
+    }
+
+    pub fn load_on(
+        members: &[Member],
+        source: Arc<dyn ExpertSource>,
+        config: &Config,
+        verify: bool,
+    ) -> Result<Self> {
         interrupt::catch()?;
         // These come first: a driver that has refused a pin may refuse these as well.
-        let queue = backend.create_queue()?;
-        let stream = config.resolve.then(|| match Queue::for_kernels(backend) {
-            Err(lost @ hal::Error::DeviceLost { .. }) => Err(lost),
-            // The store's warning says why.
-            stream => stream.or_else(|_| Queue::new(backend)),
-        });
-        let stream = stream.transpose()?;
-        let readback = verify.then(|| Readback::new(backend, queue.clone(), source.clone()));
-        let readback = readback.transpose()?;
+        let lane = |it: &Member| Lane::new(&it.backend, config.resolve, verify.then_some(&source));
+        let lanes = members.iter().map(lane).collect::<Result<_>>()?;
 
         let bar = terminal::progress("Loading", Counting::Bytes, source.catalog().bytes())?;
-        let store = Store::load_with_progress(backend.clone(), source, config, |at: Progress| {
+        let group = StoreGroup::load_with_progress(members, source, config, |at: Progress| {
             bar.set_length(at.total_bytes);
             bar.set_position(at.done_bytes);
             interrupt::flow()
         })?;
-        let ring_slots = store.report().vram.map_or(1, |vram| vram.ring_slots);
-        let device = backend.info().clone();
-        Ok(Self { device, store, timeline: queue, ring_slots, stream, readback })
+        let ring_slots = group.report().total.vram.map_or(1, |vram| vram.ring_slots);
+        Ok(Self { group, ring_slots, lanes })
+    }
+
+    /// The store and the timeline of the first device.
+    pub fn first(&self) -> (&Store, &Arc<dyn Timeline>) {
+        (&self.group.stores()[0], &self.lanes[0].timeline)
     }
 
     pub fn show_warnings(self) -> Self {
-        self.store.report().warnings.iter().for_each(terminal::warn);
+        self.group.report().total.warnings.iter().for_each(terminal::warn);
         self
     }
 
-    /// Brings `experts` to the device, in parts where they could overflow the ring. Returns the
+    /// Brings `experts` to their devices, in parts where they could overflow a ring. Returns the
     /// CRC-32 of what was read back.
     pub fn fetch(&mut self, experts: &[ExpertId]) -> Result<Hasher> {
         let mut crc = Hasher::new();
-        for part in experts.chunks(self.ring_slots) {
-            let lease = self.store.fetch(part, &self.timeline)?;
-            if let Some(readback) = &mut self.readback {
+        let position = |id: &ExpertId| self.group.position_of(id.layer);
+        let runs =
+            experts.chunk_by(|a, b| a.layer == b.layer || position(a).ok() == position(b).ok());
+        for part in runs.flat_map(|run| run.chunks(self.ring_slots)) {
+            let position = position(&part[0])?;
+            let Lane { timeline, readback, .. } = &mut self.lanes[position];
+            let lease = self.group.stores()[position].fetch(part, timeline)?;
+            if let Some(readback) = readback {
                 crc.combine(&readback.check(&lease)?);
             }
         }
@@ -97,7 +132,7 @@ impl Engine {
 
     /// Waits for everything that was fetched.
     pub fn wait(&self) -> Result<()> {
-        Ok(self.timeline.record()?.wait()?)
+        self.lanes.iter().try_for_each(|lane| Ok(lane.timeline.record()?.wait()?))
     }
 
     /// Fetches one token's experts layer by layer, and waits as an engine does to sample it.
@@ -105,10 +140,10 @@ impl Engine {
         for experts in layers {
             interrupt::check()?;
             self.fetch(experts)?;
-            self.store.advance()?;
+            self.group.advance()?;
         }
         self.wait()?;
-        Ok(self.store.end_token()?)
+        Ok(self.group.end_token()?)
     }
 
     /// Decodes the tokens of one pass, fetching each layer's experts once for all of them.
@@ -117,7 +152,7 @@ impl Engine {
         tokens: impl ExactSizeIterator<Item = impl Iterator<Item = &'a [ExpertId]>>,
     ) -> Result<()> {
         if tokens.len() > SMALL_BATCH {
-            self.store.begin_batch()?;
+            self.group.begin_batch()?;
         }
         let distinct: BTreeSet<ExpertId> = tokens.flatten().flatten().copied().collect();
         self.decode(Vec::from_iter(distinct).chunk_by(|a, b| a.layer == b.layer))
@@ -129,37 +164,45 @@ impl Engine {
     pub fn replay(&mut self, trace: &Trace) -> Result<Played> {
         let bar = terminal::progress("Replaying", Counting::Steps, trace.tokens().len() as u64)?;
         bar.set_message("tokens");
-        let checked = self.readback.as_ref().map(Readback::source);
-        let capture = |stream| Captured::new(&self.store, stream, trace, self.ring_slots, checked);
-        let mut captured = self.stream.as_ref().map(capture).transpose()?;
+        let mut captured = Vec::new();
+        let devices = self.group.report().devices.into_iter().zip(self.group.stores());
+        for ((device, store), Lane { stream, readback, .. }) in devices.zip(&self.lanes) {
+            let Some(stream) = stream else { continue };
+            let checked = readback.as_ref().map(Readback::source);
+            let (layers, ring_slots) = (device.layers, self.ring_slots);
+            captured.push(Captured::new(store, layers, stream, trace, ring_slots, checked)?);
+        }
         let (started, mut history) = (Instant::now(), Vec::new());
         let mut tokens = trace.tokens();
         for pass in trace.passes() {
             interrupt::check()?;
-            match (pass, &mut captured) {
-                (1, Some(captured)) => tokens.next().map_or(Ok(()), |it| captured.decode(it))?,
-                (1, None) => tokens.next().map_or(Ok(()), |layers| self.decode(layers))?,
+            match pass {
+                1 if captured.is_empty() => self.decode(tokens.next().into_iter().flatten())?,
+                1 => {
+                    let layers = Vec::from_iter(tokens.next().into_iter().flatten());
+                    captured.iter_mut().try_for_each(|device| device.decode(&layers))?;
+                }
                 _ => self.decode_together(tokens.by_ref().take(pass))?,
             }
-            self.store.settle()?;
-            history.push(self.store.stats());
+            self.group.settle()?;
+            history.push(self.group.stats());
             bar.inc(pass as u64);
         }
-        let is_graph = captured.is_some_and(|captured| captured.is_graph());
+        let is_graph = !captured.is_empty() && captured.iter().all(Captured::is_graph);
         Ok(Played { seconds: started.elapsed().as_secs_f64(), history, is_graph })
     }
 
     /// Checks every expert, if this engine verifies. The store counts these fetches as uses, so
     /// this comes last and takes the engine.
     pub fn verify_all(mut self) -> Result<Option<Verified>> {
-        if self.readback.is_none() {
+        if self.lanes[0].readback.is_none() {
             return Ok(None);
         }
-        let store = self.store.clone();
+        let store = self.first().0.clone();
         let experts = store.catalog().experts();
         let bar = terminal::progress("Verifying", Counting::Bytes, store.catalog().bytes())?;
         let mut crc = Hasher::new();
-        store.begin_batch()?;
+        self.group.begin_batch()?;
         for batch in experts.chunks(self.ring_slots) {
             interrupt::check()?;
             let ids: Vec<_> = batch.iter().map(|expert| expert.id).collect();
@@ -194,8 +237,8 @@ mod tests {
         bytes[part.offset as usize + 299] = 0;
         fs::write(&copy, bytes).unwrap();
         let (copy, queue) = (Arc::new(Model::open(copy).unwrap()), backend.create_queue().unwrap());
-        engine.readback = Some(Readback::new(&backend, queue.clone(), copy).unwrap());
-        engine.timeline = queue;
+        engine.lanes[0].readback = Some(Readback::new(&backend, queue.clone(), copy).unwrap());
+        engine.lanes[0].timeline = queue;
 
         let error = engine.verify_all().err().unwrap().to_string();
         assert!(error.starts_with("expert 2 of layer 1 is wrong on the device: byte 299 of"));

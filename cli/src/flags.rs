@@ -1,12 +1,12 @@
 //! The flags that several commands share.
 
-use std::{num::NonZeroUsize, path::PathBuf, sync::Arc};
+use std::{num::NonZeroUsize, ops::RangeInclusive, path::PathBuf, sync::Arc};
 
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use expert_memory::{Catalog, Config, Profile, SwapPolicy};
+use expert_memory::{Catalog, Config, Member, Profile, SwapPolicy};
 use hostpin_backends::{
-    BackendKind, DeviceSelector,
+    BackendKind, DeviceName,
     machine::{Machine, parse_size},
 };
 use hostpin_hal::{Backend, Route};
@@ -22,22 +22,33 @@ pub struct Target {
     /// `auto` takes the first GPU, or else `host`, where RAM stands in for one
     #[arg(long, default_value = "auto", ignore_case = true, value_parser = backend())]
     pub backend: Auto<BackendKind>,
-    /// Which of the backend's devices [default: 0]
-    #[arg(long, value_name = "INDEX|PCI")]
-    pub device: Option<DeviceSelector>,
+    /// Which device, as in 1 or hip:1. load and replay take several, and divide the layers [default: 0]
+    #[arg(long = "device", value_name = "[BACKEND:]INDEX|PCI")]
+    pub devices: Vec<DeviceName>,
     /// Lay a machine's limits over the backend: a built-in name, or a TOML file
     #[arg(long, value_name = "NAME|FILE")]
     pub machine: Option<PathBuf>,
 }
 
 impl Target {
+    /// For a command that uses one device: the last that was named.
     pub fn open(&self) -> Result<Arc<dyn Backend>> {
-        let (machine, device) = (self.machine()?, self.device.unwrap_or_default());
-        let backend = match self.backend.0 {
-            Some(kind) => hostpin_backends::open(kind, &device)?,
-            None => hostpin_backends::open_best(&device)?,
-        };
-        Ok(machine.iter().fold(backend, |backend, machine| machine.lay_over(backend)))
+        Ok(self.open_these(&[self.devices.last().copied().unwrap_or_default()])?.remove(0))
+    }
+
+    pub fn open_all(&self) -> Result<Vec<Arc<dyn Backend>>> {
+        if self.devices.is_empty() {
+            Ok(vec![self.open()?])
+        } else {
+            self.open_these(&self.devices)
+        }
+    }
+
+    fn open_these(&self, devices: &[DeviceName]) -> Result<Vec<Arc<dyn Backend>>> {
+        let machine = self.machine()?;
+        let backends =
+            devices.iter().map(|it| it.open(self.backend.0)).collect::<Result<_, _>>()?;
+        Ok(machine.iter().fold(backends, |backends, machine| machine.lay_over_all(backends)))
     }
 
     pub fn machine(&self) -> Result<Option<Machine>> {
@@ -45,11 +56,47 @@ impl Target {
     }
 }
 
+/// Which device gets which layers.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct Division {
+    /// Each device's share of the experts, as in 3,1 [default: by free VRAM]
+    #[arg(long, value_name = "SHARES", value_delimiter = ',', value_parser = positive)]
+    split: Option<Vec<f32>>,
+    /// Each device's layers, as in 0-29,30-47
+    #[arg(long, value_name = "RANGES", value_delimiter = ',', value_parser = layers)]
+    #[arg(conflicts_with = "split")]
+    layers: Option<Vec<RangeInclusive<u32>>>,
+}
+
+impl Division {
+    pub fn members(
+        &self,
+        backends: Vec<Arc<dyn Backend>>,
+        catalog: &Catalog,
+    ) -> Result<Vec<Member>> {
+        let (split, layers, devices) = (self.split.as_ref(), self.layers.as_ref(), backends.len());
+        for (flag, given) in [("--split", split.map(Vec::len)), ("--layers", layers.map(Vec::len))]
+        {
+            let given = given.unwrap_or(devices);
+            ensure!(given == devices, "{flag} has {given} values, and --device {devices}");
+        }
+        let numbers = || catalog.layers().map(|experts| experts[0].id.layer);
+        let member = |(at, backend): (usize, Arc<dyn Backend>)| {
+            let mut member = Member::new(backend);
+            member.weight = split.map(|weights| weights[at].into());
+            member.layers = layers.map(|all| numbers().filter(|it| all[at].contains(it)).collect());
+            member
+        };
+        Ok(backends.into_iter().enumerate().map(member).collect())
+    }
+}
+
 /// How memory is pinned.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Pinning")]
 pub struct Pinning {
-    /// Whether the driver allocates pinned memory, or registers ours
+    /// Whether the driver allocates pinned memory, registers ours, or pins the file's own pages
     #[arg(long, default_value = "auto", ignore_case = true, value_parser = route())]
     route: Auto<Route>,
     /// The largest chunk [default: the backend's]
@@ -171,13 +218,21 @@ fn backend() -> impl TypedValueParser<Value = Auto<BackendKind>> {
 }
 
 pub fn route() -> impl TypedValueParser<Value = Auto<Route>> {
-    PossibleValuesParser::new(["auto", "allocate", "register"]).map(|name| {
+    PossibleValuesParser::new(["auto", "allocate", "register", "in-place"]).map(|name| {
         Auto(match name.to_lowercase().as_str() {
             "allocate" => Some(Route::Allocate),
             "register" => Some(Route::Register),
+            "in-place" => Some(Route::InPlace),
             _ => None,
         })
     })
+}
+
+fn layers(text: &str) -> Result<RangeInclusive<u32>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = first.trim().parse()?..=last.trim().parse()?;
+    ensure!(!range.is_empty(), "the first layer comes after the last");
+    Ok(range)
 }
 
 fn size_or_auto(text: &str) -> Result<Auto<u64>> {

@@ -30,8 +30,23 @@ pub fn report(f: &mut fmt::Formatter, report: &Report) -> fmt::Result {
     report.vram.as_ref().map_or(Ok(()), |it| vram(f, it))
 }
 
+/// One device's layers, and where their experts are.
+pub fn share(layers: &[u32], of: &Tiers) -> String {
+    let run = |run: &[u32]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let runs = Vec::from_iter(layers.chunk_by(|a, b| a + 1 == *b).map(run)).join(", ");
+    let tiers = tiers(of).into_iter().map(|it| format!("{} {}", size(it.tally.bytes), it.name));
+    format!("{} ({runs}): {}", count(layers.len(), "layer"), Vec::from_iter(tiers).join(", "))
+}
+
 fn pinning(f: &mut fmt::Formatter, report: &Report) -> fmt::Result {
-    let how = if report.route == Route::Register { "registered" } else { "allocated" };
+    let how = match report.route {
+        Route::Register => "registered",
+        Route::InPlace => "pinned in place",
+        _ => "allocated",
+    };
     let chunks: Vec<_> = report.chunks.iter().map(|chunk| chunk.bytes).collect();
     match chunks.len() {
         0 => field(f, "Chunks", "none")?,
@@ -59,6 +74,7 @@ fn pinning(f: &mut fmt::Formatter, report: &Report) -> fmt::Result {
 fn ram(f: &mut fmt::Formatter, ram: &RamReport) -> fmt::Result {
     let uses = [
         (ram.complement_bytes, "complement"),
+        (ram.in_place_bytes, "of the file's own pages"),
         (ram.duplicate_bytes, "held twice"),
         (ram.spare_bytes, "standby"),
         (ram.staging_bytes, "staging ring"),

@@ -7,7 +7,7 @@ use hostpin_hal::{HostBuffer, HostPinAllocator, os::Process};
 use crate::{
     Config, ExpertId, ExpertSource, ExpertView, Progress, Report, Result, Tier, Tiers,
     inventory::Inventory,
-    pins::{Level, Pinner, Placer, Ram},
+    pins::{Level, Obstacle, Pinner, Placer, Ram},
     progress::Tracker,
 };
 
@@ -44,6 +44,7 @@ impl Complement {
         let inventory = Inventory::new(source, config)?;
         let mut tracker = Tracker::new(inventory.total(), &mut progress);
         let mut warnings = inventory.warnings();
+        warnings.extend(Obstacle::without_store(config));
         let ram = Ram::read(allocator.clone(), config)?;
         let pinner = Pinner::new(allocator, config, &mut warnings)?;
         let budget = config.ram_budget.unwrap_or(ram.room);

@@ -29,7 +29,8 @@ pub struct Config {
     pub pin_reserve: Option<usize>,
     /// The largest chunk, in place of the backend's figure.
     pub max_chunk: Option<usize>,
-    /// The way to pin, in place of the backend's choice.
+    /// The way to pin, in place of the backend's choice. Where [`Route::InPlace`] cannot be taken,
+    /// that choice holds, with a warning.
     pub route: Option<Route>,
     /// Fail unless all of the complement is pinned.
     pub require_pinned: bool,
@@ -37,7 +38,8 @@ pub struct Config {
     pub lock: bool,
     /// Advise huge pages. On by default; turn it off on a host that stalls to compact memory.
     pub huge_pages: bool,
-    /// Threads that read and stage. By default one for each core, up to 32.
+    /// Threads that read and stage. By default one for each core, up to 32, and 8 for misses from
+    /// the file, which mostly wait.
     pub threads: Option<NonZeroUsize>,
     /// Zero bytes after each part, for kernels that read past the end. None by default.
     pub tail_padding: usize,
@@ -148,9 +150,9 @@ impl Config {
         self.threads.map_or_else(cores, NonZeroUsize::get)
     }
 
-    /// The backend's policy with these settings laid over it.
+    /// The backend's policy with these settings laid over it, for memory that is ours.
     pub(crate) fn policy(&self, mut policy: ChunkPolicy) -> ChunkPolicy {
-        policy.route = self.route.unwrap_or(policy.route);
+        policy.route = self.route.filter(|&route| route != Route::InPlace).unwrap_or(policy.route);
         policy.max_chunk = self.max_chunk.unwrap_or(policy.max_chunk).max(1);
         policy.min_chunk = policy.min_chunk.clamp(1, policy.max_chunk);
         policy

@@ -5,16 +5,20 @@
 
 use std::{ops::Range, sync::Arc};
 
+use hostpin_hal::os::DataFile;
+
 use crate::{Config, Error, Expert, ExpertId, ExpertSource, Result, Warning};
 
 /// Each part starts on a multiple of this, as GPU kernels expect of a tensor.
 pub(crate) const PART_ALIGNMENT: usize = 256;
 
-/// Whether bytes read from the source will be asked for again.
-#[derive(Clone, Copy)]
+/// Why bytes are read from the source.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Reading {
-    Once,
-    Repeatedly,
+    Load,
+    Miss,
+    /// A miss that nobody waits for yet.
+    Ahead,
 }
 
 pub(crate) struct Inventory {
@@ -118,6 +122,39 @@ impl Inventory {
         })
     }
 
+    /// Fails if a file of these experts is no longer the one that was opened.
+    pub fn check_unchanged(&self, experts: &[usize]) -> Result<()> {
+        let model = self.source.model().filter(|_| !experts.is_empty());
+        model.map_or(Ok(()), |it| it.check_unchanged(experts.iter().map(|&at| self.expert(at).id)))
+    }
+
+    /// Cuts a `window` on the expert's image into even reads of about `most` bytes, none of which
+    /// has bytes of two parts.
+    pub fn reads(&self, index: usize, window: Range<usize>, most: usize) -> Vec<Range<usize>> {
+        let starts = self.parts(index).map(|part| part.start);
+        let inner = starts.filter(|&start| window.start < start && start < window.end);
+        let (mut reads, mut start) = (Vec::new(), window.start);
+        for end in inner.chain([window.end]) {
+            let len = end - start;
+            let even = len.div_ceil(len.div_ceil(most).max(1)).max(1);
+            reads.extend((start..end).step_by(even).map(|at| at..end.min(at + even)));
+            start = end;
+        }
+        reads
+    }
+
+    /// The bytes to skip from `address`, so that the disk can write the expert's image from
+    /// `offset` on straight to there.
+    pub fn skew(&self, index: usize, offset: usize, address: usize) -> usize {
+        let in_file = || {
+            let parts = self.parts(index).enumerate();
+            let (part, range) = parts.take_while(|(_, range)| range.start <= offset).last()?;
+            let location = self.source.model()?.location(self.expert(index).id, part).ok()?;
+            Some((location.offset as usize).wrapping_add(offset - range.start))
+        };
+        in_file().map_or(0, |at| at.wrapping_sub(address) % DataFile::BLOCK)
+    }
+
     /// Fills `into` with the expert's memory image from `offset` on, zeroing the padding.
     pub fn read(&self, index: usize, offset: usize, into: &mut [u8], how: Reading) -> Result<()> {
         let expert = self.expert(index).id;
@@ -130,9 +167,10 @@ impl Inventory {
             written = end;
             if start < end {
                 let (skip, bytes) = (offset + start - range.start, &mut into[start..end]);
-                match how {
-                    Reading::Once => self.source.read_once(expert, part, skip, bytes),
-                    Reading::Repeatedly => self.source.read(expert, part, skip, bytes),
+                match (how, self.source.model()) {
+                    (Reading::Load, _) => self.source.read_once(expert, part, skip, bytes),
+                    (_, Some(model)) => model.read_miss(expert, part, skip, bytes),
+                    (_, None) => self.source.read(expert, part, skip, bytes),
                 }
                 .map_err(|cause| Error::Read { expert, cause })?;
             }

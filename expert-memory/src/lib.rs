@@ -12,6 +12,7 @@
 //! | replace one big pinned allocation | [`Complement`] |
 //! | have each layer's experts on the device | [`Store`] |
 //! | do that inside a captured graph | [`Store::resolve`] |
+//! | use several GPUs | [`StoreGroup`] |
 //! | start with the right experts cached | [`Profile`] |
 //!
 //! The crate knows no vendor and has no `unsafe`: it works through the traits of [`hal`], and
@@ -76,7 +77,9 @@ pub use profile::Profile;
 pub use progress::Progress;
 pub use report::{RamReport, Refusal, Report, Stop, Tally, Tiers, VramReport};
 pub use source::ExpertSource;
-pub use store::{Bank, Lease, Loan, Stats, Step, Store, Waits};
+pub use store::{
+    Bank, DeviceReport, GroupReport, Lease, Loan, Member, Stats, Step, Store, StoreGroup, Waits,
+};
 pub use synthetic::SyntheticModel;
 pub use trace::Trace;
 pub use view::{ExpertView, Tier};

@@ -133,6 +133,8 @@ pub struct RamReport {
     pub spare_bytes: u64,
     /// The staging ring, and the table and doorbell of `resolve`.
     pub staging_bytes: u64,
+    /// Pages of the files that are pinned in place. All who pin them share one copy.
+    pub in_place_bytes: u64,
 }
 
 /// How the cache was sized.

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::{Catalog, ExpertId};
+use crate::{Catalog, ExpertId, Model};
 
 /// A model's experts and a way to read them.
 ///
@@ -26,5 +26,11 @@ pub trait ExpertSource: Send + Sync {
         into: &mut [u8],
     ) -> io::Result<()> {
         self.read(expert, part, offset, into)
+    }
+
+    /// The model whose files hold these very experts, if there is one. A store then reads its misses
+    /// from those files, around the page cache, and can pin them in place.
+    fn model(&self) -> Option<&Model> {
+        None
     }
 }

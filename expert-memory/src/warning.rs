@@ -16,7 +16,7 @@ pub enum WarningKind {
     /// Experts stay in the file, or go there during a loan, because of the RAM budget or because
     /// RAM ran low.
     OnFile,
-    /// Registering is unsupported, so the slower route is used.
+    /// Registering, or pinning in place, is not possible, so another route is used.
     RouteChanged,
     /// Not even a staging ring could be pinned.
     StagingPageable,

@@ -36,7 +36,9 @@ mod timeline;
 mod transfer;
 
 pub use backend::{Backend, CopyQueue, HostPinAllocator, RawCopy};
-pub use buffer::{Access, DeviceBuffer, DeviceSpace, HostBuffer, HostMemory, Region, Registration};
+pub use buffer::{
+    Access, DeviceBuffer, DeviceSpace, HostBuffer, HostMemory, Region, Registration, Scattered,
+};
 pub use device::{DeviceInfo, DeviceKind, FreeVram, PciAddress};
 pub use error::{Error, Result};
 pub use hold::{Held, Hold};

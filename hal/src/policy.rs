@@ -13,6 +13,10 @@ pub enum Route {
     Allocate,
     /// The driver pins pages that the process has mapped and filled.
     Register,
+    /// The driver pins the model file's own pages, read-only. Only a store takes this route, and
+    /// only on request: it is never a backend's own.
+    #[serde(rename = "in-place", skip_deserializing)]
+    InPlace,
 }
 
 /// The only thing in which pinning differs between backends. Sizes are in bytes.

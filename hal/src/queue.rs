@@ -3,8 +3,8 @@
 use std::{mem, ops::Range, sync::Arc};
 
 use crate::{
-    Backend, CopyQueue, DeviceBuffer, Error, Held, Hold, HostBuffer, RawCopy, Result, Timeline,
-    Transfer,
+    Backend, CopyQueue, DeviceBuffer, Error, Held, Hold, HostBuffer, RawCopy, Result, Scattered,
+    Timeline, Transfer,
 };
 
 /// One copy of a batch, from a shared source into an exclusive destination.
@@ -98,6 +98,34 @@ impl Queue {
         };
         // SAFETY: `batch` passes checked ranges and keeps them as the trait requires.
         self.batch(copies, describe, |raw| unsafe { self.raw.upload(raw) })
+    }
+
+    /// Enqueues one batch of copies to the device, each of all the pieces of an image to the start
+    /// of a buffer.
+    pub fn gather<'a>(
+        &self,
+        copies: impl IntoIterator<Item = (&'a Arc<Scattered>, &'a mut Transfer<DeviceBuffer>)>,
+    ) -> Result<Hold> {
+        let (mut raw, mut sources, mut targets) = (Vec::new(), Vec::<Held>::new(), Vec::new());
+        for (source, target) in copies {
+            let device = self.ours(target.in_flight())?;
+            let (len, room, mut to) = (source.size(), device.len(), device.address());
+            if len > room {
+                return Err(Error::Invalid(format!("a copy of {len} bytes to a buffer of {room}")));
+            }
+            for (start, len) in source.pieces() {
+                raw.push(RawCopy::new(start, to, len));
+                to += len as u64;
+            }
+            sources.push(source.clone());
+            targets.push(target);
+        }
+        self.submit(sources, &mut targets, || match raw.is_empty() {
+            true => Ok(()),
+            // SAFETY: each piece lies in one chunk, which the hold keeps pinned and shared, and
+            // together they fit a buffer that `submit` keeps exclusive.
+            false => unsafe { self.raw.upload(&raw) },
+        })
     }
 
     /// Enqueues one batch of copies to the host.

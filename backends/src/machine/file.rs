@@ -36,6 +36,7 @@ pub(super) struct Pins {
 #[serde(default, deny_unknown_fields, expecting = "a [vram] table")]
 pub(super) struct Vram {
     pub total: Option<Size>,
+    pub other_cards: Vec<Size>,
     pub used: Size,
     pub used_unseen: Size,
     pub largest_allocation: Option<Size>,

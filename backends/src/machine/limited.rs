@@ -20,7 +20,7 @@ pub(super) struct Limited {
     inner: Arc<dyn Backend>,
     info: DeviceInfo,
     limits: Limits,
-    pins: Guarded<PinSpace>,
+    pins: Arc<Guarded<PinSpace>>,
     vram: Arc<Guarded<VramLedger>>,
 }
 
@@ -48,16 +48,38 @@ fn refused(call: &'static str) -> Error {
 }
 
 impl Limited {
-    pub fn new(machine: &Machine, inner: Arc<dyn Backend>) -> Self {
-        let limits = machine.limits.clone();
+    pub fn all(
+        machine: &Machine,
+        cards: impl IntoIterator<Item = Arc<dyn Backend>>,
+    ) -> Vec<Arc<dyn Backend>> {
+        let mut pins = None;
+        let limit = |(position, card): (usize, Arc<dyn Backend>)| {
+            let space = || Guarded::new(PinSpace::new(&machine.limits.pins), card.info().backend);
+            let pins = pins.get_or_insert_with(|| Arc::new(space())).clone();
+            Arc::new(Self::new(machine, position, card, pins)) as _
+        };
+        cards.into_iter().enumerate().map(limit).collect()
+    }
+
+    fn new(
+        machine: &Machine,
+        position: usize,
+        inner: Arc<dyn Backend>,
+        pins: Arc<Guarded<PinSpace>>,
+    ) -> Self {
+        let mut limits = machine.limits.clone();
+        let other = position.checked_sub(1).and_then(|it| limits.vram.other_cards.get(it));
+        let is_other = other.is_some();
+        limits.vram.total = other.copied().or(limits.vram.total);
         let at_most = |own: u64, limit: Option<Size>| limit.map_or(own, |size| own.min(size.0));
         let mut info = inner.info().clone();
+        // It may be one real card that plays both.
+        info.pci = info.pci.filter(|_| !is_other);
         info.name = format!("{} as {}", info.name, machine.name);
         info.total_bytes = at_most(info.total_bytes, limits.vram.total);
         info.max_allocation_bytes = [limits.vram.total, limits.vram.largest_allocation]
             .into_iter()
             .fold(info.max_allocation_bytes, at_most);
-        let pins = Guarded::new(PinSpace::new(&limits.pins), info.backend);
         let vram =
             Arc::new(Guarded::new(VramLedger::new(&limits.vram, info.total_bytes), info.backend));
         Self { inner, info, limits, pins, vram }

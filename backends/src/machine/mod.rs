@@ -103,7 +103,15 @@ impl Machine {
 
     /// `backend` with this machine's limits added to its own.
     pub fn lay_over(&self, backend: Arc<dyn Backend>) -> Arc<dyn Backend> {
-        Arc::new(limited::Limited::new(self, backend))
+        self.lay_over_all([backend]).remove(0)
+    }
+
+    /// `backends` as the cards of this one machine, which share its pins and its RAM.
+    pub fn lay_over_all(
+        &self,
+        backends: impl IntoIterator<Item = Arc<dyn Backend>>,
+    ) -> Vec<Arc<dyn Backend>> {
+        limited::Limited::all(self, backends)
     }
 }
 

@@ -3,12 +3,9 @@
 //! A kernel runs with the simulator locked, as if its engine held a driver's lock. So a thread that
 //! calls the driver while a kernel waits for it is too late.
 
-use std::{
-    slice,
-    sync::atomic::{
-        AtomicU32,
-        Ordering::{Acquire, Release},
-    },
+use std::sync::atomic::{
+    AtomicU32,
+    Ordering::{Acquire, Release},
 };
 
 use hostpin_hal::{
@@ -44,7 +41,7 @@ impl kernel::Memory for Reach<'_> {
             into.copy_from_slice(&word.load(Acquire).to_ne_bytes());
         } else {
             // SAFETY: the range is in a live chunk, which the launch lent to the device.
-            into.copy_from_slice(unsafe { slice::from_raw_parts(host.as_ptr(), len) });
+            into.copy_from_slice(&unsafe { self.memory.host_bytes(host, len) });
         }
         Ok(())
     }

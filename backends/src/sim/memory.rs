@@ -1,6 +1,7 @@
 //! Who owns which memory. A method's `Err` is a breach of the contract, in words.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, VecDeque},
     ops::Range,
     ptr::NonNull,
@@ -298,11 +299,33 @@ impl Memory {
     pub fn read(&self, address: u64, len: usize) -> Result<Vec<u8>, String> {
         if let Some(host) = self.host_behind(address, len, false)? {
             // SAFETY: the range is inside a live chunk.
-            return Ok(unsafe { slice::from_raw_parts(host.as_ptr(), len) }.to_vec());
+            return Ok(unsafe { self.host_bytes(host, len) }.into_owned());
         }
         let mut bytes = vec![0; len];
         self.contents.read(address, &mut bytes);
         Ok(bytes)
+    }
+
+    /// What a device finds in host memory. Pinned pages of a file that has shrunk are no longer
+    /// mapped, which would stop the process here and does not stop a device. They read as poison.
+    ///
+    /// # Safety
+    ///
+    /// The range stays allocated, and unwritten by this process, for as long as the answer lives.
+    pub unsafe fn host_bytes<'a>(&self, start: NonNull<u8>, len: usize) -> Cow<'a, [u8]> {
+        #[cfg(all(target_os = "linux", not(miri)))]
+        if self
+            .last_pin_under(start, len)
+            .is_some_and(|key| self.pins[&key].access == Access::ReadOnly)
+            && let Ok(memory) = std::fs::File::open("/proc/self/mem")
+        {
+            let mut bytes = vec![POISON; len];
+            let _ =
+                std::os::unix::fs::FileExt::read_exact_at(&memory, &mut bytes, host_address(start));
+            return bytes.into();
+        }
+        // SAFETY: the caller's promise.
+        unsafe { slice::from_raw_parts(start.as_ptr(), len) }.into()
     }
 
     /// The key of the last pin that overlaps a range.

@@ -65,7 +65,8 @@ impl Op {
         match self {
             Self::Upload(Checked(RawCopy { host, device, len, .. })) => {
                 // SAFETY: whoever enqueued the copy keeps its source allocated and unwritten.
-                memory.contents.write(device, unsafe { slice::from_raw_parts(host.as_ptr(), len) });
+                let bytes = unsafe { memory.host_bytes(host, len) };
+                memory.contents.write(device, &bytes);
             }
             Self::Download(Checked(RawCopy { host, device, len, .. })) => {
                 // SAFETY: whoever enqueued the copy keeps its destination allocated and untouched.

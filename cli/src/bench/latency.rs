@@ -32,7 +32,7 @@ fn large_store(plan: &Plan) -> Result<Engine> {
 pub fn lease(plan: &Plan) -> Result<Row> {
     const LEASES: usize = 10_000;
     let engine = large_store(plan)?;
-    let Engine { store, timeline, .. } = &engine;
+    let (store, timeline) = engine.first();
     let all: Vec<_> = store.catalog().experts().iter().map(|expert| expert.id).collect();
     let mut resident: Vec<ExpertId> = (store.lease(&all, timeline)?.experts())
         .filter_map(|view| (view.tier() == Tier::Vram).then_some(view.expert().id))
@@ -61,13 +61,14 @@ pub fn lease(plan: &Plan) -> Result<Row> {
 pub fn choose(plan: &Plan) -> Result<Row> {
     // Two half-lives, so that the warm-up leaves counts like those of a long run.
     const TOKENS: usize = 64;
-    let Engine { store, timeline, .. } = large_store(plan)?;
+    let engine = large_store(plan)?;
+    let (store, timeline) = engine.first();
     let trace = Trace::synthetic(store.catalog(), TOKENS * (1 + plan.repeats), TOP_K, 0)?;
     let mut tokens = trace.tokens();
     let end_tokens = || {
         let mut total = 0.0;
         for mut layers in tokens.by_ref().take(TOKENS) {
-            layers.try_for_each(|experts| store.lease(experts, &timeline).map(drop))?;
+            layers.try_for_each(|experts| store.lease(experts, timeline).map(drop))?;
             total += seconds(|| Ok(store.end_token()?))?;
             store.settle()?;
         }
@@ -96,7 +97,7 @@ pub fn replay(plan: &Plan) -> Result<Row> {
     // Each sample starts afresh, so it pays for the swaps that warm the cache.
     let replay = |config, hit_rate: &Cell<f64>| {
         let mut engine = Engine::load(&plan.backend, source.clone(), config, false)?;
-        let (played, stats) = (engine.replay(&trace)?, engine.store.stats());
+        let (played, stats) = (engine.replay(&trace)?, engine.group.stats());
         hit_rate.set(percent(stats.hits, stats.lookups));
         Ok(played.seconds * 1e3 / tokens as f64)
     };

@@ -9,7 +9,7 @@ use hostpin_hal::{Backend, CopyQueue, DeviceBuffer, Error, Hold, HostBuffer, Raw
 
 use super::{
     plan::Plan,
-    race::{Contender, race, rate},
+    race::{Contender, race, rate, seconds},
     row::{
         Bound::AtLeast,
         GB_PER_SECOND,
@@ -64,11 +64,11 @@ pub fn staged(plan: &Plan) -> Result<Row> {
     let (work, mut config) = (Work::new(plan, USUAL_EXPERT), plan.config.clone());
     (config.require_pinned, config.pin_reserve, config.ram_budget) = (false, Some(0), Some(0));
     // A machine that pins the staging ring, as large as hostpin likes it, and nothing more.
-    let ring = work.load(&plan.backend, &config)?.store.report().ram.staging_bytes;
+    let ring = work.load(&plan.backend, &config)?.group.report().total.ram.staging_bytes;
     let machine = Machine::parse("staged", &format!("format = 1\npolicy.max_total = '{ring}'"))?;
     config.ram_budget = None;
     let mut engine = work.load(&machine.lay_over(plan.backend.clone()), &config)?;
-    ensure!(engine.store.report().tiers.file.experts == 0, "the experts do not fit in RAM");
+    ensure!(engine.group.report().total.tiers.file.experts == 0, "the experts do not fit in RAM");
     let (pinned, pageable) = (work.pinned_link(plan)?, Link::new(plan, work.pages()?)?);
     let contenders = vec![
         Hostpin.by("hostpin", || work.stream(&mut engine, |stats| stats.staged_bytes)),
@@ -86,9 +86,10 @@ pub fn refill(plan: &Plan) -> Result<Row> {
     let mut config = plan.with_cache(bytes);
     config.lendable_bytes = bytes;
     let source = MemorySource::filled(&[USUAL_EXPERT; 4], work.order.len())?;
-    let Engine { store, timeline, .. } = Engine::load(&plan.backend, source, &config, false)?;
+    let engine = Engine::load(&plan.backend, source, &config, false)?;
+    let (store, timeline) = engine.first();
     let refill = || {
-        let (loan, before) = (store.lend(bytes, &timeline)?, store.stats().uploaded_bytes);
+        let (loan, before) = (store.lend(bytes, timeline)?, store.stats().uploaded_bytes);
         let lent = loan.bytes();
         let rate = rate(lent, || Ok(loan.give_back()?))?;
         expect_moved(store.stats().uploaded_bytes - before, lent).map(|()| rate)
@@ -100,6 +101,39 @@ pub fn refill(plan: &Plan) -> Result<Row> {
     ];
     let title = "refill a cache of a quarter of the experts after a loan".into();
     Ok(race(plan, Row::new(plan, "refill", title, GB_PER_SECOND), contenders)?.of_ceiling(0.9))
+}
+
+/// Scattered experts of the model file, which is pinned in place.
+pub fn in_place(plan: &Plan, engine: &Engine) -> Result<Row> {
+    const ALONE: &str = "hostpin, with no prefetch";
+    let (link, (store, timeline)) =
+        (Work::new(plan, USUAL_EXPERT).pinned_link(plan)?, engine.first());
+    let mut order = Vec::from_iter(store.catalog().experts().iter().map(|expert| expert.id));
+    fastrand::Rng::with_seed(0).shuffle(&mut order);
+    order.truncate((4 * plan.link_bytes / USUAL_EXPERT).max(4 * engine.ring_slots));
+    // As in a prompt: half of the ring is used while the other half is filled.
+    let halves = Vec::from_iter(order.chunks((engine.ring_slots / 2).max(1)));
+    let stream = |prefetches: bool| {
+        let before = store.stats().uploaded_bytes;
+        let seconds = seconds(|| {
+            for (at, half) in halves.iter().enumerate() {
+                if let Some(next) = halves.get(at + 1).filter(|_| prefetches && at > 0) {
+                    store.prefetch(next)?;
+                }
+                store.fetch(half, timeline)?;
+            }
+            engine.wait()
+        })?;
+        Ok((store.stats().uploaded_bytes - before) as f64 / 1e9 / seconds)
+    };
+    let contenders = vec![
+        Hostpin.by("hostpin", || stream(true)),
+        link.ceiling(),
+        Baseline.by(ALONE, || stream(false)),
+    ];
+    let title = "stream scattered experts from the file's pinned pages".into();
+    Ok(race(plan, Row::new(plan, "in-place-stream", title, GB_PER_SECOND), contenders)?
+        .of_ceiling(0.9))
 }
 
 /// The GB/s of one large pinned copy, once the link is awake.
@@ -157,9 +191,9 @@ impl Work {
         counter: fn(Stats) -> u64,
         pass: impl Fn(&mut Engine) -> Result<()>,
     ) -> Result<f64> {
-        let (bytes, before) = ((PASSES * self.bytes()) as u64, counter(engine.store.stats()));
+        let (bytes, before) = ((PASSES * self.bytes()) as u64, counter(engine.group.stats()));
         let rate = rate(bytes, || (0..PASSES).try_for_each(|_| pass(engine)).and(engine.wait()))?;
-        expect_moved(counter(engine.store.stats()) - before, bytes).map(|()| rate)
+        expect_moved(counter(engine.group.stats()) - before, bytes).map(|()| rate)
     }
 
     fn pages(&self) -> Result<HostBuffer> {

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use expert_memory::{Config, Model, Store};
-use hostpin_hal::{HostBuffer, os::DataFile};
+use hostpin_hal::{HostBuffer, Route, os::DataFile};
 
 use super::{
-    Skipped,
-    plain_reads::{PlainReads, Read},
+    Skipped, link,
+    plain_reads::{PlainReads, Read, STRAY_SHARE},
     plan::Plan,
     race::{race, rate, seconds},
     row::{
@@ -18,10 +18,7 @@ use super::{
         Row,
     },
 };
-use crate::{interrupt, terminal::size};
-
-/// How much of a file may be in the wrong state for it to count as warm, or as cold.
-const STRAY_SHARE: f64 = 0.02;
+use crate::{engine::Engine, interrupt, terminal::size};
 
 pub fn warm(plan: &Plan) -> Result<Row> {
     const ONE_ALLOCATION: &str = "one allocation, parallel reads";
@@ -44,13 +41,34 @@ pub fn warm(plan: &Plan) -> Result<Row> {
     Ok(row.of_ceiling(0.85).against(ONE_ALLOCATION, AtLeast(10.0)).against(BUFFERED, AtLeast(0.95)))
 }
 
+/// The load, and streaming from it.
+pub fn in_place(plan: &Plan) -> Result<Vec<Row>> {
+    const COPY: &str = "hostpin, a copy in its own RAM";
+    let (job, mut config) = (Job::new(plan)?, plan.config.clone());
+    config.route = Some(Route::InPlace);
+    job.warm_up()?;
+    let engine = Engine::load(&plan.backend, job.model.clone(), &config, false)?;
+    let is_in_place = engine.group.report().total.route == Route::InPlace;
+    ensure!(is_in_place, Skipped("this driver does not pin the file in place"));
+    let stream = link::in_place(plan, &engine)?;
+    drop(engine);
+
+    let load =
+        |config| job.warm_up().and_then(|()| rate(job.bytes, || job.load(&job.model, config)));
+    let contenders =
+        vec![Hostpin.by("hostpin", || load(&config)), Baseline.by(COPY, || load(&plan.config))];
+    let title = format!("pin {} where it lies in the page cache", size(job.bytes));
+    let load = race(plan, Row::new(plan, "in-place", title, GB_PER_SECOND), contenders)?;
+    Ok(vec![load.against(COPY, AtLeast(1.0)), stream])
+}
+
 pub fn cold(plan: &Plan) -> Result<Row> {
     let job = Job::new(plan)?;
     // The first eviction also writes a new model out, which is no contender's time.
-    job.cool()?;
-    let cold_read = |read| job.cool().and_then(|()| job.read_rate(read));
+    job.reads.cool()?;
+    let cold_read = |read| job.reads.cool().and_then(|()| job.read_rate(read));
     let mut contenders = vec![
-        Hostpin.by("hostpin", || job.cool().and_then(|()| job.load_rate(&job.model))),
+        Hostpin.by("hostpin", || job.reads.cool().and_then(|()| job.load_rate(&job.model))),
         Ceiling.by("buffered reads", || cold_read(DataFile::read)),
     ];
     let title = format!("load {} from a cold disk, all pinned", size(job.bytes));
@@ -113,18 +131,6 @@ impl<'a> Job<'a> {
             self.reads.cached_share().is_none_or(is_warm),
             "the page cache cannot hold the model beside its loaded copy; choose a smaller --size"
         );
-        Ok(())
-    }
-
-    fn cool(&self) -> Result<()> {
-        if self.reads.evict().is_err()
-            || self.reads.cached_share().is_none_or(|it| it > STRAY_SHARE)
-        {
-            bail!(Skipped(
-                "the model cannot be dropped from the page cache; that needs Linux, and a file \
-                 of your own on a real disk (see --scratch)"
-            ));
-        }
         Ok(())
     }
 }

@@ -3,6 +3,8 @@
 //! Machines differ and drift, so a figure means something only beside its ceiling and the way that
 //! engines do it today, all measured in turn in one run.
 
+mod direct_reads;
+mod disk;
 mod latency;
 mod link;
 mod loading;
@@ -22,7 +24,7 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{ValueEnum, builder::RangedU64ValueParser};
-use hostpin_hal::DeviceInfo;
+use hostpin_hal::{DeviceInfo, Route};
 use serde::Serialize;
 
 use self::{plan::Plan, row::Row};
@@ -45,7 +47,7 @@ pub struct Args {
     /// The model to generate [default: 16GiB on a GPU, 512MiB without, less if RAM is short]
     #[arg(long, value_name = "SIZE", value_parser = model_size)]
     size: Option<u64>,
-    /// Load this model and generate none. The cold group drops it from the page cache
+    /// Load this model and generate none. The cold and disk groups drop it from the page cache
     #[arg(long, value_name = "MODEL", conflicts_with_all = ["size", "scratch"])]
     model: Option<PathBuf>,
     /// Where to generate the model [default: the temporary folder]
@@ -62,7 +64,7 @@ pub struct Args {
     /// Time for each contender of a row; slow ones take fewer samples, down to one
     #[arg(long, value_name = "SECONDS", default_value_t = 8.0, value_parser = positive)]
     seconds: f32,
-    /// The fresh process of the ram group is started with this.
+    /// The fresh process of the ram and in-place groups is started with this.
     #[arg(long, hide = true)]
     peak_of: Option<PathBuf>,
     #[command(flatten)]
@@ -73,7 +75,7 @@ pub struct Args {
 
 /// In the order in which they run. Those that need the file cached come before `Cold`.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 enum Group {
     /// Stream scattered pinned experts of 1.4 MB and of 512 KiB
     Stream,
@@ -97,10 +99,14 @@ enum Group {
     Load,
     /// Peak RAM of a load
     Ram,
+    /// Pin the model where it lies in the page cache, and stream from there
+    InPlace,
     /// Load the model and a tenth of it; on a GPU, 40 GiB by default
     Scale,
     /// Load the model from a cold disk
     Cold,
+    /// Serve misses from a cold disk
+    Disk,
 }
 
 #[derive(Serialize)]
@@ -135,6 +141,7 @@ pub fn run(args: &Args, json: bool) -> Result<()> {
     if let Some(model) = &args.peak_of {
         return process::print_peak(&plan, model);
     }
+    ensure!(plan.config.route != Some(Route::InPlace), "that route has a group: --only in-place");
     interrupt::catch()?;
     let (mut rows, mut skipped, mut failed) = (Vec::new(), Vec::new(), Vec::new());
     for group in groups {
@@ -195,8 +202,14 @@ impl Group {
             Self::Idle => vec![process::idle(plan)?],
             Self::Load => vec![loading::warm(plan)?],
             Self::Ram => vec![process::ram(plan)?],
+            Self::InPlace => {
+                let mut rows = loading::in_place(plan)?;
+                rows.push(process::private_ram(plan)?);
+                rows
+            }
             Self::Scale => vec![loading::scale(plan)?],
             Self::Cold => vec![loading::cold(plan)?],
+            Self::Disk => disk::rows(plan)?,
         })
     }
 }

@@ -2,12 +2,15 @@
 
 use std::{io, ops::Range, sync::Mutex, thread};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use expert_memory::Model;
 use hostpin_hal::{HostBuffer, os::DataFile};
 
+use super::Skipped;
 use crate::interrupt;
 
+/// How much of a file may be in the wrong state for it to count as warm, or as cold.
+pub const STRAY_SHARE: f64 = 0.02;
 /// A whole number of huge pages, so that threads seldom wait for each other's faults.
 const SPAN_BYTES: u64 = 16 << 20;
 
@@ -78,8 +81,17 @@ impl PlainReads {
         Some(f64::from(cached) / self.spans.len() as f64)
     }
 
-    pub fn evict(&self) -> io::Result<()> {
-        self.files.iter().try_for_each(DataFile::evict)
+    /// Drops the files from the page cache.
+    pub fn cool(&self) -> Result<()> {
+        let is_evicted = self.files.iter().try_for_each(DataFile::evict).is_ok();
+        ensure!(
+            is_evicted && self.cached_share().is_some_and(|share| share <= STRAY_SHARE),
+            Skipped(
+                "the model cannot be dropped from the page cache; that needs Linux, and a file \
+                 of your own on a real disk (see --scratch)"
+            )
+        );
+        Ok(())
     }
 
     pub fn has_direct_reads(&self) -> bool {

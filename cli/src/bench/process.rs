@@ -2,6 +2,7 @@
 
 use std::{
     env, fs,
+    ops::ControlFlow,
     path::Path,
     process::Command,
     sync::Arc,
@@ -38,17 +39,37 @@ struct Peak {
     over_idle: u64,
     held: u64,
     allowed: u64,
+    /// What is no file's: the most that was seen during the load, and before it.
+    private: u64,
+    private_idle: u64,
 }
 
 /// Loads in a fresh process: this one's high-water mark and heap remember the earlier rows.
-pub fn ram(plan: &Plan) -> Result<Row> {
-    const ALLOWED: &str = "the allowance";
+fn peak(plan: &Plan, flags: &[&str]) -> Result<Peak> {
     resident_bytes("VmHWM:")?;
     let mut child = Command::new(env::current_exe()?);
-    let output = child.args(env::args_os().skip(1)).arg("--peak-of").arg(plan.model()?).output()?;
+    child.args(env::args_os().skip(1)).args(flags).arg("--peak-of").arg(plan.model()?);
+    let output = child.output()?;
     let log = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{}: {}", output.status, log.lines().last().unwrap_or(""));
-    let Peak { over_idle, held, allowed } = serde_json::from_slice(&output.stdout)?;
+    Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+pub fn private_ram(plan: &Plan) -> Result<Row> {
+    let Peak { held, private, private_idle, .. } = peak(plan, &["--route", "in-place"])?;
+    let title = format!("the most private RAM of a process that pins {} in place", size(held));
+    let mut row = Row::new(plan, "in-place-ram", title, "MiB");
+    for (role, name, bytes) in
+        [(Hostpin, "hostpin", private), (Baseline, "the driver alone", private_idle)]
+    {
+        row.series.extend(Series::new(role, name, vec![bytes as f64 / MIB as f64]));
+    }
+    Ok(row.target(AtMost(256.0)))
+}
+
+pub fn ram(plan: &Plan) -> Result<Row> {
+    const ALLOWED: &str = "the allowance";
+    let Peak { over_idle, held, allowed, .. } = peak(plan, &[])?;
     ensure!(over_idle >= held, Skipped("this driver's pins do not count as the process's RAM"));
 
     let title = format!("peak RAM over an idle process, to load {}", size(held));
@@ -60,12 +81,18 @@ pub fn ram(plan: &Plan) -> Result<Row> {
     Ok(row.against(ALLOWED, AtMost(1.0)).note(rule.into()))
 }
 
-/// The fresh process's side of [`ram`].
+/// The fresh process's side of [`peak`].
 pub fn print_peak(plan: &Plan, model: &Path) -> Result<()> {
     // A driver may start its threads and buffers with the first queue.
     let _queue = plan.backend.create_queue()?;
     let idle = resident_bytes("VmRSS:")?;
-    let store = Store::load(plan.backend.clone(), Arc::new(Model::open(model)?), &plan.config)?;
+    let private_now = || anyhow::Ok(resident_bytes("RssAnon:")? + resident_bytes("RssShmem:")?);
+    let (private_idle, mut private) = (private_now()?, 0);
+    let (backend, model) = (plan.backend.clone(), Arc::new(Model::open(model)?));
+    let store = Store::load_with_progress(backend, model, &plan.config, |_| {
+        private = private_now().unwrap_or(u64::MAX).max(private);
+        ControlFlow::Continue(())
+    })?;
     let over_idle = resident_bytes("VmHWM:")?.saturating_sub(idle);
 
     let Report { expert_bytes: held, ram, vram, .. } = store.report();
@@ -73,7 +100,7 @@ pub fn print_peak(plan: &Plan, model: &Path) -> Result<()> {
     let ring = vram.filter(|_| ring_is_ram).map_or(0, |vram| vram.ring_bytes);
     let reserve = plan.config.pin_reserve.unwrap_or(plan.backend.policy().reserve) as u64;
     let extras = ring + ram.staging_bytes + ram.spare_bytes + reserve + 64 * MIB;
-    let peak = Peak { over_idle, held, allowed: held + held / 100 + extras };
+    let peak = Peak { over_idle, held, allowed: held + held / 100 + extras, private, private_idle };
     terminal::print(&serde_json::to_value(peak)?, true)
 }
 
@@ -92,7 +119,7 @@ pub fn idle(plan: &Plan) -> Result<Row> {
     (config.ram_budget, config.require_pinned, config.resolve) = (Some(8 * MIB), false, true);
     let used_store = || {
         let mut engine = Engine::load(&plan.backend, source.clone(), &config, false)?;
-        let all: Vec<_> = engine.store.catalog().experts().iter().map(|it| it.id).collect();
+        let all: Vec<_> = source.catalog().experts().iter().map(|it| it.id).collect();
         engine.decode([&all[..]].into_iter())?;
         // And a step that resolves them wakes those of the doorbell.
         let mut trace = Trace::empty(source.catalog());

@@ -224,7 +224,10 @@ impl Model<'_> {
         let mut config = self.plan.with_cache(self.source.catalog().bytes() / 4);
         (config.banks, config.resolve) = (true, resolves);
         config.ring_slots = NonZeroUsize::new(2 * TOP_K);
-        let store = Engine::load(&self.plan.backend, self.source.clone(), &config, false)?.store;
+        let store = Engine::load(&self.plan.backend, self.source.clone(), &config, false)?
+            .first()
+            .0
+            .clone();
         ensure!(store.can_capture() == resolves, Skipped("the kernel failed its self-test"));
         let banks = [0, 1].map(|layer| store.bank(layer).map(|bank| bank.address()).ok());
         ensure!(

@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(mut_arg("backend", |arg| arg.help("List only this backend; `auto` lists all")))]
-#[command(mut_arg("device", |arg| arg.help("List only this device")))]
+#[command(mut_arg("devices", |arg| arg.help("List only this device")))]
 pub struct Args {
     #[command(flatten)]
     target: Target,
@@ -51,11 +51,11 @@ enum State {
 }
 
 pub fn run(Args { target }: &Args) -> Result<Devices> {
-    let machine = target.machine()?;
+    let (machine, only) = (target.machine()?, target.devices.last());
     let list = |kind: BackendKind| {
         let mut found = hostpin_backends::devices(kind)?;
-        if let Some(only) = &target.device {
-            found = vec![hostpin_backends::open(kind, only)?.info().clone()];
+        if let Some(only) = only {
+            found = vec![hostpin_backends::open(kind, &only.device)?.info().clone()];
         }
         Ok(found.into_iter().map(|info| examine(kind, info, machine.as_ref())).collect())
     };
@@ -67,7 +67,7 @@ pub fn run(Args { target }: &Args) -> Result<Devices> {
         };
         Listing { name: kind.name(), available: reason.is_none(), reason, devices }
     };
-    let backends = match target.backend.0 {
+    let backends = match only.and_then(|it| it.backend).or(target.backend.0) {
         Some(kind) => vec![listing(kind, Ok(list(kind)?))],
         None => BackendKind::ALL.iter().map(|&kind| listing(kind, list(kind))).collect(),
     };

@@ -3,14 +3,14 @@
 use std::{fmt, path::PathBuf, sync::Arc};
 
 use anyhow::Result;
-use expert_memory::{Model, Report};
+use expert_memory::{DeviceReport, GroupReport, Model, Report};
 use hostpin_hal::DeviceInfo;
 use serde::Serialize;
 
 use super::devices;
 use crate::{
     engine::{Engine, Verified},
-    flags::{Placement, Target},
+    flags::{Division, Placement, Target},
     summary,
     terminal::{count, field},
 };
@@ -29,6 +29,8 @@ pub struct Args {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
+    division: Division,
+    #[command(flatten)]
     placement: Placement,
 }
 
@@ -38,6 +40,9 @@ pub struct Loaded {
     device: DeviceInfo,
     #[serde(flatten)]
     report: Report,
+    /// Where there are several. The fields before are the first's, and the sums.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    devices: Vec<DeviceReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
     verified: Option<Verified>,
 }
@@ -54,7 +59,8 @@ impl Args {
     pub fn load(&self, model: Model, resolves: bool) -> Result<Engine> {
         let mut config = self.placement.config(model.catalog())?;
         config.resolve = resolves;
-        let engine = Engine::load(&self.target.open()?, Arc::new(model), &config, self.verify)?;
+        let members = self.division.members(self.target.open_all()?, model.catalog())?;
+        let engine = Engine::load_on(&members, Arc::new(model), &config, self.verify)?;
         Ok(engine.show_warnings())
     }
 }
@@ -62,14 +68,32 @@ impl Args {
 impl Loaded {
     /// Takes the report as it stands, verifies if that was asked for, and releases everything.
     pub fn conclude(engine: Engine) -> Result<Self> {
-        let (device, report) = (engine.device.clone(), engine.store.report());
-        Ok(Self { backend: device.backend, device, report, verified: engine.verify_all()? })
+        let GroupReport { total: report, mut devices, .. } = engine.group.report();
+        let device = devices[0].device.clone();
+        if devices.len() == 1 {
+            devices.clear();
+        }
+        Ok(Self {
+            backend: device.backend,
+            device,
+            report,
+            devices,
+            verified: engine.verify_all()?,
+        })
     }
 }
 
 impl fmt::Display for Loaded {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        field(f, "Device", devices::describe(&self.device))?;
+        if self.devices.is_empty() {
+            field(f, "Device", devices::describe(&self.device))?;
+        }
+        for (position, DeviceReport { device, layers, report, .. }) in
+            self.devices.iter().enumerate()
+        {
+            field(f, &format!("Device {position}"), devices::describe(device))?;
+            field(f, "", summary::share(layers, &report.tiers))?;
+        }
         summary::report(f, &self.report)?;
         let Some(Verified { experts, crc32 }) = self.verified else { return Ok(()) };
         let experts = count(experts, "expert");

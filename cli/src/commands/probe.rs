@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use expert_memory::{Complement, Config};
 use hostpin_backends::machine::parse_size;
 use hostpin_hal::{DeviceInfo, Error, HostBuffer, HostPinAllocator, Route};
@@ -56,6 +56,10 @@ pub struct Probed {
 }
 
 pub fn run(args: &Args) -> Result<Probed> {
+    ensure!(
+        args.route.0 != Some(Route::InPlace),
+        "--route in-place needs a model; try `hostpin load`"
+    );
     let backend = args.target.open()?;
     interrupt::catch()?;
     let (probe, budget) = Probe::like_a_load(backend.clone(), args.route.0)?;

@@ -52,7 +52,7 @@ pub fn run(args: &Args) -> Result<Replayed> {
     let mut engine = args.load.load(model, args.captured)?;
     let played = engine.replay(&trace)?;
     if let Some(path) = &args.save_profile {
-        engine.store.profile()?.save(path)?;
+        engine.group.profile()?.save(path)?;
     }
     Replayed::conclude(engine, played)
 }
@@ -60,7 +60,7 @@ pub fn run(args: &Args) -> Result<Replayed> {
 impl Replayed {
     pub fn conclude(engine: Engine, played: Played) -> Result<Self> {
         let Played { seconds, history, is_graph } = played;
-        let (stats, waits) = (engine.store.stats(), engine.store.waits());
+        let (stats, waits) = (engine.group.stats(), engine.group.waits());
         Ok(Self {
             loaded: Loaded::conclude(engine)?,
             stats,

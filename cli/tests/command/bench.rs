@@ -13,12 +13,18 @@ fn every_group_gives_its_rows_or_says_why_not_and_no_target_is_judged_without_a_
     let results = Folder::new().json(&format!("{QUICK} --backend host"));
     let mut seen = [names(&results["rows"], "name"), names(&results["skipped"], "group")].concat();
     seen.sort_unstable();
-    let all =
-        "choose cold fetch idle lease load ram refill replay resolve staged stream stream-512k";
-    assert_eq!(seen.join(" "), all);
     let skipped = names(&results["skipped"], "group");
+    let mut all = Vec::from_iter(
+        "choose cold disk disk-resolve fetch idle in-place in-place-ram in-place-stream lease load \
+         ram refill replay resolve staged stream stream-512k"
+            .split(' '),
+    );
+    all.retain(|row| !skipped.iter().any(|group| row.starts_with(&format!("{group}-"))));
+    assert_eq!(seen, all);
     assert!(
-        skipped.iter().all(|group| ["cold", "ram", "idle", "resolve"].contains(group)),
+        skipped
+            .iter()
+            .all(|group| ["cold", "disk", "in-place", "ram", "idle", "resolve"].contains(group)),
         "{skipped:?}"
     );
     for row in results["rows"].as_array().unwrap() {

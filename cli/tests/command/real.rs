@@ -73,3 +73,21 @@ fn layouts_of_published_checkpoints_verify_with_their_figures() {
         assert_eq!(json(replay.current_dir(data.join("inline_draft_layer")))["lookups"], 24);
     }
 }
+
+#[test]
+#[ignore = "needs qwen3/trace.jsonl.gz under HOSTPIN_TEST_DATA"]
+fn with_an_eighth_in_vram_and_a_quarter_in_ram_few_lookups_of_a_real_trace_read_the_file() {
+    let data = fs::canonicalize(env::var_os("HOSTPIN_TEST_DATA").unwrap()).unwrap();
+    let (folder, tiny) = (Folder::new(), SyntheticModel::new(vec![vec![256]; 48], 128));
+    tiny.write(folder.path().join("model.safetensors")).unwrap();
+    let (vram, ram) = (tiny.bytes() / 8, tiny.bytes() / 4);
+    for way in ["", "--captured"] {
+        let budgets = format!("--vram-budget {vram} --ram-budget {ram} --ring-slots 16");
+        let args = format!("replay . --backend sim {budgets} {way} --json");
+        let replay = json(folder.command(&args).arg(data.join("qwen3/trace.jsonl.gz")));
+        let share =
+            number(&replay["bytes_from_file"]) as f64 / 256.0 / number(&replay["lookups"]) as f64;
+        println!("{way}: {:.2}% read the file, {} hits", 100.0 * share, replay["hits"]);
+        assert!(share <= 0.12);
+    }
+}

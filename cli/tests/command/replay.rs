@@ -117,3 +117,30 @@ fn without_kernels_a_captured_replay_goes_by_the_host_and_does_not_claim_a_graph
     assert_eq!(replayed["captured"], false);
     assert_eq!(replayed["lookups"], TOKENS * 4 * TOP_K);
 }
+
+#[test]
+fn several_devices_serve_one_model_by_every_route_and_both_ways() {
+    let folder = Folder::new();
+    let devices = "--device sim --device host:0 --split 3,1 --vram-budget 100KiB --verify";
+    for flags in ["", "--captured", "--route in-place", "--route In-Place --captured"] {
+        let replay = folder.json(&format!("replay . trace.jsonl {devices} {flags}"));
+        assert_eq!(replay["verified"]["crc32"], folder.crc32("model.safetensors"));
+        assert_eq!([&replay["tokens"], &replay["lookups"]], [TOKENS, TOKENS * 4 * TOP_K]);
+        assert_eq!([&replay["experts"], &replay["devices"][1]["experts"]], [EXPERTS, 16]);
+        assert_eq!(replay["devices"][0]["layers"], Value::from([0, 1, 2]));
+        assert_eq!(replay["devices"][1]["device"]["backend"], "host");
+        assert_eq!(replay["route"] == "in-place", flags.contains("route"));
+    }
+    let two = "load . --backend sim --device 0 --device 0";
+    let shown = stdout(&folder.run(&format!("{two} --layers 3,0-2")).success());
+    assert_has(&shown, &["Device 0  Simulated", "1 layer (3): ", "3 layers (0-2): "]);
+    assert_has(
+        &folder.fails(&format!("{two} --split 1"), 1),
+        &["--split has 1 values, and --device 2"],
+    );
+    assert_has(
+        &folder.fails(&format!("{two} --layers 0,2-3"), 1),
+        &["layer 1 is given to no device"],
+    );
+    assert!(folder.json("load . --backend sim --device 0").get("devices").is_none());
+}

@@ -17,8 +17,9 @@ mod shard;
 mod watch;
 mod words;
 
-use std::{collections::BTreeSet, fmt, io, path::Path};
+use std::{collections::BTreeSet, fmt, io, ops::Range, path::Path};
 
+use hostpin_hal::os::MappedFile;
 use serde::Serialize;
 
 pub use self::checkpoint::Reason;
@@ -121,8 +122,9 @@ impl Model {
         Ok(Self { format, shards, catalog, extents, other_tensors, direct_reads: true })
     }
 
-    /// Sets whether a load reads around the page cache what it does not find there. On, the
-    /// default, is faster from a cold disk; off leaves the files cached for the next start.
+    /// Sets whether a load, and a store's misses, read around the page cache what they do not find
+    /// there. On, the default, is faster from a cold disk and keeps no second copy in RAM; off
+    /// leaves the files cached for the next start.
     #[must_use]
     pub fn direct_reads(self, direct_reads: bool) -> Self {
         Self { direct_reads, ..self }
@@ -165,6 +167,41 @@ impl Model {
         Ok(Location { file: shard.path(), offset })
     }
 
+    /// Reads for a store that had no room for the expert in RAM, and so has none for a copy in the
+    /// page cache either.
+    pub(crate) fn read_miss(
+        &self,
+        id: ExpertId,
+        part: usize,
+        offset: usize,
+        into: &mut [u8],
+    ) -> io::Result<()> {
+        let (shard, offset) = self.find(id, part, offset, into.len()).map_err(invalid_input)?;
+        if self.direct_reads { shard.read_miss(offset, into) } else { shard.read(offset, into) }
+    }
+
+    /// For each part of the catalog's expert at `index`: its file's position, and its bytes there.
+    pub(crate) fn extents(&self, index: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let bytes = |it: &Extent| it.offset as usize..it.offset as usize + it.bytes;
+        self.extents[index].iter().map(move |extent| (extent.shard, bytes(extent)))
+    }
+
+    pub(crate) fn map_file(&self, position: usize, huge_pages: bool) -> io::Result<MappedFile> {
+        self.shards[position].map(huge_pages)
+    }
+
+    /// Looks once at each file that has a part of `experts`.
+    pub(crate) fn check_unchanged(&self, experts: impl Iterator<Item = ExpertId>) -> Result<()> {
+        let mut seen = BTreeSet::new();
+        for expert in experts {
+            let extents = self.extents[self.catalog.index_of(expert)?].iter();
+            for extent in extents.filter(|extent| seen.insert(extent.shard)) {
+                self.shards[extent.shard].check().map_err(|cause| Error::Read { expert, cause })?;
+            }
+        }
+        Ok(())
+    }
+
     fn find(&self, id: ExpertId, part: usize, offset: usize, len: usize) -> Result<(&Shard, u64)> {
         match self.extents[self.catalog.index_of(id)?].get(part) {
             Some(extent) if offset.checked_add(len).is_some_and(|end| end <= extent.bytes) => {
@@ -198,6 +235,10 @@ impl ExpertSource for Model {
     ) -> io::Result<()> {
         let (shard, offset) = self.find(id, part, offset, into.len()).map_err(invalid_input)?;
         if self.direct_reads { shard.read_once(offset, into) } else { shard.read(offset, into) }
+    }
+
+    fn model(&self) -> Option<&Model> {
+        Some(self)
     }
 }
 

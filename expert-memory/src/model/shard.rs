@@ -6,7 +6,7 @@ use std::{
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
-use hostpin_hal::os::DataFile;
+use hostpin_hal::os::{DataFile, MappedFile};
 
 use super::{
     checkpoint::{Checkpoint, Doubt, Extent},
@@ -70,13 +70,27 @@ impl Shard {
         self.checked(offset, |file| file.read(offset, into))
     }
 
-    /// Reads from the page cache what is there, and otherwise around it.
+    /// Reads from the page cache what seems to be there, and otherwise around it.
     pub fn read_once(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        let is_long = into.len() >= MIN_DIRECT_BYTES;
+        self.read_around(offset, into, |file, middle| is_long && self.seems_cold(file, middle))
+    }
+
+    /// Reads from the page cache only what is known to be there, so that it does not grow.
+    pub fn read_miss(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.read_around(offset, into, |file, middle| file.is_cached(middle) != Some(true))
+    }
+
+    /// One page stands for a range: a wrong guess costs only time. It is the middle one, since the
+    /// reads of neighbours bring in both ends.
+    fn read_around(
+        &self,
+        offset: u64,
+        into: &mut [u8],
+        is_cold: impl FnOnce(&DataFile, u64) -> bool,
+    ) -> io::Result<()> {
         self.checked(offset, |file| {
-            let cold = into.len() >= MIN_DIRECT_BYTES
-                && self.direct_works.load(Relaxed)
-                && self.seems_cold(file, offset + into.len() as u64 / 2);
-            if cold {
+            if self.direct_works.load(Relaxed) && is_cold(file, offset + into.len() as u64 / 2) {
                 let Err(error) = file.read_direct(offset, into) else { return Ok(()) };
                 // If the fault is the file's and not the method's, the plain read reports it.
                 tracing::debug!(path = %self.path.display(), %error, "direct reads are off");
@@ -86,12 +100,21 @@ impl Shard {
         })
     }
 
+    /// Fails if the file is no longer the one that was opened.
+    pub fn check(&self) -> io::Result<()> {
+        self.checked(0, |_| Ok(()))
+    }
+
+    pub fn map(&self, huge_pages: bool) -> io::Result<MappedFile> {
+        self.checked(0, |file| file.map(huge_pages))
+    }
+
     /// Runs `read`, and fails if the bytes may be those of another file.
-    fn checked(
+    fn checked<T>(
         &self,
         offset: u64,
-        read: impl FnOnce(&DataFile) -> io::Result<()>,
-    ) -> io::Result<()> {
+        read: impl FnOnce(&DataFile) -> io::Result<T>,
+    ) -> io::Result<T> {
         let explain = |error: io::Error, context: &str| {
             io::Error::new(error.kind(), format!("{}: {context}{error}", self.path.display()))
         };
@@ -106,8 +129,6 @@ impl Shard {
         outcome.map_err(|error| explain(error, &format!("at byte {offset}: ")))
     }
 
-    /// One page stands for a range: a wrong guess costs only time. It is the middle one, since the
-    /// reads of neighbours bring in both ends.
     fn seems_cold(&self, file: &DataFile, middle: u64) -> bool {
         let streak = self.warm_streak.fetch_add(1, Relaxed);
         let is_sampled = streak < WARM_STREAK || streak.is_multiple_of(WARM_STREAK);

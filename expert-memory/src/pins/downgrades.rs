@@ -99,7 +99,9 @@ impl Level {
         match self {
             Self::Pins => format!("{bytes} is left out"),
             Self::Complement => format!("{experts_are} not loaded ({bytes})"),
-            Self::Store => format!("{experts_are} read from the file at each use ({bytes})"),
+            Self::Store => {
+                format!("{experts_are} left in the file ({bytes}), to be read when needed")
+            }
         }
     }
 }

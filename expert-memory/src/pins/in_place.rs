@@ -7,6 +7,7 @@ use std::{
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     thread,
+    time::Instant,
 };
 
 use hostpin_hal::{Access, Region, Registration};
@@ -20,6 +21,10 @@ use crate::{Result, progress::Tracker};
 
 /// One thread faults in this much of a mapping at a time.
 const SPAN: usize = 16 << 20;
+/// Bytes a second, which is more than any driver is known to pin.
+const DRIVERS_SPEED: f64 = 40e9;
+/// So that one slow span starts no thread.
+const HEAD_START: usize = 256 << 20;
 
 /// What became of one region.
 #[derive(Clone)]
@@ -51,9 +56,9 @@ impl Placer {
         groups.retain(|group| left.checked_sub(cost(group)).map(|rest| left = rest).is_some());
 
         let mut fates = vec![Fate::OverBudget; regions.len()];
-        let faults = Faults::new(regions, &groups);
+        let faults = Faults::new(regions, &groups, self.pinner.threads);
         thread::scope(|scope| {
-            let _stop = faults.start(scope, self.pinner.threads);
+            let _stop = faults.start(scope);
             self.pinner.hold_reserve(self.ram.reserve, || Ok(()))?;
             for neighbours in groups.chunk_by(Group::is_followed_by) {
                 let watches_ram = neighbours.iter().any(takes_ram);
@@ -102,16 +107,22 @@ impl Placer {
 
 /// The spans of file mappings that threads fault in, in the ladder's order and ahead of it. The
 /// driver would do that on one thread, a page at a time.
+///
+/// Threads that are not needed only keep the driver from the address space's lock, and cost it a
+/// quarter of its speed. So another starts only while those at work are slower than a driver.
 struct Faults<'a> {
     spans: Vec<(&'a Region, Range<usize>)>,
     next: AtomicUsize,
+    done_bytes: AtomicUsize,
+    unstarted: AtomicUsize,
+    started: Instant,
 }
 
 /// Ends the faulting when it is dropped.
 struct Stop<'a>(&'a Faults<'a>);
 
 impl<'a> Faults<'a> {
-    fn new(regions: &'a [Region], groups: &[Group]) -> Self {
+    fn new(regions: &'a [Region], groups: &[Group], threads: usize) -> Self {
         let mut spans = Vec::new();
         for group in groups.iter().filter(|group| group.access == Access::ReadOnly) {
             for region in group.blocks.iter().map(|&block| &regions[block]) {
@@ -119,20 +130,30 @@ impl<'a> Faults<'a> {
                 spans.extend(starts.map(|start| (region, start..start + SPAN)));
             }
         }
-        Self { spans, next: AtomicUsize::new(0) }
+        let (unstarted, started) = (threads.min(spans.len()).into(), Instant::now());
+        Self { spans, next: 0.into(), done_bytes: 0.into(), unstarted, started }
     }
 
-    fn start(&'a self, scope: &'a thread::Scope<'a, '_>, threads: usize) -> Stop<'a> {
-        let work = || {
+    fn start(&'a self, scope: &'a thread::Scope<'a, '_>) -> Stop<'a> {
+        self.add_thread(scope);
+        Stop(self)
+    }
+
+    fn add_thread(&'a self, scope: &'a thread::Scope<'a, '_>) {
+        let work = move || {
             while let Some((region, span)) = self.spans.get(self.next.fetch_add(1, Relaxed)) {
                 region.fault_in(span.clone());
+                let len = span.end.min(region.addresses().len()) - span.start;
+                let done = self.done_bytes.fetch_add(len, Relaxed) + len + HEAD_START;
+                if (done as f64) < DRIVERS_SPEED * self.started.elapsed().as_secs_f64() {
+                    self.add_thread(scope);
+                }
             }
         };
-        for _ in 0..threads.min(self.spans.len()) {
+        if self.unstarted.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
             // What a thread that did not start leaves, the driver faults in.
             let _ = thread::Builder::new().name("hostpin-read".into()).spawn_scoped(scope, work);
         }
-        Stop(self)
     }
 }
 

@@ -1,10 +1,11 @@
 //! Pinned RAM, as far as the driver allows: the layer that the complement and the store stand on.
 //!
 //! [`Pinner`] climbs the ladder against the driver. [`Placer`] adds the RAM budget, and takes it
-//! over fresh memory (`placer`) or over the engine's own (`in_place`).
+//! over fresh memory (`placer`), the engine's own (`in_place`) or a model's files (`file_pages`).
 
 mod block;
 mod downgrades;
+mod file_pages;
 mod groups;
 mod in_place;
 mod layout;
@@ -18,6 +19,7 @@ use std::{fmt, io, ops::ControlFlow, sync::Arc, time::Instant};
 pub use block::Block;
 use block::Memory;
 pub(crate) use downgrades::Level;
+pub(crate) use file_pages::{InPlace, Obstacle};
 use hostpin_hal::{Access, HostPinAllocator, Region, Route, os::Process};
 use in_place::Fate;
 pub(crate) use pinner::Pinner;
@@ -70,7 +72,8 @@ impl<'a> Pins<'a> {
     /// Begins pinning with `allocator`.
     pub fn new(allocator: Arc<dyn HostPinAllocator>, config: &Config) -> Result<Self> {
         config.validate()?;
-        let (started, mut warnings) = (Instant::now(), Vec::new());
+        let (started, mut warnings) =
+            (Instant::now(), Vec::from_iter(Obstacle::without_store(config)));
         let ram = Ram::read(allocator.clone(), config)?;
         let budget = config.ram_budget.unwrap_or(ram.room);
         let pinner = Pinner::new(allocator, config, &mut warnings)?;

@@ -73,7 +73,7 @@ impl Placer {
         tracker: &mut Tracker,
     ) -> Result<Vec<HostBuffer>> {
         let read = |position: usize, cell: &mut [u8]| {
-            inventory.read(order[position], 0, cell, Reading::Once)
+            inventory.read(order[position], 0, cell, Reading::Load)
         };
         self.place(sizes, required, &read, tracker)
     }

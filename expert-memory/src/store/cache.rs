@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeSet, VecDeque},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     thread,
     time::{Duration, Instant},
 };
@@ -28,6 +28,8 @@ pub(super) struct Cache {
     pub classes: Arc<Classes>,
     pub policy: SwapPolicy,
     pub is_mirrored: bool,
+    /// RAM is the file's own pages, so the store has no cells to write.
+    pub is_in_place: AtomicBool,
     pub stager: Stager,
     pub fetches: Copier,
     /// Apart from fetches, which must not queue behind a swap or a refill.
@@ -36,6 +38,7 @@ pub(super) struct Cache {
     pub meters: Arc<Meters>,
     pub amendments: Mutex<Amendments>,
     pub step_ended: Condvar,
+    pub errand_done: Condvar,
 }
 
 /// Never locked across I/O, a driver call, the release of memory or an engine's code.
@@ -45,6 +48,9 @@ pub(super) struct Table {
     pub stats: Stats,
     /// The device has the placement. It is set only by whoever has the mover.
     pub is_in_step: bool,
+    /// The experts that the courier is to send, and how many it is to read into RAM.
+    pub coming: BTreeSet<usize>,
+    pub promotions: usize,
 }
 
 /// How the store differs from the report of its load.
@@ -105,6 +111,21 @@ impl Cache {
             MutexGuard::unlocked(&mut table, || self.await_write(cell))?;
         }
         Ok(table)
+    }
+
+    /// Waits until the courier has sent every prefetch, and so holds no slot.
+    pub fn await_prefetches(&self) {
+        self.errand_done.wait_while(&mut self.table.lock(), |table| !table.coming.is_empty());
+    }
+
+    /// Waits for the courier's next errand to end, for the sake of `expert`.
+    pub fn await_errand(&self, table: &mut MutexGuard<Table>, expert: usize) {
+        let meter = match table.placement.home(expert) {
+            Tier::File => &self.meters.disk_time,
+            Tier::Pinned => &self.meters.link_time,
+            _ => &self.meters.stager_time,
+        };
+        meter.time(|| self.errand_done.wait(table));
     }
 
     /// Gives the placement back to the host.

@@ -8,11 +8,13 @@
 //! | `serving` | leases, loans and banks |
 //! | `resolving` | steps that the device serves by itself |
 //! | `loading` | builds all that, in an order that survives a driver's refusals |
+//! | `group` | one model over several devices |
 //!
 //! Locks, in the order in which they may nest: the resolver, the mover, the kernel's table, the
 //! staging buffers, the retirement's lanes, the table.
 
 mod cache;
+mod group;
 mod loading;
 mod memory;
 mod moving;
@@ -31,12 +33,14 @@ use hostpin_hal::{self as hal, Backend, Timeline, os::Process, resolve::Routing}
 use parking_lot::{Mutex, MutexGuard};
 
 use self::{
-    cache::Cache,
-    moving::{Keeper, Mover, Token},
+    cache::{Cache, Table},
+    loading::Peers,
+    moving::{Courier, Keeper, Mover, Token},
     placement::Passed,
     resolving::Resolver,
 };
 pub use self::{
+    group::{DeviceReport, GroupReport, Member, StoreGroup},
     resolving::Step,
     serving::{Bank, Lease, Loan},
     stats::{Stats, Waits},
@@ -68,7 +72,8 @@ pub struct Store {
 struct Shared {
     /// First, because dropping it waits for the kernels that use the cache.
     resolver: Option<Resolver>,
-    cache: Cache,
+    courier: Courier,
+    cache: Arc<Cache>,
     mover: Mutex<Mover>,
     is_lending: AtomicBool,
     /// The timeline of prefetches, which no work reads.
@@ -99,7 +104,7 @@ impl Store {
         config: &Config,
         mut progress: impl FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self> {
-        loading::load(backend, source, config, &mut progress)
+        loading::load(backend, source, config, &Peers::NONE, &mut progress)
     }
 
     /// Tells where `experts` are and keeps them there. Nothing is copied, so this suits an engine
@@ -120,7 +125,8 @@ impl Store {
         self.shared.checked(|| Lease::on_device(&self.shared, experts, timeline))
     }
 
-    /// Starts the copies of a fetch to come. It counts no use, and fails as a fetch would.
+    /// Starts the reads and copies of a fetch to come, and waits for none. It counts no use. It
+    /// fails as a fetch would, but leaves what goes wrong in a read for that fetch to meet.
     pub fn prefetch(&self, experts: &[ExpertId]) -> Result<()> {
         self.shared.checked(|| Lease::prefetch(&self.shared, experts))
     }
@@ -186,6 +192,7 @@ impl Store {
 
     /// Ages the use counts by one token, writes the coldest cached experts back to RAM so that the
     /// next token's misses can have their slots, and begins the swaps that the counts call for.
+    /// Where experts are read from the file, the coldest in RAM make room for them in the same way.
     ///
     /// If use has moved far between experts of different sizes, it also divides the cache anew, and
     /// waits for that.
@@ -193,11 +200,13 @@ impl Store {
         self.shared.checked(|| self.shared.end_token(Token::Fetched, true))
     }
 
-    /// Waits until every swap and refill has landed, but for those that live leases block.
+    /// Waits until every prefetch, swap and refill has landed, but for those that live leases block.
     pub fn settle(&self) -> Result<()> {
         let store = &self.shared;
         store.checked(|| {
             store.mover()?.settle(&store.cache)?;
+            let is_reading = |table: &mut Table| table.promotions > 0;
+            store.cache.errand_done.wait_while(&mut store.cache.table.lock(), is_reading);
             // A step waits for no write-back, so its hits would depend on timing.
             let matters =
                 |end: &Passed| self.can_capture() && matches!(end, Passed::Written { .. });
@@ -288,8 +297,9 @@ impl Store {
 }
 
 impl Shared {
-    /// Takes the mover, unless a step is under way.
+    /// Takes the mover once no prefetch holds a slot, unless a step is under way.
     fn mover(&self) -> Result<MutexGuard<'_, Mover>> {
+        self.cache.await_prefetches();
         let mover = self.mover.lock();
         self.cache.table.lock().check_between_steps()?;
         Ok(mover)
@@ -302,14 +312,21 @@ impl Shared {
 
     /// Unless it `may_read` the source, only the counts age.
     fn end_token(&self, token: Token, may_read: bool) -> Result<()> {
-        let (cache, mover) = (&self.cache, self.mover.try_lock().filter(|_| may_read));
+        let (cache, mut mover) = (&self.cache, self.mover.try_lock().filter(|_| may_read));
         let mut table = cache.table.lock();
         table.check_between_steps()?;
         table.stats.tokens += 1;
         table.placement.next_token();
+        if mover.is_some() {
+            table.placement.prepare_landings();
+        }
         drop(table);
-        let upkeep = mover.map_or(Ok(()), |mut mover| mover.end_token(cache, token));
-        cache.table.lock().placement.age();
+        let upkeep = mover.as_mut().map_or(Ok(()), |mover| mover.end_token(cache, token));
+        let mut table = cache.table.lock();
+        if mover.is_some() {
+            self.courier.promote(cache, &mut table);
+        }
+        table.placement.age();
         upkeep
     }
 

@@ -52,7 +52,34 @@ pub struct Waits {
     pub disk_seconds: f64,
 }
 
+impl Waits {
+    pub(super) fn beside(self, other: Self) -> Self {
+        Self {
+            link_seconds: self.link_seconds + other.link_seconds,
+            stager_seconds: self.stager_seconds + other.stager_seconds,
+            disk_seconds: self.disk_seconds + other.disk_seconds,
+        }
+    }
+}
+
 impl Stats {
+    /// Together with the counts of a store that serves other layers of the same tokens.
+    pub(super) fn beside(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens.max(other.tokens),
+            lookups: self.lookups + other.lookups,
+            hits: self.hits + other.hits,
+            swaps: self.swaps + other.swaps,
+            uploaded_bytes: self.uploaded_bytes + other.uploaded_bytes,
+            staged_bytes: self.staged_bytes + other.staged_bytes,
+            downloaded_bytes: self.downloaded_bytes + other.downloaded_bytes,
+            bytes_from_vram: self.bytes_from_vram + other.bytes_from_vram,
+            bytes_from_pinned: self.bytes_from_pinned + other.bytes_from_pinned,
+            bytes_from_pageable: self.bytes_from_pageable + other.bytes_from_pageable,
+            bytes_from_file: self.bytes_from_file + other.bytes_from_file,
+        }
+    }
+
     pub(super) fn count(&mut self, found_in: Tier, bytes: usize, times: u32) {
         let times = u64::from(times);
         self.lookups += times;

@@ -365,7 +365,7 @@ fn warnings_say_what_a_downgrade_means_at_each_level() {
         [
             "The driver pinned 0 B of 16.0 KiB, so 1 expert is copied through a staging buffer, \
              which is slower and takes CPU time.",
-            "1 expert is read from the file at each use (16.0 KiB), because the RAM budget is 16.0 KiB.",
+            "1 expert is left in the file (16.0 KiB), to be read when needed, because the RAM budget is 16.0 KiB.",
         ]
     );
 }

@@ -126,10 +126,11 @@ fn a_model_file_that_shrinks_is_named_and_the_rest_is_still_served() {
 fn a_source_that_panics_costs_no_slot() {
     let (sim, source, store) = fixed_tiers();
     let (engine, on_file) = (Engine::new(&sim), &source.ids()[12..]);
-    let steps: [Step; 3] =
-        [&|| engine.layer(&store, on_file), &|| store.prefetch(on_file), &|| {
-            store.lend(1, &engine.timeline)?.give_back()
-        }];
+    let steps: [Step; 3] = [
+        &|| engine.layer(&store, on_file),
+        &|| store.prefetch(on_file).and_then(|()| engine.layer(&store, on_file)),
+        &|| store.lend(1, &engine.timeline)?.give_back(),
+    ];
     for step in steps {
         *source.trap.lock() = |_| panic!("a fault in the source");
         assert!(panic::catch_unwind(AssertUnwindSafe(step)).is_err());

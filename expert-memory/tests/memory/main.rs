@@ -5,10 +5,13 @@
 mod banks;
 mod classes;
 mod complement;
+mod disk;
 mod faults;
 #[cfg(target_os = "linux")]
 mod fork;
+mod groups;
 mod held_up;
+mod in_place;
 mod ladder;
 mod loans;
 mod machines;

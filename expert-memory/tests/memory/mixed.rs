@@ -96,7 +96,10 @@ fn walk(seed: u64) -> (Stats, usize) {
     let (stats, now) = (store.stats(), store.report().tiers);
     if !resizes {
         assert_eq!(now.vram.experts, tiers.vram.experts, "every slot has an expert again");
-        assert!(now.file.experts <= tiers.file.experts, "a cell was lost");
+        // Misses from the file have up to a quarter of RAM emptied for them and for the standby.
+        let in_ram = tiers.pinned.experts + tiers.pageable.experts;
+        let emptied = if tiers.file.experts > 0 { in_ram.div_ceil(4) } else { 0 };
+        assert!(now.file.experts <= tiers.file.experts + emptied, "a cell was lost");
     }
     let checked = engines.iter().map(Engine::finish).sum();
     engines[0].verify(&store, &all);

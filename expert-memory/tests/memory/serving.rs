@@ -94,6 +94,7 @@ fn a_prefetched_expert_is_sent_once_and_is_no_hit() {
     let (sim, _, store) = four_tiers();
     let (engine, ids) = (Engine::new(&sim), [id(0, 5), id(0, 9), id(0, 13)]);
     store.prefetch(&ids).unwrap();
+    store.settle().unwrap();
     assert_eq!((store.stats().lookups, store.stats().uploaded_bytes), (0, 3 * EXPERT as u64));
     engine.layer(&store, &ids).unwrap();
     assert_eq!(

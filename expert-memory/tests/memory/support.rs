@@ -1,9 +1,10 @@
 //! A model whose every byte is known, and an engine that checks every byte it is given.
 
 use std::{
-    io,
+    fs, io,
     num::NonZeroUsize,
     ops::Range,
+    path::Path,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -11,8 +12,8 @@ use std::{
 };
 
 use expert_memory::{
-    Catalog, Config, Expert, ExpertId, ExpertSource, ExpertView, Lease, Part, Report, Result,
-    Store, WarningKind,
+    Catalog, Config, Expert, ExpertId, ExpertSource, ExpertView, Lease, Model, Part, Report,
+    Result, Store, SyntheticModel, WarningKind,
     hal::{self, HostPinAllocator, Timeline},
 };
 use hostpin_backends::{
@@ -93,6 +94,21 @@ impl ExpertSource for Source {
         }
         Ok(())
     }
+}
+
+/// A file with the experts of [`Source::new`], whose parts lie end to end at any offset.
+pub fn write_model(path: &Path, layers: &[Vec<usize>], per_layer: u32) -> Arc<Model> {
+    let model = SyntheticModel::new(layers.into(), per_layer).write(path).unwrap();
+    let mut bytes = fs::read(path).unwrap();
+    for expert in model.catalog().experts() {
+        for (number, part) in expert.parts.iter().enumerate() {
+            let offset = model.location(expert.id, number).unwrap().offset as usize;
+            bytes[offset..][..part.bytes]
+                .copy_from_slice(&part_bytes(expert.id, number, part.bytes));
+        }
+    }
+    fs::write(path, bytes).unwrap();
+    Arc::new(Model::open(path).unwrap())
 }
 
 /// Repeats with a prime period, so that a shifted or foreign piece never matches.

@@ -1,6 +1,9 @@
 use std::{fs, io::ErrorKind, path::PathBuf, thread};
 
-use expert_memory::{ExpertSource, Model, SyntheticModel, hal::os::DataFile};
+use expert_memory::{
+    ExpertSource, Model, SyntheticModel,
+    hal::{HostBuffer, os::DataFile},
+};
 
 use crate::support::*;
 
@@ -50,6 +53,27 @@ fn a_load_leaves_a_cold_file_uncached_unless_direct_reads_are_off() {
     assert_eq!(file.is_cached(middle), Some(false));
     load(&model.direct_reads(false));
     assert_eq!(file.is_cached(middle), Some(true));
+}
+
+#[test]
+#[ignore = "needs Linux, with the build folder on a disk that has direct reads"]
+fn a_direct_read_fills_exactly_its_bytes_at_any_alignment() {
+    let folder = Folder::new();
+    let (_, path) = model(&folder);
+    let (whole, file) = (fs::read(&path).unwrap(), DataFile::open(&path).unwrap());
+    let mut memory = HostBuffer::map(1 << 20, false).unwrap();
+    for offset in [0, 8, 4095, 4096, whole.len() - 20_000] {
+        for (shift, len) in [0, 1, 4, 512].into_iter().flat_map(|it| [(it, 8192), (it, 20_000)]) {
+            let at = offset % 4096 + shift;
+            memory.fill(0);
+            file.read_direct(offset as u64, &mut memory[at..][..len]).unwrap();
+            assert!(memory[at..][..len] == whole[offset..][..len], "{len} at {offset}, {shift}");
+            assert!(memory[..at].iter().chain(&memory[at + len..]).all(|&byte| byte == 0));
+        }
+    }
+    let last = (whole.len() - 8192) / 4096 * 4096;
+    let error = file.read_direct(last as u64, &mut memory[..16_384]).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::UnexpectedEof);
 }
 
 #[test]

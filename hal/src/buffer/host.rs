@@ -116,6 +116,10 @@ impl HostBuffer {
         (alias as usize | self.start.addr().get()).is_multiple_of(16).then_some(alias)
     }
 
+    pub(super) fn pages(&self) -> &Pages {
+        &self.pages
+    }
+
     /// What keeps the memory mapped and pinned.
     pub(crate) fn chunk(&self) -> Held {
         self.pages.clone()

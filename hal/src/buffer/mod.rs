@@ -4,11 +4,13 @@ mod device;
 mod host;
 mod pages;
 mod region;
+mod scattered;
 mod space;
 
 pub use device::DeviceBuffer;
 pub use host::{HostBuffer, HostMemory};
 pub use region::{Access, Region, Registration};
+pub use scattered::Scattered;
 pub use space::DeviceSpace;
 
 use crate::{Error, Result};

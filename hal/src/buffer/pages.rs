@@ -100,7 +100,8 @@ impl Pages {
         // SAFETY: the caller's promise.
         unsafe {
             register(allocator, start, len, access)?;
-            let _cache = read_only.then(|| PinnedCache::new(len));
+            let known = regions.iter().filter_map(|region| region.file).collect();
+            let _cache = read_only.then(|| PinnedCache::new(len, known));
             Self::pinned(allocator, start, len, Origin::Borrowed { regions, _cache })
         }
     }
@@ -124,7 +125,8 @@ impl Pages {
                     Vec::from_iter(Withheld::private(addresses(start, len)))
                 }
                 Origin::Borrowed { regions, .. } => {
-                    regions.iter().filter_map(|it| Withheld::if_private(it.addresses())).collect()
+                    let may_be_private = regions.iter().filter(|region| region.file.is_none());
+                    may_be_private.filter_map(|it| Withheld::if_private(it.addresses())).collect()
                 }
             }
         };

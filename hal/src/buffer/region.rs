@@ -25,6 +25,7 @@ pub struct Region {
     start: NonNull<u8>,
     len: usize,
     access: Access,
+    pub(super) file: Option<os::FilePages>,
     _keep_alive: Option<Held>,
 }
 
@@ -57,7 +58,11 @@ impl Region {
         access: Access,
         keep_alive: Option<Held>,
     ) -> Self {
-        Self { start, len, access, _keep_alive: keep_alive }
+        Self { start, len, access, file: None, _keep_alive: keep_alive }
+    }
+
+    pub(crate) fn of_file(self, file: Option<os::FilePages>) -> Self {
+        Self { file, ..self }
     }
 
     /// The first byte.
@@ -87,6 +92,9 @@ impl Region {
     /// never written. One page stands for all, and where the system does not tell, writable memory
     /// counts as held.
     pub fn takes_ram(&self) -> bool {
+        if self.file.is_some_and(|pages| pages.are_pinned()) {
+            return false;
+        }
         let middle = self.start.addr().get() + self.len / 2;
         self.access == Access::ReadOnly
             || os::Page::at(middle).is_some_and(|it| it != os::Page::Private)
@@ -140,5 +148,9 @@ impl Registration {
     /// The address at which kernels see the first of those bytes.
     pub fn device_alias(&self) -> Option<u64> {
         self.0.alias
+    }
+
+    pub(super) fn pages(&self) -> &Pages {
+        &self.0
     }
 }

@@ -18,6 +18,11 @@ pub(crate) const ABSENT: i32 = -2;
 // A row's source, if that is not the alias of its pinned bytes.
 pub(crate) const ON_FILE: u64 = 0;
 pub(crate) const UNPINNED: u64 = 1;
+/// Added to the address of a list of [`Piece`]s.
+pub(crate) const SCATTERED: u64 = 2;
+
+/// The link is read in whole lines of so many bytes, which is fastest.
+pub(crate) const LINE: usize = 128;
 
 // An offer's newcomer, if that is not a row.
 pub(crate) const NOT_TAKEN: u32 = u32::MAX;
@@ -92,6 +97,14 @@ pub(crate) struct Offer {
     pub ask: f32,
     pub newcomer: u32,
     pub unused: [u32; 2],
+}
+
+/// Pinned bytes that follow those of the piece before. A list ends where its expert does.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Piece {
+    pub from: u64,
+    pub len: u64,
 }
 
 /// A row's lookups in one step.
@@ -194,7 +207,7 @@ macro_rules! plain {
     )*};
 }
 plain!(i32: 4, u32: 4, f32: 4, i64: 8, u64: 8, Head: 80, Bank: 32, Offer: 32, Uses: 8);
-plain!(Resolve: 136, Copy: 32, Digest: 48);
+plain!(Piece: 16, Resolve: 136, Copy: 32, Digest: 48);
 
 pub(crate) fn bytes_of<T: Plain>(value: &T) -> &[u8] {
     // SAFETY: all of a plain value's bytes are initialised.

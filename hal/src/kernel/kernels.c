@@ -10,12 +10,14 @@
 #define MAX_MISSES 512
 #define MAX_TRAYS 128
 #define BATCH 4
+#define LINE 128
 
 #define PADDING (-1)
 #define MISS (-1)
 #define ABSENT (-2)
 #define ON_FILE 0
 #define UNPINNED 1
+#define SCATTERED 2
 #define SPOILED 0xFFFFFFFEu
 
 #define BAD_ID 1
@@ -43,6 +45,10 @@ typedef struct {
     float ask;
     u32 newcomer, unused[2];
 } Offer;
+
+typedef struct {
+    u64 from, len;
+} Piece;
 
 typedef struct {
     u32 hits, misses;
@@ -119,6 +125,41 @@ FUNCTION void write_batch(u64 target, u64 len, u64 at, u32 threads, Batch batch)
 FUNCTION void copy(u64 target, u64 source, u64 len, u64 at, u32 threads) {
     for (; at < len / sizeof(Vector); at += BATCH * threads) {
         write_batch(target, len, at, threads, read_batch(source, len, at, threads));
+    }
+}
+
+// Writes those bytes of `vector` at `at` that lie from `first` to `end`.
+FUNCTION void write_within(u64 at, u64 first, u64 end, Vector vector) {
+    u32 is_whole = at >= first && at + sizeof(Vector) <= end;
+    if (is_whole && at % sizeof(Vector) == 0) {
+        *AT(Vector, at) = vector;
+    } else if (is_whole && at % 4 == 0) {
+        GLOBAL u32 *words = AT(u32, at);
+        words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
+    } else {
+        u64 low = (u64)vector.y << 32 | vector.x, high = (u64)vector.w << 32 | vector.z;
+        for (u32 byte = 0; byte < sizeof(Vector); byte++, at++) {
+            u64 eight = byte < 8 ? low : high;
+            if (at >= first && at < end) *AT(unsigned char, at) = eight >> byte % 8 * 8;
+        }
+    }
+}
+
+// A piece of a file can start at any byte. It is the slow link that is read in whole lines, and the
+// device's own memory that is written askew.
+FUNCTION void gather(u64 target, u64 list, u64 size, u32 thread, u32 threads) {
+    GLOBAL Piece *pieces = AT(Piece, list);
+    for (u64 last = target + size; target < last; target += pieces++->len) {
+        u64 skip = pieces->from % LINE, source = pieces->from - skip, end = target + pieces->len;
+        u64 vectors = (skip + pieces->len + sizeof(Vector) - 1) / sizeof(Vector);
+        for (u64 at = thread; at < vectors; at += BATCH * threads) {
+            Batch batch = read_batch(source, vectors * sizeof(Vector), at, threads);
+#pragma unroll
+            for (u32 part = 0; part < BATCH; part++) {
+                u64 to = target - skip + (at + part * threads) * sizeof(Vector);
+                if (to < end) write_within(to, target, end, batch.parts[part]);
+            }
+        }
     }
 }
 
@@ -372,7 +413,7 @@ FUNCTION void serve_misses(Resolve call, IN_SHARED Plan *plan) {
     u32 thread = BLOCK * THREADS + THREAD, threads = BLOCKS * THREADS;
     // The link is at work on the first miss while the plan is made.
     u64 first_source = AT(u64, call.sources)[call.first + plan->first_miss];
-    u64 pinned_len = first_source > UNPINNED ? call.size : 0;
+    u64 pinned_len = first_source > UNPINNED && !(first_source & SCATTERED) ? call.size : 0;
     Batch first = read_batch(first_source, pinned_len, thread, threads);
 
     if (THREAD == 0) plan->is_owner = take_table(call);
@@ -395,7 +436,11 @@ FUNCTION void serve_misses(Resolve call, IN_SHARED Plan *plan) {
             write_batch(slot_of(call, plan, 0), pinned_len, at, threads, first);
             at += BATCH * threads;
         }
-        if (source > UNPINNED) copy(slot_of(call, plan, miss), source, call.size, at, threads);
+        if (source & SCATTERED) {
+            gather(slot_of(call, plan, miss), source - SCATTERED, call.size, thread, threads);
+        } else if (source > UNPINNED) {
+            copy(slot_of(call, plan, miss), source, call.size, at, threads);
+        }
     }
     if (plan->staged_count != 0) {
         copy_staged(call, plan);

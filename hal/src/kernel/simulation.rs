@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::abi::{self, Bank, Head, Offer, Plain, Resolve, Uses};
+use super::abi::{self, Bank, Head, Offer, Piece, Plain, Resolve, Uses};
 
 /// What one look for a tray is taken to last.
 const LOOK: Duration = Duration::from_micros(4);
@@ -179,7 +179,10 @@ impl Device<'_> {
         }
         for miss in pinned {
             let slot = self.get::<Offer>(call.offers, miss.offer)?.address;
-            self.transfer(slot, miss.source, call.size)?;
+            match miss.source & abi::SCATTERED {
+                0 => self.transfer(slot, miss.source, call.size)?,
+                _ => self.gather(slot, miss.source - abi::SCATTERED, call.size)?,
+            }
         }
 
         let (tray_bytes, mut patience) = (u64::from(head.tray_bytes), LOOK * head.patience);
@@ -266,6 +269,19 @@ impl Device<'_> {
         let mut bytes = vec![0; len as usize];
         self.0.read(from, &mut bytes)?;
         self.0.write(to, &bytes)
+    }
+
+    fn gather(&mut self, to: u64, list: u64, size: u64) -> Result {
+        let (mut done, mut position) = (0, 0);
+        while done < size {
+            let Piece { from, len } = self.get(list, position)?;
+            let skip = from as usize % abi::LINE;
+            let mut lines = vec![0; (skip + len as usize).next_multiple_of(16)];
+            self.0.read(from - skip as u64, &mut lines)?;
+            self.0.write(to + done, &lines[skip..][..len as usize])?;
+            (done, position) = (done + len, position + 1);
+        }
+        Ok(())
     }
 
     fn get<T: Plain + Default>(&mut self, array: u64, at: u32) -> Result<T> {

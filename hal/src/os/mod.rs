@@ -2,8 +2,12 @@
 
 mod claim;
 mod file;
+mod mapped_file;
 mod page;
+#[cfg(all(target_os = "linux", not(miri)))]
+mod page_cache;
 mod per_process;
+mod pinned_cache;
 mod process;
 #[cfg(unix)]
 mod ram;
@@ -12,15 +16,14 @@ mod ram;
 mod sys;
 mod withheld;
 
-use std::{
-    ptr::NonNull,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::ptr::NonNull;
 
 pub use claim::{create_claimed, remove_unclaimed};
 pub use file::DataFile;
+pub use mapped_file::MappedFile;
 pub(crate) use page::Page;
 pub use per_process::PerProcess;
+pub(crate) use pinned_cache::{FilePages, PinnedCache};
 pub use process::Process;
 pub use sys::{available_ram, lock_remedy, page_size, total_ram};
 pub(crate) use sys::{fault_in, lock, unlock};
@@ -74,23 +77,5 @@ impl Drop for Mapping {
             // SAFETY: this is the range that `new` mapped.
             unsafe { sys::unmap(self.base, self.mapped) }
         }
-    }
-}
-
-static PINNED_CACHE_BYTES: AtomicU64 = AtomicU64::new(0);
-
-/// Page cache that this process has pinned. Linux cannot reclaim it, yet counts it as available.
-pub(crate) struct PinnedCache(u64);
-
-impl PinnedCache {
-    pub fn new(len: usize) -> Self {
-        PINNED_CACHE_BYTES.fetch_add(len as u64, Relaxed);
-        Self(len as u64)
-    }
-}
-
-impl Drop for PinnedCache {
-    fn drop(&mut self) {
-        PINNED_CACHE_BYTES.fetch_sub(self.0, Relaxed);
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     fs,
     path::{Component, Path, PathBuf},
-    sync::{LazyLock, atomic::Ordering::Relaxed},
+    sync::LazyLock,
 };
 
 use crate::{Error, Result};
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// this process has pinned.
 pub fn available_ram() -> Result<u64> {
     static GROUPS: LazyLock<Vec<Group>> = LazyLock::new(|| groups(Path::new("/")));
-    let pinned = super::PINNED_CACHE_BYTES.load(Relaxed);
+    let pinned = super::PinnedCache::bytes();
     Ok(available(Path::new("/"), &GROUPS)?.saturating_sub(pinned))
 }
 

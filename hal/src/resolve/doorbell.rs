@@ -143,6 +143,11 @@ impl Tray {
         self.offset
     }
 
+    /// Where they end.
+    pub fn end(&self) -> usize {
+        self.offset + self.len
+    }
+
     /// Waits until the tray is free, has `write` fill it, and hands it to the kernel. If the kernel
     /// no longer waits, `write` is not called.
     ///
@@ -177,7 +182,8 @@ impl Tray {
         Ok(())
     }
 
-    fn is_wanted(&self) -> bool {
+    /// Whether the kernel still waits for it.
+    pub fn is_wanted(&self) -> bool {
         let mailbox = self.doorbell.mailbox();
         self.doorbell.0.epoch.load(Acquire) == self.epoch
             && mailbox.given_up_in.load(Acquire) != self.epoch

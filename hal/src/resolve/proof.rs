@@ -5,13 +5,16 @@
 
 use std::{
     convert::Infallible,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
 
 use super::{Doorbell, Fault, IdWidth, Layer, Log, Table, Taken, layout::Layout, table::Pin};
-use crate::{DeviceBuffer, Error, HostBuffer, Queue, Result, Transfer, kernel::Arrays};
+use crate::{DeviceBuffer, Error, HostBuffer, Queue, Result, Scattered, Transfer, kernel::Arrays};
 
 /// How long a kernel waits for the host: half of what Windows lets it run.
 const TIME_LIMIT: Duration = Duration::from_secs(1);
@@ -24,17 +27,23 @@ const TRIAL: Duration = Duration::from_millis(2);
 const TRAY_BYTES: usize = 256;
 const SIZE: usize = 5 * TRAY_BYTES;
 
-// The experts. The first two start in slots 4 and 3, and the slots before those are the ring.
+// The experts. The first two start in slots 5 and 4, and the slots before those are the ring.
 const HIT: usize = 0;
 const VICTIM: usize = 1;
 const HOT: usize = 2;
 const COLD: usize = 3;
-const STAGED: usize = 4;
+const SCATTERED: usize = 4;
+const STAGED: usize = 5;
 
-const IDS: [i64; 6] = [COLD as i64, HIT as i64, HOT as i64, -1, STAGED as i64, HOT as i64];
-const SLOTS: [i64; 6] = [0, 4, 3, -1, 1, 3];
+/// Where each piece of the scattered expert lies, and its length. They are written as vectors, as
+/// words and as bytes.
+const PIECES: [(usize, usize); 3] = [(48, 261), (401, 500), (1030, 519)];
+
+const IDS: [i64; 7] =
+    [COLD as i64, HIT as i64, HOT as i64, -1, STAGED as i64, HOT as i64, SCATTERED as i64];
+const SLOTS: [i64; 7] = [0, 5, 4, -1, 2, 4, 1];
 /// The misses, each with its slot.
-const ARRIVALS: [(usize, usize); 3] = [(COLD, 0), (STAGED, 1), (HOT, 3)];
+const ARRIVALS: [(usize, usize); 4] = [(COLD, 0), (SCATTERED, 1), (STAGED, 2), (HOT, 4)];
 
 struct Rig<'a> {
     table: Table,
@@ -71,6 +80,16 @@ fn bytes_of(expert: usize) -> Vec<u8> {
     (0..SIZE).map(|at| ((at + 37 * expert) % 251 + 1) as u8).collect()
 }
 
+fn scatter(mut pinned: HostBuffer) -> Result<Arc<Scattered>> {
+    let mut bytes = bytes_of(SCATTERED).into_iter();
+    for (at, len) in PIECES {
+        pinned[at..][..len].iter_mut().zip(&mut bytes).for_each(|(place, byte)| *place = byte);
+    }
+    let (pinned, mut image) = (Arc::new(pinned), Scattered::default());
+    PIECES.into_iter().try_for_each(|(at, len)| image.push_buffer(&pinned, at..at + len))?;
+    Ok(Arc::new(image))
+}
+
 fn answer(doorbell: &Doorbell, is_over: &AtomicBool) {
     while !is_over.load(Relaxed) {
         for tray in doorbell.take_request().unwrap_or_default() {
@@ -88,17 +107,19 @@ impl<'a> Rig<'a> {
     fn new(stream: &'a Queue, pin: Pin) -> Result<Self> {
         let layer = Layer::new(0, SIZE, (0..=STAGED).map(|it| (it as u32, it)).collect());
         let mut table = Table::unproved(stream, Layout::new(vec![layer])?, pin, 2, TRAY_BYTES)?;
-        let mut pinned = pin(3 * SIZE)?;
-        for (expert, slot) in [(VICTIM, Some(3)), (HOT, None), (COLD, None)] {
+        let mut pinned = pin(5 * SIZE)?;
+        for (expert, slot) in [(VICTIM, Some(4)), (HOT, None), (COLD, None)] {
             let mut home = pinned.split_front(SIZE)?;
             home.copy_from_slice(&bytes_of(expert));
             table.set_row(expert, slot, Some(&home))?;
         }
-        table.set_row(HIT, Some(4), None)?;
+        table.set_scattered(stream, &[(SCATTERED, scatter(pinned)?)])?;
+        table.set_row(SCATTERED, None, None)?;
+        table.set_row(HIT, Some(5), None)?;
         table.set_bids((0..=STAGED).map(|it| Some(if it == HOT { 2.0 } else { 0.0 })))?;
 
-        let mut memory = DeviceBuffer::allocate(stream.backend(), 4 * SIZE)?;
-        let slots = (0..4).map(|_| memory.split_front(SIZE).map(Transfer::new));
+        let mut memory = DeviceBuffer::allocate(stream.backend(), 5 * SIZE)?;
+        let slots = (0..5).map(|_| memory.split_front(SIZE).map(Transfer::new));
         let mut arrays = Arrays::new(stream, IDS.len(), IdWidth::Bits32)?;
         arrays.set(&IDS)?;
         Ok(Self { table, stream, arrays, slots: slots.collect::<Result<_>>()? })
@@ -125,10 +146,10 @@ impl<'a> Rig<'a> {
 
     fn step(&mut self) -> Result<Log> {
         let (table, timeline) = (&mut self.table, self.stream.timeline());
-        for (number, slot) in (0..).zip(&self.slots[..3]) {
+        for (number, slot) in (0..).zip(&self.slots[..4]) {
             table.offer_ring(0, slot, number)?;
         }
-        table.offer_standby(0, &self.slots[3], 3, VICTIM, 1.0)?;
+        table.offer_standby(0, &self.slots[4], 4, VICTIM, 1.0)?;
         table.open(timeline)?;
         // SAFETY: the table and the arrays both wait for the stream before they go.
         table.resolve(0, &unsafe { self.arrays.routing(0..IDS.len()) }?, timeline)?;

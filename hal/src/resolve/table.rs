@@ -11,7 +11,8 @@ use super::{
     Doorbell, Fault, IdWidth, Layer, Log, Routing, doorbell::MAILBOX_BYTES, layout::Layout, proof,
 };
 use crate::{
-    Backend, DeviceBuffer, Error, Held, Hold, HostBuffer, Queue, Result, Timeline, Transfer,
+    Backend, CopyOp, DeviceBuffer, Error, Held, Hold, HostBuffer, Queue, Result, Scattered,
+    Timeline, Transfer,
     kernel::{
         Launch,
         abi::{self, Bank, Head, Offer, values_in},
@@ -53,6 +54,9 @@ struct Memory {
     mailbox_alias: u64,
     /// By row.
     sources: Vec<Option<Held>>,
+    /// By row: its source while it has no other, and the lists and pieces which that names.
+    last_resorts: Vec<u64>,
+    scattered: Vec<Held>,
     /// By bank.
     offers: Vec<Offers>,
 }
@@ -121,6 +125,8 @@ impl Table {
             doorbell: Doorbell::new(layout.clone(), &mut pinned, trays, tray_bytes)?,
             mailbox_alias: image_alias + len as u64,
             sources: vec![None; layout.row_count()],
+            last_resorts: vec![abi::ON_FILE; layout.row_count()],
+            scattered: Vec::new(),
             offers: layout.slot_sizes.iter().map(|_| Offers::default()).collect(),
         };
         Ok(Self {
@@ -149,6 +155,40 @@ impl Table {
         self.memory.image.chunk_addresses().len()
     }
 
+    /// Says that these experts lie in pinned pieces for good. That holds for each from the next
+    /// [`set_row`](Self::set_row) on, whenever it names no other RAM.
+    pub fn set_scattered(
+        &mut self,
+        queue: &Queue,
+        images: &[(usize, Arc<Scattered>)],
+    ) -> Result<()> {
+        self.check_closed()?;
+        let (backend, mut all) = (self.memory.on_device.backend().clone(), Vec::new());
+        let mut lists = Vec::new();
+        for (expert, image) in images {
+            let row = self.layout.row_of(*expert)?;
+            if self.layout.expert_in(row).is_none_or(|(_, size)| size != image.size()) {
+                return Err(Error::Invalid(format!("pieces that do not make expert {expert}")));
+            }
+            let (first, pieces) = (size_of_val(&all[..]) as u64, image.aliases_on(&backend));
+            lists.push((row as usize, pieces.is_some().then_some(first)));
+            all.extend(pieces.into_iter().flatten());
+        }
+        let mut bytes = HostBuffer::map(size_of_val(&all[..]).max(1), false)?;
+        values_in(&mut bytes).copy_from_slice(&all);
+        let mut on_device = Transfer::new(DeviceBuffer::allocate(&backend, bytes.len())?);
+        queue.upload([CopyOp::new(&Arc::new(bytes), &mut on_device)])?;
+        let on_device = on_device.finish()?;
+
+        for (row, first) in lists {
+            let list = |first| on_device.address() + first + abi::SCATTERED;
+            self.memory.last_resorts[row] = first.map_or(abi::UNPINNED, list);
+        }
+        self.memory.scattered.push(on_device.allocation());
+        self.memory.scattered.extend(images.iter().map(|(_, image)| image.clone() as Held));
+        Ok(())
+    }
+
     /// Says which slot has `expert`, if one has, and which RAM has it, if any has. Whoever writes
     /// that RAM or that slot during a step gets wrong bytes.
     pub fn set_row(
@@ -167,7 +207,7 @@ impl Table {
         let (source, chunk) = match (readable, home) {
             (Some((alias, chunk)), _) => (alias, Some(chunk)),
             (None, Some(_)) => (abi::UNPINNED, None),
-            (None, None) => (abi::ON_FILE, None),
+            (None, None) => (self.memory.last_resorts[row as usize], None),
         };
         let place = slot.and_then(|slot| i32::try_from(slot).ok()).unwrap_or(abi::MISS);
 

@@ -8,7 +8,8 @@ use hostpin_backends::BackendKind::{self, Cuda, Hip, Host, LevelZero, Sim};
 use hostpin_hal::conformance::Outcome;
 
 use crate::{
-    adoption, alias, capture, drivers, machines, pins, replay, resolve, rig::Rig, runner, vram,
+    adoption, alias, capture, drivers, groups, in_place, machines, pins, replay, resolve, rig::Rig,
+    runner, vram,
 };
 
 /// The error of a row that cannot run here, with the reason.
@@ -72,6 +73,7 @@ pub const CASES: &[Case] = &[
     anywhere("conformance", ALL, conformance),
     anywhere("replay through every tier", ALL, replay::every_tier),
     anywhere("pins over an engine's blocks", ALL, pins::round_trip),
+    anywhere("the file pinned in place", ALL, in_place::serve),
     anywhere("resolve on every tier", ALL, resolve::every_tier),
     anywhere("resolve on the five machines", GPUS, resolve::machines),
     anywhere("resolve with bad input", ALL, resolve::bad_input),
@@ -90,6 +92,9 @@ pub const CASES: &[Case] = &[
         ..anywhere("a kernel reads aliases", &[Cuda], alias::read_by_a_kernel)
     },
     anywhere("windows-dual-gpu", GPUS, machines::windows_dual_gpu),
+    anywhere("windows-dual-gpu, both cards", GPUS, groups::two_unequal_cards),
+    emulated("CUDA, HIP and Level Zero together", &[Cuda], groups::three_vendors),
+    Case { emulated: false, ..anywhere("CUDA and HIP together", &[Hip], groups::beside_cuda) },
     anywhere("windows-single-gpu", GPUS, machines::windows_single_gpu),
     anywhere("arc-a770", GPUS, machines::arc_a770),
     anywhere("wddm-shared-vram", GPUS, machines::wddm_shared_vram),

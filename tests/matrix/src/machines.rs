@@ -57,10 +57,15 @@ pub fn config() -> Config {
     config
 }
 
-fn open(rig: &mut Rig, machine: &str) -> Result<Arc<dyn Backend>> {
+pub fn check_ram(rig: &Rig) -> Result<()> {
     if rig.hardware && os::available_ram()? < 32 * GIB {
         bail!(Skip("needs 32 GiB of available RAM".into()));
     }
+    Ok(())
+}
+
+fn open(rig: &mut Rig, machine: &str) -> Result<Arc<dyn Backend>> {
+    check_ram(rig)?;
     rig.limit(machine)?;
     rig.open()
 }

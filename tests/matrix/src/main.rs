@@ -8,6 +8,8 @@ mod capture;
 mod cases;
 mod decoder;
 mod drivers;
+mod groups;
+mod in_place;
 mod machines;
 mod pins;
 mod replay;

@@ -1,16 +1,18 @@
 //! Fetching a trace as an engine would, and checking every byte that it is given.
 
-use std::{io, ptr::NonNull, sync::Arc};
+use std::{fs, io, path::Path, ptr::NonNull, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use expert_memory::{Catalog, Config, Expert, ExpertId, ExpertSource, Part, Store, Trace};
+use expert_memory::{
+    Catalog, Config, Expert, ExpertId, ExpertSource, Model, Part, Store, SyntheticModel, Trace,
+};
 use hostpin_hal::{Backend, CopyQueue, HostBuffer, RawCopy, Route, Timeline};
 
 use crate::rig::Rig;
 
 pub const LAYERS: u32 = 4;
 pub const EXPERTS: u32 = 64;
-const TOP_K: usize = 4;
+pub const TOP_K: usize = 4;
 /// Room for any one expert.
 const CELL: usize = 128 << 10;
 
@@ -33,6 +35,22 @@ impl Noise {
             catalog: Catalog::new((0..EXPERTS * LAYERS).map(expert).collect())?,
             bytes,
         }))
+    }
+
+    /// The same experts as a model's file, in which their parts start at odd bytes.
+    pub fn write(&self, path: &Path) -> Result<Model> {
+        let sizes = |layer: &[Expert]| Vec::from_iter(layer[0].parts.iter().map(|part| part.bytes));
+        let model =
+            SyntheticModel::new(self.catalog.layers().map(sizes).collect(), EXPERTS).write(path)?;
+        let mut bytes = fs::read(path)?;
+        for Expert { id, parts, .. } in self.catalog.experts() {
+            for (number, &Part { bytes: len, .. }) in parts.iter().enumerate() {
+                let offset = model.location(*id, number)?.offset as usize;
+                bytes[offset..][..len].copy_from_slice(&self.part(*id, number)[..len]);
+            }
+        }
+        fs::write(path, bytes)?;
+        Ok(Model::open(path)?)
     }
 
     /// Each part starts at its own place in the same random bytes.
@@ -86,7 +104,8 @@ impl Engine {
         Ok(())
     }
 
-    fn token<'a>(
+    /// Fetches these layers' experts, ends the token, and checks them.
+    pub fn token<'a>(
         &mut self,
         store: &Store,
         source: &Noise,

@@ -67,7 +67,7 @@ struct Scene {
 }
 
 /// A row fails if it runs in any other way. The emulated CUDA and HIP have no kernels.
-fn expected_way(rig: &Rig) -> Way {
+pub fn expected_way(rig: &Rig) -> Way {
     match rig.kind {
         BackendKind::LevelZero => Way::Launches,
         kind if kind == BackendKind::Sim || rig.hardware => Way::Graph,

@@ -5,19 +5,22 @@
 //! VRAM too, for page tables. Only then is the cache filled.
 
 mod budget;
+mod peers;
 mod ram;
 mod shortfalls;
 mod sizing;
 
 use std::{
+    collections::BTreeSet,
     ops::ControlFlow,
     sync::{Arc, OnceLock, atomic::AtomicBool},
     time::Instant,
 };
 
-use hostpin_hal::{Backend, DeviceKind, HostTimeline, Transfer, os::Process};
+use hostpin_hal::{Backend, DeviceKind, HostTimeline, Route, Transfer, os::Process};
 use parking_lot::{Condvar, Mutex};
 
+pub(super) use self::peers::{Meeting, Peers};
 use self::{
     budget::Budget,
     ram::RamFiller,
@@ -27,12 +30,12 @@ use super::{
     Shared, Stats, Store,
     cache::{Cache, Table},
     memory::{CellSupply, Classes, Handles, NewSlot, Vram},
-    moving::{Copier, Keeper, Mover, Retirement, Stager, Token},
+    moving::{Copier, Courier, Keeper, Mover, Retirement, Stager, Token},
     placement::Placement,
     resolving::Resolver,
 };
 use crate::{
-    Config, Error, ExpertSource, Progress, RamReport, Result, Tier, VramReport, Warning,
+    Config, Error, ExpertSource, Progress, RamReport, Result, VramReport, Warning,
     inventory::{Inventory, Reading},
     pins::{Level, Pinner, Placer, Ram},
     progress::Tracker,
@@ -46,6 +49,7 @@ pub(super) fn load(
     backend: Arc<dyn Backend>,
     source: Arc<dyn ExpertSource>,
     config: &Config,
+    peers: &Peers,
     progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
 ) -> Result<Store> {
     let started = Instant::now();
@@ -55,7 +59,7 @@ pub(super) fn load(
     let kind = backend.info().kind;
     let (cache, pinner) = empty_cache(&backend, &inventory, config, &mut warnings)?;
     let classes = cache.classes.clone();
-    let resolver = || Resolver::new(&cache, &pinner, config.threads(), &mut warnings);
+    let resolver = || Resolver::new(&cache, &pinner, config, &mut warnings);
     let resolver = config.resolve.then(resolver).transpose()?;
 
     let (ram, free) = (Ram::read(backend.clone(), config)?, backend.free_vram()?);
@@ -68,7 +72,7 @@ pub(super) fn load(
     let budget = Budget {
         kind,
         config,
-        free_vram: free.usable_bytes().saturating_sub(ring_bytes),
+        free_vram: free.usable_bytes().min(peers.free_vram).saturating_sub(ring_bytes),
         free_ram: ram.room.saturating_sub(ring_in_ram),
     };
     let strides: Vec<usize> =
@@ -76,16 +80,25 @@ pub(super) fn load(
     sizer.fill_budget(budget.cache(&strides), config.lendable_bytes)?;
     sizer.keep_free(budget.measured_reserve())?;
 
-    let ram_budget = budget.complement(sizer.vram.cache_bytes());
-    let placer = Placer::new(Level::Store, pinner, ram, ram_budget, config, started);
-    let mut filler = RamFiller::new(&cache, config, placer);
     let seat = |sizer: &Sizer| {
         let mut seating = sizer.seating();
         seating.duplicates.retain(|_| budget.allows_duplicates());
         seating
     };
     let planned = seat(&sizer);
+    let wanted = ram::wanted(&cache, config, &planned);
+    let ram_budget = peers.divide_ram(wanted, &budget, sizer.vram.cache_bytes())?;
+    let placer =
+        |pinner| Placer::new(Level::Store, pinner, ram.clone(), ram_budget, config, started);
+    let mut filler = RamFiller::new(&cache, config, placer(pinner));
+    if config.route == Some(Route::InPlace) {
+        let placer = placer(Pinner::new(backend.clone(), config, &mut Vec::new())?);
+        warnings.extend(filler.pin_in_place(placer, resolver.as_ref(), &mut tracker)?);
+    }
+    peers.secure(|| filler.secure(&planned))?;
     filler.fill(&planned, &mut tracker)?;
+    // Their pins take VRAM on a card that is shared, and the reserve is held until all have theirs.
+    peers.meet()?;
     let free_after_bytes = sizer.keep_free(budget.measured_reserve())?;
     let seating = seat(&sizer);
     if seating.slots != planned.slots {
@@ -119,7 +132,7 @@ pub(super) fn load(
         filler.left(),
         (kind == DeviceKind::Integrated).then(|| vram.cache_bytes()),
     );
-    let (mut ram_report, wanted_twice) = count_ram(&cache, &seating, filler.standby_bytes());
+    let (mut ram_report, wanted_twice) = filler.report(&seating);
     ram_report.staging_bytes += resolver.as_ref().map_or(0, Resolver::pinned_bytes) as u64;
     prepare_standby(&cache, &seating)?;
     tracker.finish()?;
@@ -134,8 +147,10 @@ pub(super) fn load(
     );
 
     let ceiling = config.vram_budget.unwrap_or(u64::MAX);
+    let cache = Arc::new(cache);
     let shared = Arc::new(Shared {
         resolver,
+        courier: Courier::start(cache.clone())?,
         cache,
         mover: Mutex::new(Mover::new(vram, supply, cache_budget, ceiling)),
         is_lending: AtomicBool::new(false),
@@ -163,7 +178,14 @@ fn empty_cache(
     let placement =
         Placement::new(&classes.members(inventory, config)?, config.has_banks(), config.swaps);
     let (handles, stats) = (Handles::default(), Stats::default());
-    let table = Table { placement, handles, stats, is_in_step: false };
+    let table = Table {
+        placement,
+        handles,
+        stats,
+        is_in_step: false,
+        coming: BTreeSet::new(),
+        promotions: 0,
+    };
     let table = Arc::new(Mutex::new(table));
     let retirement = Arc::new(Retirement::new(table.clone()));
     let copier = || Copier::new(backend, &retirement);
@@ -171,7 +193,7 @@ fn empty_cache(
     let pinner = Pinner::new(backend.clone(), config, warnings)?;
     let meters = Arc::default();
     let cache = Cache {
-        stager: Stager::new(&pinner, inventory, &meters, config.threads(), warnings)?,
+        stager: Stager::new(&pinner, inventory, &meters, config, warnings)?,
         retirement,
         table,
         backend: backend.clone(),
@@ -179,12 +201,14 @@ fn empty_cache(
         classes: Arc::new(classes),
         policy: config.swaps,
         is_mirrored: config.mirror && info.kind != DeviceKind::Integrated,
+        is_in_place: false.into(),
         fetches,
         background,
         write_backs,
         meters,
         amendments: Mutex::default(),
         step_ended: Condvar::new(),
+        errand_done: Condvar::new(),
     };
     Ok((cache, pinner))
 }
@@ -221,7 +245,7 @@ fn fill_cache(
             bytes += if has_room { cache.inventory.size(expert) } else { 0 };
             has_room
         };
-        if cache.send_promised(takes, Reading::Once)?.is_none() {
+        if cache.send_promised(takes, Reading::Load)?.is_none() {
             return cache.retirement.wait_for(|_| true);
         }
         tracker.add(bytes)?;
@@ -238,21 +262,4 @@ fn prepare_standby(cache: &Cache, seating: &Seating) -> Result<()> {
     cache.write_backs.bytes.reset();
     cache.meters.reset();
     Ok(())
-}
-
-/// The RAM by use, and what was to be held twice.
-fn count_ram(cache: &Cache, seating: &Seating, spare_bytes: u64) -> (RamReport, u64) {
-    let placement = &cache.table.lock().placement;
-    let cell = |&expert: &usize| cache.classes.cell_size(cache.classes.of(expert)) as u64;
-    let in_ram = |experts: &[usize]| {
-        experts.iter().filter(|&&expert| placement.home(expert) != Tier::File).map(cell).sum()
-    };
-    let report = RamReport {
-        complement_bytes: in_ram(&seating.complement),
-        duplicate_bytes: in_ram(&seating.cached),
-        spare_bytes,
-        staging_bytes: cache.stager.bytes as u64,
-        ..RamReport::default()
-    };
-    (report, seating.duplicates.iter().map(cell).sum())
 }

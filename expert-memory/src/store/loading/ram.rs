@@ -1,13 +1,19 @@
-//! Filling RAM: the standby's cells, the complement, and what is held twice.
+//! Filling RAM: the standby's cells, the complement and what is held twice, or else the file's pages.
 
-use hostpin_hal::HostBuffer;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hostpin_hal::{DeviceKind, HostBuffer, Route};
 
 use super::sizing::Seating;
 use crate::{
-    Config, Result, Tier,
-    pins::Placer,
+    Config, RamReport, Result, Tier, Warning,
+    pins::{InPlace, Placer},
     progress::Tracker,
-    store::{cache::Cache, memory::pin_cells},
+    store::{
+        cache::Cache,
+        memory::{Home, pin_cells},
+        resolving::Resolver,
+    },
 };
 
 pub(super) struct RamFiller<'a> {
@@ -19,17 +25,79 @@ pub(super) struct RamFiller<'a> {
     pub pinned: Vec<usize>,
     /// What the standby takes of the budget. The cells that a round of swaps needs are outside it.
     charged: u64,
+    /// The bytes that are pinned in place, if that is the route.
+    in_place: Option<u64>,
+}
+
+/// The RAM that would hold all that is to be there.
+pub(super) fn wanted(cache: &Cache, config: &Config, seating: &Seating) -> u64 {
+    let classes = &cache.classes;
+    if config.route == Some(Route::InPlace) {
+        return cache.inventory.total();
+    }
+    let cell = |&expert: &usize| classes.cell_size(classes.of(expert)) as u64;
+    seating.complement.iter().chain(&seating.duplicates).map(cell).sum()
 }
 
 impl<'a> RamFiller<'a> {
     pub fn new(cache: &'a Cache, config: &'a Config, placer: Placer) -> Self {
         let none = vec![0; cache.classes.len()];
-        Self { cache, config, placer, wanted: none.clone(), pinned: none, charged: 0 }
+        Self {
+            cache,
+            config,
+            placer,
+            wanted: none.clone(),
+            pinned: none,
+            charged: 0,
+            in_place: None,
+        }
+    }
+
+    /// Has `placer` pin the file's own pages, after which no cell is taken. If it cannot, nothing
+    /// has changed, and the answer is the warning.
+    pub fn pin_in_place(
+        &mut self,
+        mut placer: Placer,
+        resolver: Option<&Resolver>,
+        tracker: &mut Tracker,
+    ) -> Result<Option<Warning>> {
+        let cache = self.cache;
+        let InPlace { images, bytes } =
+            match placer.pin_files(&cache.inventory, self.config, tracker)? {
+                Ok(in_place) => in_place,
+                Err(obstacle) => return Ok(Some(obstacle.warning())),
+            };
+        resolver.map_or(Ok(()), |resolver| resolver.set_in_place(cache, &images))?;
+        let mut table = cache.table.lock();
+        for (expert, image) in images {
+            // With no device it is the CPU that copies, which a file that shrinks would stop.
+            let is_cpu = cache.backend.info().kind == DeviceKind::Host;
+            let cell = table.placement.add_cell_in_place(expert);
+            table
+                .handles
+                .add_fixed_cell(cell, if is_cpu { Home::Source } else { Home::InPlace(image) });
+        }
+        cache.is_in_place.store(true, Relaxed);
+        (self.placer, self.in_place) = (placer, Some(bytes));
+        Ok(None)
+    }
+
+    /// Takes the pins that another store's ladder must not get first: the cells for a round of
+    /// swaps, and the engine's reserve.
+    pub fn secure(&mut self, seating: &Seating) -> Result<()> {
+        if self.in_place.is_none() {
+            self.pin_standby(seating, None)?;
+            self.placer.pinner()?;
+        }
+        Ok(())
     }
 
     /// Gives RAM to those of `seating` that have none yet. The standby comes first, since the
     /// ladder leaves nothing for it, unless all of the complement must be pinned.
     pub fn fill(&mut self, seating: &Seating, tracker: &mut Tracker) -> Result<()> {
+        if self.in_place.is_some() {
+            return Ok(());
+        }
         let table = self.cache.table.lock();
         let is_missing = |&expert: &usize| table.placement.home(expert) == Tier::File;
         let mut order: Vec<usize> = seating.complement.iter().copied().filter(is_missing).collect();
@@ -101,10 +169,24 @@ impl<'a> RamFiller<'a> {
         self.placer.left().saturating_sub(self.charged)
     }
 
-    /// The standby's bytes.
-    pub fn standby_bytes(&self) -> u64 {
-        let cells = self.pinned.iter().enumerate();
-        cells.map(|(class, cells)| (cells * self.cache.classes.cell_size(class)) as u64).sum()
+    /// The RAM by use, and what was to be held twice.
+    pub fn report(&self, seating: &Seating) -> (RamReport, u64) {
+        let Cache { classes, stager, table, .. } = self.cache;
+        let mut report = RamReport { staging_bytes: stager.bytes as u64, ..RamReport::default() };
+        if let Some(in_place_bytes) = self.in_place {
+            return (RamReport { in_place_bytes, ..report }, 0);
+        }
+        let placement = &table.lock().placement;
+        let cell = |&expert: &usize| classes.cell_size(classes.of(expert)) as u64;
+        let in_ram = |experts: &[usize]| {
+            experts.iter().filter(|&&expert| placement.home(expert) != Tier::File).map(cell).sum()
+        };
+        let spares = self.pinned.iter().enumerate();
+        report.complement_bytes = in_ram(&seating.complement);
+        report.duplicate_bytes = in_ram(&seating.cached);
+        report.spare_bytes =
+            spares.map(|(class, cells)| (cells * classes.cell_size(class)) as u64).sum();
+        (report, seating.duplicates.iter().map(cell).sum())
     }
 
     fn lacking(&self, wanted: &[usize]) -> Vec<usize> {

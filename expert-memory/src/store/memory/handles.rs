@@ -2,7 +2,7 @@
 
 use std::{mem, sync::Arc};
 
-use hostpin_hal::{DeviceBuffer, Hold, HostBuffer, Transfer};
+use hostpin_hal::{DeviceBuffer, Hold, HostBuffer, HostMemory, Scattered, Transfer};
 
 use crate::store::placement::{CellId, SlotId};
 
@@ -24,8 +24,30 @@ struct Slot {
     readers: Vec<Hold>,
 }
 
+/// Where an expert's bytes are read from.
+#[derive(Clone)]
+pub(in crate::store) enum Home {
+    Cell(Arc<HostBuffer>),
+    /// Pinned pages of the file, which only a device may read, and whoever can write the file.
+    InPlace(Arc<Scattered>),
+    Source,
+}
+
+impl Home {
+    pub fn cell(&self) -> Option<&Arc<HostBuffer>> {
+        if let Self::Cell(cell) = self { Some(cell) } else { None }
+    }
+
+    /// Whether it is sent with no wait on the host.
+    pub fn is_pinned_cell(&self) -> bool {
+        self.cell().is_some_and(|cell| cell.memory() == HostMemory::Pinned)
+    }
+}
+
 enum Cell {
     Whole(Arc<HostBuffer>),
+    /// It is never written.
+    Fixed(Home),
     /// Until the hold has passed.
     Writing(Transfer<HostBuffer>, Hold),
     Taken,
@@ -43,8 +65,16 @@ impl Handles {
     }
 
     pub fn add_cell(&mut self, id: CellId, memory: HostBuffer) {
+        self.insert(id, Cell::Whole(Arc::new(memory)));
+    }
+
+    pub fn add_fixed_cell(&mut self, id: CellId, home: Home) {
+        self.insert(id, Cell::Fixed(home));
+    }
+
+    fn insert(&mut self, id: CellId, cell: Cell) {
         self.cells.resize_with(self.cells.len().max(id.0 + 1), || Cell::Taken);
-        self.put_cell(id, memory);
+        self.cells[id] = cell;
     }
 
     pub fn address(&self, slot: SlotId) -> u64 {
@@ -95,10 +125,12 @@ impl Handles {
         slot.readers.retain(|reader| reader != passed);
     }
 
-    /// The bytes of a cell that is not being written.
-    pub fn cell(&self, cell: CellId) -> Arc<HostBuffer> {
-        match &self.cells[cell] {
-            Cell::Whole(memory) => memory.clone(),
+    /// What a cell that is not being written stands for, or else the source.
+    pub fn home(&self, cell: Option<CellId>) -> Home {
+        match cell.map(|cell| &self.cells[cell]) {
+            None => Home::Source,
+            Some(Cell::Whole(memory)) => Home::Cell(memory.clone()),
+            Some(Cell::Fixed(home)) => home.clone(),
             _ => unreachable!("the placement lets nobody read a cell that is being written"),
         }
     }
@@ -108,7 +140,7 @@ impl Handles {
         match mem::replace(&mut self.cells[cell], Cell::Taken) {
             Cell::Whole(memory) => Transfer::new(Arc::into_inner(memory).expect(EXCLUSIVE)),
             Cell::Writing(memory, _) => memory,
-            Cell::Taken => unreachable!("{EXCLUSIVE}"),
+            Cell::Fixed(_) | Cell::Taken => unreachable!("{EXCLUSIVE}"),
         }
     }
 

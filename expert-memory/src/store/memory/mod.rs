@@ -8,6 +8,6 @@ mod vram;
 pub(super) use self::{
     cells::{CellSupply, pin_cells},
     classes::Classes,
-    handles::Handles,
+    handles::{Handles, Home},
     vram::{BankShape, CacheSlot, NewSlot, Vram},
 };

@@ -3,12 +3,9 @@
 //! Each takes its buffers out of the table, calls the driver with no lock on that, and puts them
 //! back. So does a copy that fails, or whose source panics.
 
-use std::{
-    panic::{self, AssertUnwindSafe},
-    sync::Arc,
-};
+use std::panic::{self, AssertUnwindSafe};
 
-use hostpin_hal::{Hold, HostBuffer};
+use hostpin_hal::{Hold, HostBuffer, HostMemory, Transfer};
 use parking_lot::MutexGuard;
 
 use super::{Copier, copier::Target, stager::Delivery};
@@ -17,7 +14,8 @@ use crate::{
     inventory::Reading,
     store::{
         cache::{Cache, Table},
-        placement::{CellId, Load, Passed, Rehoming, WriteBack},
+        memory::Home,
+        placement::{CellId, Landing, Load, Passed, Rehoming, WriteBack},
     },
 };
 
@@ -27,9 +25,18 @@ const WRITE_BACK_BATCH: usize = 16 << 20;
 /// Uploads with their buffers, which only [`Cache::send`] gives back.
 #[must_use]
 pub(in crate::store) struct Shipment {
-    parcels: Vec<(Load, Option<Arc<HostBuffer>>, Target)>,
+    parcels: Vec<Parcel>,
     /// What has to pass before the ring slots among them are written.
     readers: Vec<Hold>,
+    /// What became of [`Cache::dispatch`], once that has run.
+    dispatched: Option<Result<Option<Hold>>>,
+}
+
+struct Parcel {
+    load: Load,
+    home: Home,
+    landing: Option<HostBuffer>,
+    slot: Target,
 }
 
 impl Table {
@@ -37,41 +44,62 @@ impl Table {
         let mut readers: Vec<Hold> =
             loads.iter().flat_map(|load| self.handles.readers(load.slot)).cloned().collect();
         readers.dedup();
-        let parcel = |load: Load| {
-            let cell = load.cell.map(|cell| self.handles.cell(cell));
-            (load, cell, self.handles.take_slot(load.slot))
+        let parcel = |load: Load| Parcel {
+            load,
+            home: self.handles.home(load.cell),
+            landing: load.landing.map(|it| self.handles.take_whole_cell(it.cell)),
+            slot: self.handles.take_slot(load.slot),
         };
-        Shipment { parcels: loads.into_iter().map(parcel).collect(), readers }
+        Shipment { parcels: loads.into_iter().map(parcel).collect(), readers, dispatched: None }
     }
 }
 
 impl Shipment {
-    pub fn experts(&self) -> impl Iterator<Item = usize> {
-        self.parcels.iter().map(|(load, ..)| load.expert)
+    pub fn is_in_place(&self) -> bool {
+        self.parcels.iter().any(|parcel| matches!(parcel.home, Home::InPlace(_)))
+    }
+
+    pub fn loads(&self) -> impl Iterator<Item = Load> {
+        self.parcels.iter().map(|parcel| parcel.load)
+    }
+}
+
+impl Parcel {
+    fn delivery(&mut self) -> Delivery<'_> {
+        let Self { load, home, landing, slot } = self;
+        let landing = landing.as_mut().filter(|cell| cell.memory() != HostMemory::Pinned);
+        Delivery { expert: load.expert, home, landing, slot }
     }
 }
 
 impl Cache {
+    /// Does the first part of [`send`](Self::send), which waits for nothing. A prefetch does it at
+    /// once, so that the link does not idle while the courier waits for an earlier one.
+    pub fn dispatch(&self, shipment: &mut Shipment, copier: &Copier) {
+        let Shipment { parcels, readers, dispatched } = shipment;
+        dispatched.get_or_insert_with(|| {
+            readers.iter().try_for_each(|reader| reader.order_before(copier.queue.timeline()))?;
+            self.stager.gather(copier, parcels.iter_mut().map(Parcel::delivery))
+        });
+    }
+
     /// Enqueues the uploads, and returns a hold that passes when all are over, if there are any.
     pub fn send(
         &self,
-        shipment: Shipment,
+        mut shipment: Shipment,
         copier: &Copier,
         reading: Reading,
     ) -> Result<Option<Hold>> {
-        let Shipment { mut parcels, readers } = shipment;
-        if parcels.is_empty() {
+        if shipment.parcels.is_empty() {
             return Ok(None);
         }
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            readers.iter().try_for_each(|reader| reader.order_before(copier.queue.timeline()))?;
-            let deliveries = parcels.iter_mut().map(|(load, cell, slot)| Delivery {
-                expert: load.expert,
-                cell: cell.as_ref(),
-                slot,
-            });
-            self.stager.deliver(copier, reading, deliveries)
+            self.dispatch(&mut shipment, copier);
+            let gathered = shipment.dispatched.take().transpose()?.flatten();
+            let deliveries = shipment.parcels.iter_mut().map(Parcel::delivery);
+            self.stager.deliver(copier, reading, deliveries, gathered)
         }));
+        let mut parcels = shipment.parcels;
         let (arrival, unreadable) = match &outcome {
             Ok(Ok(arrival)) => (arrival.clone(), None),
             Ok(Err(Error::Read { expert, .. })) => (None, self.inventory.index_of(*expert).ok()),
@@ -79,9 +107,15 @@ impl Cache {
         };
         let end = arrival.clone().unwrap_or_else(|| copier.end());
 
-        let ends = parcels.iter().flat_map(|(load, ..)| load.ends()).collect();
+        let ends = parcels.iter().flat_map(|parcel| parcel.load.ends()).collect();
+        if arrival.is_some() {
+            self.land_from_slots(&mut parcels);
+        }
         let mut table = self.table.lock();
-        for (load, _, slot) in parcels {
+        for Parcel { load, landing, slot, .. } in parcels {
+            if let Some((landing, memory)) = load.landing.zip(landing) {
+                table.handles.put_cell(landing.cell, memory);
+            }
             table.handles.put_slot(load.slot, slot);
             if let Some(arrival) = &arrival {
                 table.handles.set_arrival(load.slot, arrival);
@@ -129,7 +163,7 @@ impl Cache {
             return written;
         }
         let copy = |&Rehoming { expert, from, to }: &Rehoming| {
-            (expert, table.handles.cell(from), table.handles.take_whole_cell(to))
+            (expert, table.handles.home(Some(from)), table.handles.take_whole_cell(to))
         };
         let copies = moves.iter().map(copy).collect();
         let homes = MutexGuard::unlocked(&mut table, || self.stager.copy_cells(copies));
@@ -146,6 +180,34 @@ impl Cache {
         self.meters.link_time.time(|| write.wait())?;
         self.table.lock().finish_cell(cell);
         Ok(())
+    }
+
+    /// Has the device fill the pinned landing cells. The link is idle while a disk is the limit, and
+    /// a copy by the CPU would leave that disk idle for an eighth of the time.
+    fn land_from_slots(&self, parcels: &mut [Parcel]) {
+        let (mut landings, mut copies) = (Vec::new(), Vec::new());
+        for Parcel { load, landing, slot, .. } in parcels {
+            if let Some(cell) = landing.take_if(|cell| cell.memory() == HostMemory::Pinned) {
+                landings.extend(load.landing.take().map(|landing| (landing, load.slot)));
+                copies.push((slot, Transfer::new(cell), self.inventory.size(load.expert)));
+            }
+        }
+        if copies.is_empty() {
+            return;
+        }
+        let ends = copies.iter_mut().map(|(slot, cell, size)| (&mut **slot, cell, *size));
+        // The experts have arrived all the same, and a device that is lost fails the next call.
+        let enqueued = self.write_backs.queue.write_back(ends).ok();
+        let end = enqueued.clone().unwrap_or_else(|| self.write_backs.end());
+        let mut table = self.table.lock();
+        for (&(landing, _), (_, cell, size)) in landings.iter().zip(copies) {
+            table.handles.put_writing_cell(landing.cell, cell, &end);
+            table.placement.landing_from_slot(landing, enqueued.is_some());
+            self.write_backs.bytes.add(enqueued.as_ref().map_or(0, |_| size as u64));
+        }
+        drop(table);
+        let written = |(landing, slot): (Landing, _)| Passed::Written { slot, cell: landing.cell };
+        self.retirement.push(end, landings.into_iter().map(written).collect());
     }
 
     fn write_back_batch(&self, batch: &[WriteBack], piece: Option<usize>) -> Result<()> {

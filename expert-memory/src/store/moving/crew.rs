@@ -5,7 +5,7 @@
 //! never for a thread that is still waking.
 
 use std::{
-    mem,
+    collections::VecDeque,
     panic::{self, AssertUnwindSafe},
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     thread,
@@ -14,15 +14,21 @@ use std::{
 
 use hostpin_hal as hal;
 
-use crate::Result;
+use crate::{Config, Result};
 
 /// More threads than this add nothing to a link of 50 GB/s.
 pub(super) const MAX_THREADS: usize = 16;
+/// Reads in flight. So many long ones fill an NVMe drive. With more, a virtual disk answers all at
+/// once, and then idles while they are put away.
+pub(super) const READERS: usize = 8;
 /// How long the caller stays awake for the last jobs, where it has more than one helper.
 const PATIENCE: Duration = Duration::from_micros(200);
 
 pub(in crate::store) trait Job: Send + 'static {
     fn run(&mut self) -> Result<()>;
+
+    /// Whether it mostly waits for a disk, so that the cores do not say how many should run at once.
+    fn waits(&self) -> bool;
 }
 
 /// What became of a run: a panic, an error, or neither.
@@ -31,58 +37,83 @@ pub(in crate::store) type Outcome = thread::Result<Result<()>>;
 pub(in crate::store) struct Crew<J> {
     shared: Arc<Shared<J>>,
     patience: Duration,
+    /// The threads beyond the cores, which start with the first job that waits.
+    unstarted: usize,
 }
 
 /// With the standard library's `Condvar`, because `parking_lot`'s wakes one thread at a time.
 struct Shared<J> {
     board: Mutex<Board<J>>,
-    posted: Condvar,
+    /// For the threads that have a core each, and for the others.
+    posted: [Condvar; 2],
     finished: Condvar,
 }
 
 struct Board<J> {
+    /// Oldest first.
+    runs: VecDeque<Run<J>>,
+    /// The number of the oldest.
+    first: usize,
+    /// How many more jobs that wait may run.
+    free_readers: usize,
+    dismissed: bool,
+}
+
+struct Run<J> {
     /// A job is missing while it runs.
     jobs: Vec<Option<J>>,
     next: usize,
     running: usize,
     outcome: Outcome,
-    dismissed: bool,
 }
 
 impl<J: Job> Crew<J> {
-    /// `size` counts the caller.
-    pub fn new(size: usize) -> Result<Self> {
+    pub fn new(config: &Config) -> Result<Self> {
+        let size = config.threads().min(MAX_THREADS);
+        let readers = config.threads.map_or(READERS, |_| size);
         let board =
-            Board { jobs: Vec::new(), next: 0, running: 0, outcome: Ok(Ok(())), dismissed: false };
+            Board { runs: VecDeque::new(), first: 0, free_readers: readers, dismissed: false };
         let shared =
-            Shared { board: board.into(), posted: Condvar::new(), finished: Condvar::new() };
-        let patience = if size > 2 { PATIENCE } else { Duration::ZERO };
-        let crew = Self { shared: Arc::new(shared), patience };
-        for _ in 1..size.min(MAX_THREADS) {
-            let shared = crew.shared.clone();
-            let spawned = thread::Builder::new().name("hostpin-stage".into()).spawn(move || {
-                let mut board = shared.work(shared.lock());
-                while !board.dismissed {
-                    board = shared.work(unpoisoned(shared.posted.wait(board)));
-                }
-            });
-            spawned.map_err(|cause| hal::Error::Os { call: "starting a stager thread", cause })?;
-        }
+            Shared { board: board.into(), posted: Default::default(), finished: Condvar::new() };
+        let crew = Self {
+            shared: Arc::new(shared),
+            patience: if size > 2 { PATIENCE } else { Duration::ZERO },
+            unstarted: readers.saturating_sub(size),
+        };
+        // The caller is the first.
+        (1..size).try_for_each(|_| crew.start_thread(0))?;
         Ok(crew)
     }
 
     /// Runs `jobs` until one fails, and gives all of them back in order.
     pub fn run(&mut self, jobs: Vec<J>) -> (Vec<J>, Outcome) {
-        let (shared, needs_help) = (&*self.shared, jobs.len() > 1);
-        let mut board = shared.lock();
-        (board.jobs, board.next) = (jobs.into_iter().map(Some).collect(), 0);
+        self.post(jobs);
+        self.collect()
+    }
+
+    /// Has the threads begin `jobs` as soon as they have begun all earlier ones.
+    pub fn post(&mut self, jobs: Vec<J>) {
+        let waits = jobs.iter().any(J::waits);
+        let jobs = Vec::from_iter(jobs.into_iter().map(Some));
+        let mut board = self.shared.lock();
+        let needs_help = jobs.len() > 1 || !board.runs.is_empty();
+        board.runs.push_back(Run { jobs, next: 0, running: 0, outcome: Ok(Ok(())) });
         drop(board);
         if needs_help {
-            shared.posted.notify_all();
+            self.shared.posted[..=usize::from(waits)].iter().for_each(Condvar::notify_all);
+            // With fewer threads the disk is only slower.
+            while waits && self.unstarted > 0 && self.start_thread(1).is_ok() {
+                self.unstarted -= 1;
+            }
         }
-        let mut board = shared.work(shared.lock());
+    }
+
+    /// Helps with the oldest run that was posted, and returns it as [`run`](Self::run) does.
+    pub fn collect(&mut self) -> (Vec<J>, Outcome) {
+        let shared = &*self.shared;
+        let mut board = shared.work(shared.lock(), 1);
         let idle_since = Instant::now();
-        while board.running > 0 {
+        while board.runs[0].running > 0 {
             board = if idle_since.elapsed() < self.patience {
                 drop(board);
                 thread::yield_now();
@@ -91,7 +122,21 @@ impl<J: Job> Crew<J> {
                 unpoisoned(shared.finished.wait(board))
             };
         }
-        (board.jobs.drain(..).flatten().collect(), mem::replace(&mut board.outcome, Ok(Ok(()))))
+        board.first += 1;
+        let run = board.runs.pop_front().expect("a run was posted");
+        (run.jobs.into_iter().flatten().collect(), run.outcome)
+    }
+
+    fn start_thread(&self, kind: usize) -> Result<()> {
+        let shared = self.shared.clone();
+        let spawned = thread::Builder::new().name("hostpin-stage".into()).spawn(move || {
+            let mut board = shared.work(shared.lock(), usize::MAX);
+            while !board.dismissed {
+                board = shared.work(unpoisoned(shared.posted[kind].wait(board)), usize::MAX);
+            }
+        });
+        spawned.map_err(|cause| hal::Error::Os { call: "starting a stager thread", cause })?;
+        Ok(())
     }
 }
 
@@ -99,7 +144,7 @@ impl<J> Drop for Crew<J> {
     /// Joins nobody: the threads own nothing.
     fn drop(&mut self) {
         unpoisoned(self.shared.board.lock()).dismissed = true;
-        self.shared.posted.notify_all();
+        self.shared.posted.iter().for_each(Condvar::notify_all);
     }
 }
 
@@ -108,23 +153,36 @@ impl<J: Job> Shared<J> {
         unpoisoned(self.board.lock())
     }
 
-    /// Takes jobs until none is left, with the board unlocked while each runs.
-    fn work<'a>(&'a self, mut board: MutexGuard<'a, Board<J>>) -> MutexGuard<'a, Board<J>> {
+    /// Takes the jobs of the oldest `runs` until none is left, with the board unlocked while each
+    /// runs.
+    fn work<'a>(
+        &'a self,
+        mut board: MutexGuard<'a, Board<J>>,
+        runs: usize,
+    ) -> MutexGuard<'a, Board<J>> {
         loop {
-            let number = board.next;
-            let Some(mut job) = board.jobs.get_mut(number).and_then(Option::take) else {
-                return board;
-            };
-            (board.next, board.running) = (number + 1, board.running + 1);
+            let Board { runs: posted, first, free_readers, .. } = &mut *board;
+            let unbegun = (*first..).zip(posted).take(runs).find(|(_, it)| it.next < it.jobs.len());
+            let Some((number, run)) = unbegun else { return board };
+            let position = run.next;
+            let may_run = |job: &mut J| !job.waits() || *free_readers > 0;
+            // Whoever ends a read goes on with the next.
+            let Some(mut job) = run.jobs[position].take_if(may_run) else { return board };
+            let readers = usize::from(job.waits());
+            (run.next, run.running) = (position + 1, run.running + 1);
+            *free_readers -= readers;
             drop(board);
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| job.run()));
             board = self.lock();
-            board.jobs[number] = Some(job);
+            board.free_readers += readers;
+            let older = number - board.first;
+            let run = &mut board.runs[older];
+            run.jobs[position] = Some(job);
             if !matches!(outcome, Ok(Ok(()))) {
-                (board.outcome, board.next) = (outcome, usize::MAX);
+                (run.outcome, run.next) = (outcome, usize::MAX);
             }
-            board.running -= 1;
-            if board.running == 0 {
+            run.running -= 1;
+            if run.running == 0 {
                 self.finished.notify_one();
             }
         }

@@ -111,7 +111,7 @@ impl Mover {
             staged += if tier == Tier::Pinned { 0 } else { cache.inventory.size(expert) };
             has_room
         };
-        let upload = cache.send_promised(takes, Reading::Repeatedly)?;
+        let upload = cache.send_promised(takes, Reading::Miss)?;
         Ok(upload.map(|upload| self.last_upload = Some(upload)).is_some())
     }
 }

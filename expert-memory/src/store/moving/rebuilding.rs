@@ -3,7 +3,7 @@
 //! The extents that must go are written back, withdrawn and freed first, since another program may
 //! be waiting for them. Then the missing slots are made, and swaps bring the hottest experts back.
 
-use std::{collections::BTreeSet, iter, time::Duration};
+use std::{collections::BTreeSet, iter, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use hostpin_hal::HostMemory;
 
@@ -187,6 +187,9 @@ impl Mover {
         leaving: &[usize],
         returning: &mut Returning,
     ) -> Result<()> {
+        if cache.is_in_place.load(Relaxed) {
+            return Ok(());
+        }
         let write_back = |all: &[usize]| {
             let mut table = cache.table.lock();
             let of_class = |class: usize| {
@@ -232,6 +235,9 @@ impl Mover {
         leaving: &[usize],
         slowest: Tier,
     ) -> Result<()> {
+        if cache.is_in_place.load(Relaxed) {
+            return Ok(());
+        }
         let mut leavers = vec![0; slots.len()];
         leaving.iter().for_each(|&expert| leavers[cache.classes.of(expert)] += 1);
         let missing = |class: usize| {

@@ -12,7 +12,8 @@
 //! Two rules hold after every transition:
 //!
 //! - **Every expert has a complete copy.** It leaves its slot only if it has a cell, or if the
-//!   one that takes its place comes from the file, or if the engine asked for the memory.
+//!   one that takes its place comes from the file, or if the engine asked for the memory. It
+//!   loses its cell only for the sake of experts that are in the file.
 //! - **Nothing in use is overwritten.** Leases, loans and copies are *users* of a slot or cell
 //!   until their fence has passed. Only a ring slot is written while it has users, and then after
 //!   them.
@@ -20,6 +21,7 @@
 mod heat;
 #[cfg(test)]
 mod model_check;
+mod paging;
 mod requests;
 mod reshaping;
 mod ring;
@@ -34,6 +36,7 @@ use std::{
 
 use self::heat::{Heat, Search, Standing};
 pub(super) use self::{
+    paging::Landing,
     requests::{Claim, Load, Need, WIDEST_ROUTE},
     reshaping::Withdrawal,
     ring::{MOVING, RING_HELD},
@@ -172,6 +175,8 @@ pub(super) struct Placement {
     promised: BTreeSet<usize>,
     /// Experts that could not be read, and the step at which each may be tried again.
     shunned: Vec<(usize, u64)>,
+    /// The experts that this token has used, and that only the file has.
+    used_on_file: BTreeSet<usize>,
     heat: Heat,
     step: Step,
     log: Vec<Change>,
@@ -189,8 +194,8 @@ struct Expert {
     last_step: u64,
     /// Lookups since the load.
     uses: u64,
-    /// A prefetch brought it into the cache, so its first lookup is no hit.
-    is_prefetched: bool,
+    /// Where a prefetch or the doorman found it, which is what its next lookup counts for.
+    came_from: Option<Tier>,
     is_shunned: bool,
     is_stale: bool,
 }
@@ -217,6 +222,8 @@ struct Cell {
     users: u32,
     /// A write-back to it is under way. It may be written again, but not read.
     is_writing: bool,
+    /// It is its expert's pages of the file, and never holds another.
+    is_in_place: bool,
 }
 
 /// Experts that can take each other's slots and cells.
@@ -225,11 +232,20 @@ struct Class {
     /// Cache slots.
     slots: usize,
     vacant: Vec<SlotId>,
+    /// Those that any of its experts can have, and the pinned ones among them.
+    cells: usize,
+    pinned_cells: usize,
     free_cells: Vec<CellId>,
+    /// Empty cells for misses from the file.
+    landing: Vec<CellId>,
+    /// Such misses of this step, and the most of recent steps.
+    reads: usize,
+    read_demand: usize,
     /// Experts that have a slot and a cell, and may be asked for the cell, with its tier.
     held_twice: BTreeMap<usize, Tier>,
-    /// How many pinned cells are kept free or held twice.
+    /// How many pinned cells are kept free or held twice, and how many would be if RAM had room.
     standby_cells: usize,
+    standby_wanted: usize,
     /// The cached experts that leave first, coldest first.
     standby: VecDeque<usize>,
     /// Newcomers of this step that got a slot, or found the list used up.
@@ -266,7 +282,7 @@ impl Placement {
             in_ring: None,
             last_step: 0,
             uses: 0,
-            is_prefetched: false,
+            came_from: None,
             is_shunned: false,
             is_stale: false,
         };
@@ -280,6 +296,7 @@ impl Placement {
             rings: vec![VecDeque::new(); if ring_per_class { classes } else { 1 }],
             promised: BTreeSet::new(),
             shunned: Vec::new(),
+            used_on_file: BTreeSet::new(),
             heat: Heat::new(members, classes),
             step: Step {
                 number: 1,
@@ -358,7 +375,7 @@ impl Placement {
     /// Leaves `slot` without an occupant.
     fn evict(&mut self, slot: SlotId) {
         if let Some(expert) = self.slots[slot].occupant.take() {
-            self.experts[expert].is_prefetched = false;
+            self.experts[expert].came_from = None;
             self.set_state(expert, State::Outside);
         }
     }
@@ -390,7 +407,7 @@ impl Placement {
         self.heat.set_standing(expert, standing);
         let role = state.slot().map(|slot| self.slots[slot].role);
         let held_twice = &mut self.classes[class].held_twice;
-        match cell.filter(|_| role == Some(Role::Cache)) {
+        match cell.filter(|&it| role == Some(Role::Cache) && !self.cells[it].is_in_place) {
             Some(cell) => held_twice.insert(expert, self.cells[cell].tier),
             None => held_twice.remove(&expert),
         };

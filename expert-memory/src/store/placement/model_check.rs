@@ -29,6 +29,7 @@ struct Tally {
     loans: usize,
     removals: usize,
     device_swaps: usize,
+    landings: usize,
 }
 
 struct Model<'a> {
@@ -46,6 +47,8 @@ struct Model<'a> {
     loan: Vec<SlotId>,
     /// Claimed by a thread that has not enqueued them yet.
     unsent: Vec<(Vec<Load>, Lease)>,
+    /// Reads into RAM that are under way in the background.
+    landings: Vec<Landing>,
     work: Vec<Work>,
     /// The log, replayed.
     table: Vec<(State, Option<CellId>)>,
@@ -81,6 +84,7 @@ impl<'a> Model<'a> {
             leases: Vec::new(),
             loan: Vec::new(),
             unsent: Vec::new(),
+            landings: Vec::new(),
             work: Vec::new(),
             table: vec![(State::Outside, None); EXPERTS],
             rows: vec![Row::default(); EXPERTS],
@@ -185,13 +189,23 @@ impl<'a> Model<'a> {
     /// False if the uploads failed.
     fn send(&mut self, loads: Vec<Load>, may_fail: bool) -> bool {
         let fails = may_fail && self.rng.u8(..8) == 0;
-        for load in loads {
+        for mut load in loads {
             let (slot, source) =
                 (Place::Slot(load.slot), load.cell.map_or(Place::File, Place::Cell));
             self.assert_is_readable(load.expert, source);
             let is_in_ring = self.ring_slots.contains(&load.slot);
             self.assert_is_writable(slot, |work| is_in_ring || work.is_followed);
             self.slots[load.slot] = (!fails).then_some(load.expert);
+            load.landing.into_iter().for_each(|landing| self.read_into(landing, !fails));
+            if let Some(landing) = load.landing.take_if(|_| !fails && self.rng.bool()) {
+                self.placement.landing_from_slot(landing, true);
+                self.work.push(Work {
+                    reads: vec![slot],
+                    writes: Some(Place::Cell(landing.cell)),
+                    is_followed: true,
+                    ends: vec![Passed::Written { slot: load.slot, cell: landing.cell }],
+                });
+            }
             if fails {
                 self.placement.not_sent(&load, source == Place::File && self.rng.u8(..4) == 0);
             } else {
@@ -208,12 +222,27 @@ impl<'a> Model<'a> {
         !fails
     }
 
+    fn read_into(&mut self, Landing { expert, cell }: Landing, is_whole: bool) {
+        self.assert_is_writable(Place::Cell(cell), |_| false);
+        self.cells[cell] = is_whole.then_some(expert);
+        self.tally.landings += 1;
+    }
+
+    fn land(&mut self) {
+        for landing in mem::take(&mut self.landings) {
+            let is_whole = self.rng.u8(..8) > 0;
+            self.read_into(landing, is_whole);
+            self.placement.landed(landing, is_whole);
+        }
+    }
+
     /// False if the downloads failed.
     fn write_back(&mut self, write_backs: Vec<WriteBack>) -> bool {
         let fails = self.rng.u8(..10) == 0;
         // Another thread may retire fences at any time.
         if self.rng.bool() {
             self.pass_all();
+            self.land();
         }
         for write_back @ WriteBack { expert, slot, cell } in write_backs {
             self.assert_is_readable(expert, Place::Slot(slot));
@@ -276,11 +305,13 @@ impl<'a> Model<'a> {
     fn end_token(&mut self) {
         let SwapPolicy { margin, per_round, .. } = self.placement.policy;
         self.placement.next_token();
+        self.placement.prepare_landings();
         self.rehome();
         let hot = self.placement.list_standby(margin, per_round);
         let write_backs = self.placement.write_back_standby();
         self.write_back(write_backs);
         assert!(self.placement.swap(&hot, margin, per_round) <= per_round);
+        self.landings.extend(self.placement.begin_promotions(|_| true));
         self.placement.age();
     }
 
@@ -301,6 +332,9 @@ impl<'a> Model<'a> {
         while !self.unsent.is_empty() && self.rng.bool() {
             self.finish_fetch();
         }
+        let on_file = self.rng.choice(0..EXPERTS).filter(|&it| self.rows[it] == Row::default());
+        self.landings.extend(on_file.and_then(|expert| self.placement.read_file(expert)));
+        self.land();
         self.write_back(write_backs);
 
         for (expert, Row { slot, cell }) in self.rows.iter().enumerate() {
@@ -484,6 +518,7 @@ impl<'a> Model<'a> {
         if !self.loan.is_empty() {
             self.lend_or_take_back();
         }
+        self.land();
         self.pass_all();
         (0..300).for_each(|_| self.placement.next_token());
         let loads = self.placement.fill_promised(|_, _| true);
@@ -497,7 +532,11 @@ impl<'a> Model<'a> {
         assert!(cells.iter().all(|cell| cell.users == 0 && !cell.is_writing));
         let cached = experts.iter().filter(|it| matches!(it.state, State::Cached(_)));
         assert_eq!(cached.count(), self.cache_slots.len());
-        let free = classes.iter().flat_map(|class| &class.free_cells).chain(removed_cells).copied();
+        let free = classes
+            .iter()
+            .flat_map(|it| it.free_cells.iter().chain(&it.landing))
+            .chain(removed_cells)
+            .copied();
         let mut all: Vec<usize> =
             free.chain(experts.iter().filter_map(|it| it.cell)).map(|it| it.0).collect();
         all.sort_unstable();
@@ -517,7 +556,7 @@ fn every_expert_has_a_complete_copy_and_nothing_in_use_is_overwritten() {
         }
         model.finish();
     }
-    let Tally { swaps, write_backs, rehomings, loans, removals, device_swaps } = tally;
-    let counts = [swaps, write_backs, rehomings, loans, removals, device_swaps];
+    let Tally { swaps, write_backs, rehomings, loans, removals, device_swaps, landings } = tally;
+    let counts = [swaps, write_backs, rehomings, loans, removals, device_swaps, landings];
     assert!(counts.iter().all(|&count| count > 500), "too little was tried: {counts:?}");
 }

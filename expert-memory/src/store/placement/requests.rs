@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::{CellId, Passed, Place, Placement, Role, Search, SlotId, State};
+use super::{CellId, Landing, Passed, Place, Placement, Role, Search, SlotId, State};
 use crate::{Result, Tier};
 
 /// More experts than any model routes one token to in one layer.
@@ -24,6 +24,8 @@ pub(in crate::store) struct Load {
     pub slot: SlotId,
     /// Without one, the expert is read from the source.
     pub cell: Option<CellId>,
+    /// Where those bytes stay in RAM.
+    pub landing: Option<Landing>,
 }
 
 /// A slot for each expert of a request, which the request now uses.
@@ -95,9 +97,11 @@ impl Placement {
         misses.retain(|&expert| self.experts[expert].in_ring.is_none());
         let mut loads = Vec::with_capacity(misses.len());
         for &expert in &misses {
-            let slot = self.admit(expert, need).unwrap_or_else(|| self.next_ring_slot(expert));
+            let landing = self.begin_landing(expert);
+            let slot = self.admit(expert).unwrap_or_else(|| self.next_ring_slot(expert));
+            self.experts[expert].came_from = (need == Need::Soon).then(|| self.home(expert));
             self.use_slot(slot);
-            loads.push(self.load(expert, slot));
+            loads.push(Load { landing, ..self.load(expert, slot) });
         }
 
         // A repeat is a user of its own.
@@ -119,6 +123,9 @@ impl Placement {
     pub fn count(&mut self, expert: usize, uses: u32) {
         self.experts[expert].uses += u64::from(uses);
         self.heat.touch(expert, uses);
+        if self.is_on_file(expert) {
+            self.used_on_file.insert(expert);
+        }
     }
 
     /// Keeps the rest of this step from evicting anything.
@@ -150,7 +157,8 @@ impl Placement {
     }
 
     /// The upload is enqueued. True if that makes a swap.
-    pub fn sent(&mut self, &Load { expert, slot, .. }: &Load) -> bool {
+    pub fn sent(&mut self, &Load { expert, slot, landing, .. }: &Load) -> bool {
+        landing.into_iter().for_each(|landing| self.landed(landing, true));
         if self.slots[slot].role == Role::Ring {
             self.enter_ring(expert, slot);
         } else if self.experts[expert].state == State::Filling(slot) {
@@ -161,10 +169,11 @@ impl Placement {
 
     /// The upload failed, and is tried again in the background: much later if the source is the
     /// cause. A slot that was taken from another expert for this does not wait that long.
-    pub fn not_sent(&mut self, &Load { expert, slot, .. }: &Load, is_unreadable: bool) {
-        if is_unreadable && !mem::replace(&mut self.experts[expert].is_shunned, true) {
-            self.shunned.push((expert, self.step.number + SHUNNED_STEPS));
-            self.note_change(expert);
+    pub fn not_sent(&mut self, &Load { expert, slot, landing, .. }: &Load, is_unreadable: bool) {
+        landing.into_iter().for_each(|landing| self.landed(landing, false));
+        self.experts[expert].came_from = None;
+        if is_unreadable {
+            self.shun(expert);
         }
         if self.slots[slot].role == Role::Ring {
             self.slots[slot].is_suspect = true;
@@ -176,14 +185,32 @@ impl Placement {
         }
     }
 
+    /// Keeps an expert that could not be read from being tried again for a while.
+    pub fn shun(&mut self, expert: usize) {
+        if !mem::replace(&mut self.experts[expert].is_shunned, true) {
+            self.shunned.push((expert, self.step.number + SHUNNED_STEPS));
+            self.note_change(expert);
+        }
+    }
+
+    /// Becomes a user of a slot that it has claimed, so that no other request takes it.
+    pub fn use_slot(&mut self, slot: SlotId) {
+        let slot = &mut self.slots[slot];
+        slot.users += 1;
+        slot.claims += u32::from(slot.role == Role::Ring);
+    }
+
+    /// Leaves such a slot, with no work enqueued that reads it.
+    pub fn leave_slot(&mut self, slot: SlotId) {
+        let slot = &mut self.slots[slot];
+        slot.users -= 1;
+        slot.claims -= u32::from(slot.role == Role::Ring);
+    }
+
     /// The tier that a lookup counts for.
     fn look_up(&mut self, expert: usize, need: Need) -> Tier {
-        let is_prefetched = &mut self.experts[expert].is_prefetched;
-        if need == Need::Now && mem::take(is_prefetched) {
-            self.home(expert)
-        } else {
-            self.tier(expert)
-        }
+        let came_from = self.experts[expert].came_from.take_if(|_| need == Need::Now);
+        came_from.unwrap_or_else(|| self.tier(expert))
     }
 
     fn use_in_step(&mut self, expert: usize) {
@@ -202,12 +229,6 @@ impl Placement {
         layers.any(|run| run.len() > self.step.room_at_first[layer(run[0])])
     }
 
-    fn use_slot(&mut self, slot: SlotId) {
-        let slot = &mut self.slots[slot];
-        slot.users += 1;
-        slot.claims += u32::from(slot.role == Role::Ring);
-    }
-
     fn use_cell(&mut self, expert: usize) -> Option<CellId> {
         self.experts[expert].cell.inspect(|&cell| self.cells[cell].users += 1)
     }
@@ -217,7 +238,7 @@ impl Placement {
         if self.slots[slot].role != Role::Ring {
             self.set_state(expert, State::Filling(slot));
         }
-        Load { expert, slot, cell: self.use_cell(expert) }
+        Load { expert, slot, cell: self.use_cell(expert), landing: None }
     }
 
     fn idle_promise(&self, expert: usize) -> Option<SlotId> {
@@ -234,13 +255,11 @@ impl Placement {
     }
 
     /// The cache slot that a miss may keep.
-    fn admit(&mut self, expert: usize, need: Need) -> Option<SlotId> {
+    fn admit(&mut self, expert: usize) -> Option<SlotId> {
         if self.wants_slot(expert) && !self.step.is_batch {
             self.displace(expert, self.heat.count(expert) + self.miss_bonus());
         }
-        let slot = self.idle_promise(expert)?;
-        self.experts[expert].is_prefetched = need == Need::Soon;
-        Some(slot)
+        self.idle_promise(expert)
     }
 
     /// Gives each vacant slot to the hottest expert that has none.

@@ -31,8 +31,21 @@ impl Withdrawal {
 impl Placement {
     /// Adds a cell, which is free unless it has the bytes of `owner`.
     pub fn add_cell(&mut self, class: usize, tier: Tier, owner: Option<usize>) -> CellId {
+        self.classes[class].cells += 1;
+        self.classes[class].pinned_cells += usize::from(is_pinned(tier));
+        let cell = Cell { class, tier, users: 0, is_writing: false, is_in_place: false };
+        self.insert_cell(cell, owner)
+    }
+
+    /// Adds the pinned pages of the file that have `owner`.
+    pub fn add_cell_in_place(&mut self, owner: usize) -> CellId {
+        let (class, tier) = (self.experts[owner].class, Tier::Pinned);
+        let cell = Cell { class, tier, users: 0, is_writing: false, is_in_place: true };
+        self.insert_cell(cell, Some(owner))
+    }
+
+    fn insert_cell(&mut self, state: Cell, owner: Option<usize>) -> CellId {
         let cell = self.removed_cells.pop().unwrap_or(CellId(self.cells.len()));
-        let state = Cell { class, tier, users: 0, is_writing: false };
         match self.cells.get_mut(cell.0) {
             Some(removed) => *removed = state,
             None => self.cells.push(state),
@@ -51,6 +64,10 @@ impl Placement {
         let classes = 0..self.classes.len();
         let of_class = |class| self.take_cells(class, cells.len(), may_go, &[]);
         let spare: Vec<CellId> = classes.flat_map(of_class).collect();
+        for &Cell { class, tier, .. } in spare.iter().map(|&cell| &self.cells[cell]) {
+            self.classes[class].cells -= 1;
+            self.classes[class].pinned_cells -= usize::from(is_pinned(tier));
+        }
         self.removed_cells.extend(&spare);
         spare
     }
@@ -88,6 +105,7 @@ impl Placement {
     pub fn keep_standby_cells(&mut self, class: usize, wanted: usize) {
         let spare = self.spare_cells(class, is_pinned);
         let class = &mut self.classes[class];
+        class.standby_wanted = wanted;
         class.standby_cells = wanted.min(spare.max(class.standby_cells));
         // The cache has just changed, so many newcomers are to be expected.
         class.demand = if class.standby_cells > 0 { class.standby_cells } else { class.slots / 8 };

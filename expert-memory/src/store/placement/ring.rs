@@ -79,6 +79,7 @@ impl Placement {
     pub(super) fn leave_ring(&mut self, slot: SlotId) {
         if let Some(expert) = self.slots[slot].occupant.take() {
             self.experts[expert].in_ring = None;
+            self.experts[expert].came_from = None;
         }
     }
 }

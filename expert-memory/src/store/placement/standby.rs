@@ -106,11 +106,9 @@ impl Placement {
     pub fn written_back(&mut self, &WriteBack { expert, slot, cell }: &WriteBack, is_sent: bool) {
         self.slots[slot].users -= 1;
         self.cells[cell].is_writing = true;
-        if is_sent {
-            self.set_cell(expert, Some(cell));
-        } else {
-            self.free_cell(cell);
-        }
+        // A read from the file may have given it a cell meanwhile.
+        let unneeded = if is_sent { self.set_cell(expert, Some(cell)) } else { Some(cell) };
+        unneeded.into_iter().for_each(|cell| self.free_cell(cell));
     }
 
     /// Wins back the standby's pinned cells from the coldest experts outside.

@@ -5,7 +5,8 @@
 
 use std::mem;
 
-use super::{CellId, Placement, SlotId, State};
+use super::{CellId, Landing, Placement, SlotId, State};
+use crate::Tier;
 
 /// What the device is told of an expert.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -85,10 +86,19 @@ impl Placement {
         self.whole_cell(expert).inspect(|&cell| self.cells[cell].users += 1)
     }
 
-    /// Counts the device's lookups of an expert, and returns how many of them count as hits.
-    pub fn count_lookups(&mut self, expert: usize, hits: u32, misses: u32) -> u32 {
+    /// The doorman reads the expert from the file, and may keep it.
+    pub fn read_file(&mut self, expert: usize) -> Option<Landing> {
+        self.experts[expert].came_from = Some(Tier::File);
+        self.begin_landing(expert)
+    }
+
+    /// Counts the device's lookups of an expert. Returns how many of them count as hits, and where
+    /// the others found it.
+    pub fn count_lookups(&mut self, expert: usize, hits: u32, misses: u32) -> (u32, Tier) {
         self.count(expert, hits.saturating_add(misses));
-        hits - u32::from(hits > 0 && mem::take(&mut self.experts[expert].is_prefetched))
+        let came_from = self.experts[expert].came_from.take();
+        let was_prefetched = came_from.is_some() && misses == 0;
+        (hits - u32::from(was_prefetched), came_from.unwrap_or_else(|| self.home(expert)))
     }
 
     /// Each victim's slot was written, and holds the newcomer or nothing of use. A victim may be

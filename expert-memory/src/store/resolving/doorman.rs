@@ -5,6 +5,8 @@
 //! this one polls during a step that may need it, and sleeps otherwise.
 
 use std::{
+    cell::RefCell,
+    iter, mem,
     panic::{self, AssertUnwindSafe},
     sync::{
         Arc,
@@ -24,11 +26,11 @@ use hostpin_hal::{
 use parking_lot::Mutex;
 
 use crate::{
-    Error, Result,
+    Config, Error, Result,
     inventory::{Inventory, Reading},
     store::{
         cache::{Cache, Table},
-        moving::{Crew, Job, Outcome},
+        moving::{Crew, Job, Outcome, READ, rejoin, split},
         placement::{Passed, Place},
         stats::Meters,
     },
@@ -60,16 +62,21 @@ struct Post {
 /// The source's first error or panic in one step. It is there before the kernel is refused.
 type Failure = Arc<Mutex<Option<Outcome>>>;
 
+/// Fills one tray from a cell, or several with one read of the source.
 struct Fill {
     post: Arc<Post>,
     failure: Failure,
-    tray: Option<Tray>,
+    expert: usize,
+    trays: Vec<Tray>,
     cell: Option<Arc<HostBuffer>>,
+    /// Those bytes of the cell in which the expert stays, and whether they were read.
+    landing: Option<HostBuffer>,
+    has_landed: bool,
     took: Duration,
 }
 
 impl Doorman {
-    pub fn start(cache: &Cache, doorbell: Doorbell, threads: usize) -> Result<Self> {
+    pub fn start(cache: &Cache, doorbell: Doorbell, config: &Config) -> Result<Self> {
         let post = Arc::new(Post {
             doorbell,
             table: cache.table.clone(),
@@ -77,7 +84,7 @@ impl Doorman {
             meters: cache.meters.clone(),
             is_on_duty: AtomicBool::new(false),
             is_dismissed: AtomicBool::new(false),
-            crew: Mutex::new(Crew::new(threads)?),
+            crew: Mutex::new(Crew::new(config)?),
             failure: Mutex::default(),
         });
         let its_post = post.clone();
@@ -136,50 +143,115 @@ impl Post {
 
     fn serve(self: &Arc<Self>, request: Vec<Tray>) {
         let (started, mut crew) = (Instant::now(), self.crew.lock());
-        let (mut table, mut cells, mut memory) = (self.table.lock(), Vec::new(), None);
-        let failure = self.failure.lock().clone();
-        let job = |tray: Tray| {
-            if tray.offset() == 0 {
-                let cell = table.placement.read_cell(tray.expert());
-                memory = cell.map(|cell| table.handles.cell(cell));
-                cells.extend(cell);
+        let (mut table, failure) = (self.table.lock(), self.failure.lock().clone());
+        let (mut jobs, mut cells, mut landings) = (Vec::new(), Vec::new(), Vec::new());
+        let mut request = request.into_iter().peekable();
+        while let Some(expert) = request.peek().map(Tray::expert) {
+            let cell = table.placement.read_cell(expert);
+            let landing = cell.is_none().then(|| table.placement.read_file(expert)).flatten();
+            let mut memory = landing.map(|it| table.handles.take_whole_cell(it.cell));
+            let (home, first_job) = (table.handles.home(cell), jobs.len());
+            let most = if home.cell().is_some() { 0 } else { READ };
+            while let Some(first) = request.next_if(|tray| tray.expert() == expert) {
+                let (start, mut trays) = (first.offset(), vec![first]);
+                let joins = |tray: &Tray| tray.expert() == expert && tray.end() - start <= most;
+                trays.extend(iter::from_fn(|| request.next_if(joins)));
+                let len = trays[trays.len() - 1].end() - start;
+                jobs.push(Fill {
+                    post: self.clone(),
+                    failure: failure.clone(),
+                    expert,
+                    trays,
+                    cell: home.cell().cloned(),
+                    landing: memory.as_mut().map(|cell| split(cell, len)),
+                    has_landed: false,
+                    took: Duration::ZERO,
+                });
             }
-            let (post, failure, cell) = (self.clone(), failure.clone(), memory.clone());
-            Fill { post, failure, tray: Some(tray), cell, took: Duration::ZERO }
-        };
-        let jobs = request.into_iter().map(job).collect();
-        drop((table, memory));
+            cells.extend(cell);
+            landings.extend(landing.zip(memory).map(|it| (it, first_job..jobs.len())));
+        }
+        drop(table);
 
-        let (jobs, _) = crew.run(jobs);
-        let took = jobs.into_iter().map(|job| (job.took, job.cell.is_none()));
+        let (mut jobs, _) = crew.run(jobs);
+        let took = jobs.iter().map(|job| (job.took, job.cell.is_none()));
         self.meters.add_staging(started.elapsed(), took);
-        let placement = &mut self.table.lock().placement;
-        cells.into_iter().for_each(|cell| placement.pass(Passed::Left(Place::Cell(cell))));
+        let mut table = self.table.lock();
+        for ((landing, mut memory), its_jobs) in landings {
+            let jobs = &mut jobs[its_jobs];
+            rejoin(&mut memory, jobs.iter_mut().filter_map(|job| job.landing.take()));
+            table.handles.put_cell(landing.cell, memory);
+            table.placement.landed(landing, jobs.iter().all(|job| job.has_landed));
+        }
+        drop(jobs);
+        cells.into_iter().for_each(|cell| table.placement.pass(Passed::Left(Place::Cell(cell))));
     }
 }
 
 impl Job for Fill {
     fn run(&mut self) -> Result<()> {
-        let Self { post, failure, tray, cell, took } = self;
-        let Some(tray) = tray.take() else { return Ok(()) };
-        let (expert, offset) = (tray.expert(), tray.offset());
-        let write = |into: &mut [u8]| {
-            let (started, len) = (Instant::now(), into.len());
-            let outcome = panic::catch_unwind(AssertUnwindSafe(|| match cell {
-                Some(cell) => {
-                    into.copy_from_slice(&cell[offset..][..len]);
-                    Ok(())
+        thread_local!(static BUFFER: RefCell<Option<HostBuffer>> = const { RefCell::new(None) });
+        let (started, trays) = (Instant::now(), mem::take(&mut self.trays));
+        let (start, end) = (trays[0].offset(), trays[trays.len() - 1].end());
+        if !trays[0].is_wanted() {
+            return Ok(());
+        }
+        let outcome = match self.cell.clone() {
+            Some(cell) => self.hand_over(trays, Some(&cell[start..end])),
+            None => BUFFER.with_borrow_mut(|buffer| {
+                let bytes = self.read(buffer, start, end - start);
+                let outcome = self.hand_over(trays, bytes);
+                if let Some((landing, bytes)) = self.landing.as_mut().zip(bytes) {
+                    landing.copy_from_slice(bytes);
+                    self.has_landed = true;
                 }
-                None => post.inventory.read(expert, offset, into, Reading::Repeatedly),
-            }));
-            *took = started.elapsed();
-            if !matches!(outcome, Ok(Ok(()))) {
-                failure.lock().get_or_insert(outcome);
-                return Err(Error::Cancelled);
+                outcome
+            }),
+        };
+        self.took = started.elapsed();
+        outcome
+    }
+
+    fn waits(&self) -> bool {
+        self.cell.is_none()
+    }
+}
+
+impl Fill {
+    /// Reads into this thread's `buffer`, since trays are too short for a disk and lie askew to it.
+    fn read<'a>(
+        &self,
+        buffer: &'a mut Option<HostBuffer>,
+        start: usize,
+        len: usize,
+    ) -> Option<&'a [u8]> {
+        let (inventory, expert) = (&self.post.inventory, self.expert);
+        let read = || -> Result<usize> {
+            let buffer = match &mut *buffer {
+                Some(buffer) => buffer,
+                None => buffer.insert(HostBuffer::map(2 * READ, true)?),
+            };
+            let skew = inventory.skew(expert, start, buffer.as_ptr().addr());
+            inventory.read(expert, start, &mut buffer[skew..][..len], Reading::Miss)?;
+            Ok(skew)
+        };
+        match panic::catch_unwind(AssertUnwindSafe(read)) {
+            Ok(Ok(skew)) => buffer.as_ref().map(|buffer| &buffer[skew..][..len]),
+            failed => {
+                self.failure.lock().get_or_insert(failed.map(|read| read.map(drop)));
+                None
             }
-            post.meters.staged_bytes.add(len as u64);
+        }
+    }
+
+    /// Without `bytes`, it tells the kernel that they will not come.
+    fn hand_over(&self, trays: Vec<Tray>, mut bytes: Option<&[u8]>) -> Result<()> {
+        let mut write = |into: &mut [u8]| {
+            let next = bytes.as_mut().and_then(|bytes| bytes.split_off(..into.len()));
+            into.copy_from_slice(next.ok_or(Error::Cancelled)?);
+            self.post.meters.staged_bytes.add(into.len() as u64);
             Ok(())
         };
-        tray.fill(write)
+        trays.into_iter().try_for_each(|tray| tray.fill(&mut write))
     }
 }

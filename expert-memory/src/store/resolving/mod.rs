@@ -17,7 +17,7 @@ use std::{
     thread,
 };
 
-use hostpin_hal::{self as hal, DeviceKind, Timeline, resolve::Routing};
+use hostpin_hal::{self as hal, DeviceKind, Scattered, Timeline, resolve::Routing};
 use parking_lot::Mutex;
 
 use self::{by_host::ByHost, on_device::OnDevice};
@@ -26,7 +26,7 @@ use super::{
     cache::Cache,
     moving::{Outcome, Token},
 };
-use crate::{Error, ExpertId, Result, Warning, WarningKind, pins::Pinner};
+use crate::{Config, Error, ExpertId, Result, Warning, WarningKind, pins::Pinner};
 
 pub(super) struct Resolver {
     way: Way,
@@ -56,10 +56,10 @@ impl Resolver {
     pub fn new(
         cache: &Cache,
         pinner: &Pinner,
-        threads: usize,
+        config: &Config,
         warnings: &mut Vec<Warning>,
     ) -> Result<Self> {
-        let way = match OnDevice::new(cache, pinner, threads) {
+        let way = match OnDevice::new(cache, pinner, config) {
             Ok(on_device) => Way::OnDevice(Box::new(on_device)),
             Err(lost @ Error::Backend(hal::Error::DeviceLost { .. })) => return Err(lost),
             Err(_) if cache.backend.info().kind == DeviceKind::Host => {
@@ -89,6 +89,14 @@ impl Resolver {
         match &self.way {
             Way::OnDevice(on_device) => on_device.pinned_bytes(),
             Way::ByHost(_) => 0,
+        }
+    }
+
+    /// Tells the kernel of the experts that are pinned in place.
+    pub fn set_in_place(&self, cache: &Cache, images: &[(usize, Arc<Scattered>)]) -> Result<()> {
+        match &self.way {
+            Way::OnDevice(on_device) => on_device.set_in_place(cache, images),
+            Way::ByHost(_) => Ok(()),
         }
     }
 
@@ -123,6 +131,7 @@ impl Resolver {
         timeline.check_not_capturing()?;
         let (cache, _turn) = (&store.cache, self.unfinished.lock());
         cache.table.lock().check_between_steps()?;
+        cache.await_prefetches();
         let mut mover = store.mover.lock();
         if mover.vram.has_plain_banks() {
             mover.restore_rings(cache)?;

@@ -1,16 +1,16 @@
 //! Handing the placement to the kernel for a step, and taking it back.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use hostpin_hal::{
-    Hold, Timeline,
+    Hold, Scattered, Timeline,
     resolve::{self, Fault, Layer, Log, Lookups, Routing},
 };
 use parking_lot::Mutex;
 
 use super::{doorman::Doorman, expert_id, porter::Porter, warn_of};
 use crate::{
-    Error, Result, Tier,
+    Config, Error, Result, Tier,
     pins::Pinner,
     store::{
         Shared,
@@ -27,14 +27,18 @@ pub(super) struct OnDevice {
 }
 
 impl OnDevice {
-    pub fn new(cache: &Cache, pinner: &Pinner, threads: usize) -> Result<Self> {
+    pub fn new(cache: &Cache, pinner: &Pinner, config: &Config) -> Result<Self> {
         let table = resolve::Table::new(&cache.backend, layers(cache), |len| pinner.pin(len))?;
-        let doorman = Doorman::start(cache, table.doorbell(), threads)?;
+        let doorman = Doorman::start(cache, table.doorbell(), config)?;
         Ok(Self { doorman, porter: Porter::start()?.into(), table: Mutex::new(table) })
     }
 
     pub fn pinned_bytes(&self) -> usize {
         self.table.lock().pinned_bytes()
+    }
+
+    pub fn set_in_place(&self, cache: &Cache, images: &[(usize, Arc<Scattered>)]) -> Result<()> {
+        Ok(self.table.lock().set_scattered(&cache.background.queue, images)?)
     }
 
     pub fn resolve(
@@ -84,12 +88,13 @@ impl OnDevice {
         let failure = self.doorman.rest(log.as_ref().is_ok_and(|log| log.fault.is_none()));
         let (log, cache) = (log?, &store.cache);
         let written = warn_of(cache, self.porter.lock().wait());
-        apply(cache, &log);
+        let unchanged = check_files(cache, &log);
+        apply(cache, &log, unchanged.is_ok());
         let ring_slots = store.report.vram.as_ref().map_or(0, |vram| vram.ring_slots);
         Ok(match (log.fault, failure) {
             (Some(Fault::NotStaged), Some(failure)) => failure,
             (Some(fault), _) => Ok(Err(error_for(fault, ring_slots))),
-            (None, _) => Ok(written),
+            (None, _) => Ok(unchanged.and(written)),
         })
     }
 
@@ -121,7 +126,7 @@ fn publish(
     let Table { placement, handles, .. } = table;
     let number = |slot| handles.number(slot).expect("a store that resolves has banks");
     for (expert, row) in placement.take_stale_rows() {
-        copy.set_row(expert, row.slot.map(number), row.cell.map(|it| handles.cell(it)).as_deref())?;
+        copy.set_row(expert, row.slot.map(number), handles.home(row.cell).cell().map(Arc::as_ref))?;
     }
     copy.set_bids(placement.bids())?;
     let mut readers = Vec::new();
@@ -137,18 +142,25 @@ fn publish(
     Ok(readers)
 }
 
-fn apply(cache: &Cache, log: &Log) {
+/// Fails if the kernel may have read pages of a file that was written meanwhile.
+fn check_files(cache: &Cache, log: &Log) -> Result<()> {
+    if !cache.is_in_place.load(Relaxed) {
+        return Ok(());
+    }
+    let missed = log.lookups.iter().filter(|it| it.misses > 0).map(|it| it.expert);
+    cache.inventory.check_unchanged(&Vec::from_iter(missed))
+}
+
+fn apply(cache: &Cache, log: &Log, keeps_newcomers: bool) {
     let mut table = cache.table.lock();
     for &Lookups { expert, hits, misses, .. } in &log.lookups {
         let (size, all) = (cache.inventory.size(expert), hits.saturating_add(misses));
-        let hits = table.placement.count_lookups(expert, hits, misses);
+        let (hits, home) = table.placement.count_lookups(expert, hits, misses);
         table.stats.count(Tier::Vram, size, hits);
-        if hits < all {
-            let home = table.placement.home(expert);
-            table.stats.count(home, size, all - hits);
-        }
+        table.stats.count(home, size, all - hits);
     }
-    let taken: Vec<_> = log.taken.iter().map(|it| (it.victim, it.newcomer)).collect();
+    let taken = log.taken.iter().map(|it| (it.victim, it.newcomer.filter(|_| keeps_newcomers)));
+    let taken = Vec::from_iter(taken);
     table.stats.swaps += table.placement.replace(&taken) as u64;
     for (class, &misses) in log.unserved.iter().enumerate() {
         table.placement.note_unserved(class, misses);

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use hostpin_hal::{Hold, HostBuffer, Timeline};
+use hostpin_hal::{Hold, Timeline};
 use parking_lot::MutexGuard;
 
 use crate::{
@@ -11,7 +11,8 @@ use crate::{
     store::{
         Shared,
         cache::Table,
-        placement::{CellId, Claim, MOVING, Need, Passed, Place, SlotId},
+        memory::Home,
+        placement::{CellId, Claim, Load, MOVING, Need, Passed, Place, RING_HELD, SlotId},
     },
 };
 
@@ -32,9 +33,17 @@ pub struct Lease {
 }
 
 enum Spot {
-    Device { slot: SlotId, address: u64, number: Option<u32>, is_in_ring: bool },
-    Host { cell: CellId, bytes: Arc<HostBuffer> },
-    File,
+    Device {
+        slot: SlotId,
+        address: u64,
+        number: Option<u32>,
+        is_in_ring: bool,
+    },
+    /// Pages of the file are not lent: they have no one image, and a read of them could fault.
+    Outside {
+        cell: Option<CellId>,
+        home: Home,
+    },
 }
 
 impl Lease {
@@ -129,18 +138,14 @@ impl Lease {
         need: Need,
         check: fn(&Table) -> Result<()>,
     ) -> Result<(Self, Vec<Tier>, Vec<Hold>)> {
-        let experts = indices(store, ids, timeline)?;
+        let mut experts = indices(store, ids, timeline)?;
         let cache = &store.cache;
-        let (mut table, Claim { slots, tiers, loads }) = loop {
-            let mut table = cache.table_for(&experts)?;
-            check(&table)?;
-            match table.placement.claim(&experts, need) {
-                Err(Error::Busy(MOVING)) => drop(table),
-                claim => break (table, claim?),
-            }
-            // Whoever moves the bank has the mover until that is done.
-            store.mover.lock().restore_rings(cache)?;
-        };
+        let (mut table, Claim { slots, tiers, mut loads }) =
+            claim(store, &mut experts, need, check)?;
+        let is_slow =
+            |load: &mut Load| need == Need::Soon && !table.handles.home(load.cell).is_pinned_cell();
+        let slow = loads.extract_if(.., is_slow).collect();
+        let slow = table.reserve(slow);
         let shipment = table.pack(loads);
         let arrivals = slots.iter().filter_map(|&slot| table.handles.arrival(slot));
         let mut arrivals: Vec<Hold> = arrivals.cloned().collect();
@@ -149,8 +154,9 @@ impl Lease {
         drop(table);
 
         let lease = Self { store: store.clone(), timeline: timeline.clone(), experts, spots };
-        let bytes = shipment.experts().map(|expert| cache.inventory.size(expert) as u64).sum();
-        arrivals.extend(cache.send(shipment, &cache.fetches, Reading::Repeatedly)?);
+        slow.into_iter().for_each(|slow| store.courier.prefetch(cache, slow));
+        let bytes = shipment.loads().map(|load| cache.inventory.size(load.expert) as u64).sum();
+        arrivals.extend(cache.send(shipment, &cache.fetches, Reading::Miss)?);
         if need == Need::Now {
             cache.meters.awaited_bytes.add(bytes);
         }
@@ -160,8 +166,7 @@ impl Lease {
     fn view(&self, position: usize) -> ExpertView<'_> {
         let (device, host) = match &self.spots[position] {
             Spot::Device { address, .. } => (Some(*address), None),
-            Spot::Host { bytes, .. } => (None, Some(&**bytes)),
-            Spot::File => (None, None),
+            Spot::Outside { home, .. } => (None, home.cell().map(Arc::as_ref)),
         };
         let inventory = &self.store.cache.inventory;
         ExpertView { inventory, index: self.experts[position], device, host }
@@ -185,8 +190,7 @@ impl Drop for Lease {
                 }
                 Passed::Left(Place::Slot(slot))
             }
-            Spot::Host { cell, .. } => Passed::Left(Place::Cell(cell)),
-            Spot::File => Passed::Left(Place::File),
+            Spot::Outside { cell, .. } => Passed::Left(cell.map_or(Place::File, Place::Cell)),
         };
         let ends = self.spots.drain(..).map(end).collect();
         drop(table);
@@ -209,8 +213,41 @@ impl Table {
                 number: self.handles.number(slot),
                 is_in_ring: self.placement.is_in_ring(slot),
             },
-            Place::Cell(cell) => Spot::Host { cell, bytes: self.handles.cell(cell) },
-            Place::File => Spot::File,
+            Place::Cell(cell) => {
+                Spot::Outside { cell: Some(cell), home: self.handles.home(Some(cell)) }
+            }
+            Place::File => Spot::Outside { cell: None, home: Home::Source },
+        }
+    }
+}
+
+/// Finds slots for `experts`. Where the courier has one of them, or slots that they need, a fetch
+/// waits for it and a prefetch leaves experts out.
+fn claim<'a>(
+    store: &'a Shared,
+    experts: &mut Vec<usize>,
+    need: Need,
+    check: fn(&Table) -> Result<()>,
+) -> Result<(MutexGuard<'a, Table>, Claim)> {
+    let cache = &store.cache;
+    loop {
+        let mut table = cache.table_for(experts)?;
+        check(&table)?;
+        if need == Need::Soon {
+            experts.retain(|expert| !table.coming.contains(expert));
+        } else if let Some(&expert) = experts.iter().find(|it| table.coming.contains(it)) {
+            cache.await_errand(&mut table, expert);
+            continue;
+        }
+        match (table.placement.claim(experts, need), table.coming.first()) {
+            (Err(Error::Busy(RING_HELD)), Some(_)) if need == Need::Soon => experts.clear(),
+            (Err(Error::Busy(RING_HELD)), Some(&expert)) => cache.await_errand(&mut table, expert),
+            (Err(Error::Busy(MOVING)), _) => {
+                drop(table);
+                // Whoever moves the bank has the mover until that is done.
+                store.mover.lock().restore_rings(cache)?;
+            }
+            (claim, _) => return Ok((table, claim?)),
         }
     }
 }

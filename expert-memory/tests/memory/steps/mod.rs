@@ -1,6 +1,6 @@
 //! Resolving on the device, in steps.
 
-mod decoder;
+pub mod decoder;
 mod failures;
 mod serving;
 

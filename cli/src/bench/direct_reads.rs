@@ -1,0 +1,80 @@
+//! The disk with nothing of hostpin's in between: a queue of direct reads that never runs dry.
+
+use std::{collections::HashMap, fs::File, path::Path, sync::Mutex, thread};
+
+use anyhow::{Result, anyhow};
+use expert_memory::{ExpertId, Model};
+use hostpin_hal::{HostBuffer, os::DataFile};
+
+use super::race::rate;
+
+/// A longer part is read in pieces of this size.
+const MAX_READ: u64 = 16 << 20;
+
+pub struct DirectReads<'a> {
+    model: &'a Model,
+    files: HashMap<&'a Path, File>,
+    /// One for each read in flight, in huge pages.
+    buffers: Vec<HostBuffer>,
+}
+
+impl<'a> DirectReads<'a> {
+    pub fn new(model: &'a Model, depth: usize) -> Result<Self> {
+        let files = model.files().map(|path| Ok((path, open(path)?))).collect::<Result<_>>()?;
+        let buffer = |_| HostBuffer::map(MAX_READ as usize, true);
+        Ok(Self { model, files, buffers: (0..depth).map(buffer).collect::<Result<_, _>>()? })
+    }
+
+    /// The GB/s of one read for each part of `experts`, widened to whole blocks.
+    pub fn rate<'b>(&mut self, experts: impl Iterator<Item = &'b ExpertId>) -> Result<f64> {
+        let (block, mut reads, mut bytes) = (DataFile::BLOCK as u64, Vec::new(), 0);
+        for &id in experts {
+            for (number, part) in self.model.catalog().expert(id)?.parts.iter().enumerate() {
+                let at = self.model.location(id, number)?;
+                let end = (at.offset + part.bytes as u64).next_multiple_of(block);
+                let starts = (at.offset / block * block..end).step_by(MAX_READ as usize);
+                reads.extend(starts.map(|it| (&self.files[at.file], it, MAX_READ.min(end - it))));
+                bytes += part.bytes as u64;
+            }
+        }
+        let reads = Mutex::new(reads.into_iter());
+        let next = || reads.lock().ok()?.next();
+        let work = |buffer: &mut HostBuffer| -> Result<()> {
+            while let Some((file, offset, len)) = next() {
+                read(file, offset, &mut buffer[..len as usize])?;
+            }
+            Ok(())
+        };
+        rate(bytes, || {
+            thread::scope(|scope| {
+                let readers =
+                    Vec::from_iter(self.buffers.iter_mut().map(|it| scope.spawn(|| work(it))));
+                readers
+                    .into_iter()
+                    .try_for_each(|it| it.join().map_err(|_| anyhow!("a reader panicked"))?)
+            })
+        })
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn open(path: &Path) -> Result<File> {
+    use std::os::unix::fs::OpenOptionsExt;
+    Ok(File::options().read(true).custom_flags(libc::O_DIRECT).open(path)?)
+}
+
+/// Only the file's end makes it come short.
+#[cfg(target_os = "linux")]
+fn read(file: &File, offset: u64, into: &mut [u8]) -> Result<usize> {
+    Ok(std::os::unix::fs::FileExt::read_at(file, into, offset)?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn open(_: &Path) -> Result<File> {
+    Err(super::Skipped("direct reads need Linux").into())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn read(_: &File, _: u64, _: &mut [u8]) -> Result<usize> {
+    Err(super::Skipped("direct reads need Linux").into())
+}

@@ -1,0 +1,214 @@
+//! Pinning a model's experts where they lie in its files.
+//!
+//! Parts of experts share pages, and a copy must not span two chunks. So whole pages are pinned, in
+//! the order of the file, and an expert is the list of its pieces.
+
+use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
+
+use hostpin_hal::{Access, HostBuffer, Region, Registration, Route, Scattered, os};
+
+use super::{in_place::Fate, pinner::cannot_register, placer::Placer};
+use crate::{
+    Config, Model, Result, Tally, Warning, WarningKind,
+    inventory::{Inventory, PART_ALIGNMENT},
+    progress::Tracker,
+};
+
+/// The ladder's unit. Replicas cut a file at the same places, and so know each other's pins.
+const UNIT: usize = 16 << 20;
+/// The room for the engine's reserve is tried with at most this many units.
+const RESERVE_UNITS: usize = 64;
+
+/// Whole pages of the file at a position.
+type Span = (usize, Range<usize>);
+
+/// The experts that are pinned in place.
+pub(crate) struct InPlace {
+    pub images: Vec<(usize, Arc<Scattered>)>,
+    pub bytes: u64,
+}
+
+/// Why nothing is.
+pub(crate) struct Obstacle(pub String);
+
+impl Obstacle {
+    pub fn warning(self) -> Warning {
+        Warning::raise(
+            WarningKind::RouteChanged,
+            format!("The file is not pinned in place, so its bytes are copied: {}.", self.0),
+            "Other processes do not share that copy. Choose another route to silence this.",
+        )
+    }
+
+    /// The warning for a load that is not a store's, if it was to be in place.
+    pub fn without_store(config: &Config) -> Option<Warning> {
+        let obstacle = || Self("only a store takes that route".into());
+        (config.route == Some(Route::InPlace)).then(|| obstacle().warning())
+    }
+}
+
+impl Placer {
+    /// Pins as many of the hottest experts as the budget has room for. If the driver refuses any,
+    /// all are released: the other routes pin the hottest first, and keep the rest in RAM.
+    pub fn pin_files(
+        &mut self,
+        inventory: &Inventory,
+        config: &Config,
+        tracker: &mut Tracker,
+    ) -> Result<Result<InPlace, Obstacle>> {
+        let Some(model) = inventory.source().model() else {
+            return Ok(Err(Obstacle("the experts do not come from a model's files".into())));
+        };
+        if let Some(cause) = cannot_register(&self.pinner.allocator, Access::ReadOnly)? {
+            return Ok(Err(Obstacle(cause.to_string())));
+        }
+        let unit = UNIT.min(self.pinner.policy.min_chunk).next_multiple_of(os::page_size());
+        let (ranking, mut files) = (inventory.ranking(), BTreeMap::new());
+        let all = spans(model, ranking, unit);
+        for &(file, _) in all.chunk_by(|a, b| a.0 == b.0).map(|run| &run[0]) {
+            match model.map_file(file, config.huge_pages) {
+                Ok(mapped) => files.insert(file, mapped),
+                Err(cause) => return Ok(Err(Obstacle(cause.to_string()))),
+            };
+        }
+        let regions = |spans: &[Span]| -> Result<Vec<Region>> {
+            spans.iter().map(|(file, pages)| Ok(files[file].region(pages.clone())?)).collect()
+        };
+        if config.ram_budget.is_none() {
+            let shared = regions(&all)?.into_iter().filter(|region| !region.takes_ram());
+            self.budget += shared.map(|region| region.addresses().len() as u64).sum::<u64>();
+        }
+        let chosen = if bytes(&all) <= self.budget {
+            ranking
+        } else if config.require_pinned {
+            return Err(self.budget_too_small(bytes(&all) as usize));
+        } else {
+            let fits =
+                |&count: &usize| bytes(&spans(model, &ranking[..count], unit)) <= self.budget;
+            &ranking[..Vec::from_iter(1..ranking.len()).partition_point(fits)]
+        };
+        let spans = if chosen.len() == ranking.len() { all } else { spans(model, chosen, unit) };
+
+        let Some(zeros) = self.pinner.try_pin(config.tail_padding + PART_ALIGNMENT)? else {
+            return Ok(Err(Obstacle("the driver pins nothing more".into())));
+        };
+        let reserve = mem::take(&mut self.ram.reserve);
+        let fates = self.pin_in_place(&regions(&spans)?, true, tracker)?;
+        let mut chunks = BTreeMap::new();
+        for fate in fates {
+            match (fate, self.pinner.refusals.last()) {
+                (Fate::Pinned(chunk), _) => _ = chunks.insert(chunk.addresses().start, chunk),
+                (Fate::Refused, Some(refusal)) => return Ok(Err(Obstacle(refusal.answer.clone()))),
+                _ if config.require_pinned => return Err(self.not_pinned(bytes(&spans) as usize)),
+                _ => {}
+            }
+        }
+        if !self.ram_ran_low && !self.has_room_for(reserve, model, &spans)? {
+            return Ok(Err(Obstacle("the driver would have no pins left for the engine".into())));
+        }
+
+        let chunks = Chunks { by_address: chunks, files, zeros: zeroed(zeros) };
+        let image =
+            |&expert: &usize| Some((expert, Arc::new(chunks.image(inventory, model, expert)?)));
+        let images: Vec<_> = chosen.iter().filter_map(image).collect();
+        self.pinner.chunks = chunks.tallies(model, images.iter().map(|(expert, _)| *expert));
+        self.pinner.policy.route = Route::InPlace;
+        // The pages are pinned now, so what they hold is known to be this file's.
+        inventory.check_unchanged(chosen)?;
+        Ok(Ok(InPlace { images, bytes: self.spent }))
+    }
+
+    /// Whether the driver would pin `reserve` more. Pinning the same pages again takes no RAM.
+    fn has_room_for(&self, reserve: usize, model: &Model, spans: &[Span]) -> Result<bool> {
+        let (mut held, mut missing) = (Vec::new(), reserve);
+        for (file, pages) in spans.iter().cycle().take(RESERVE_UNITS) {
+            let Some(mapped) = (missing > 0).then(|| model.map_file(*file, false).ok()).flatten()
+            else {
+                break;
+            };
+            match Registration::new(&self.pinner.allocator, vec![mapped.region(pages.clone())?]) {
+                Err(error) if error.is_refusal() => return Ok(false),
+                pinned => held.push(pinned?),
+            }
+            missing = missing.saturating_sub(pages.len());
+        }
+        Ok(true)
+    }
+}
+
+/// The pages that hold `experts`, in order, cut at each multiple of `unit`.
+fn spans(model: &Model, experts: &[usize], unit: usize) -> Vec<Span> {
+    let (page, mut runs) = (os::page_size(), Vec::<Span>::new());
+    let parts = experts.iter().flat_map(|&expert| model.extents(expert));
+    let mut parts: Vec<Span> = parts.filter(|(_, bytes)| !bytes.is_empty()).collect();
+    parts.sort_unstable_by_key(|(file, bytes)| (*file, bytes.start));
+    for (file, bytes) in parts {
+        let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
+        match runs.last_mut() {
+            Some((last, run)) if *last == file && pages.start <= run.end => {
+                run.end = run.end.max(pages.end);
+            }
+            _ => runs.push((file, pages)),
+        }
+    }
+    let cut = |(file, run): Span| {
+        let units = (run.start / unit * unit..run.end).step_by(unit);
+        units.map(move |start| (file, start.max(run.start)..run.end.min(start + unit)))
+    };
+    runs.into_iter().flat_map(cut).collect()
+}
+
+fn bytes(spans: &[Span]) -> u64 {
+    spans.iter().map(|(_, pages)| pages.len() as u64).sum()
+}
+
+fn zeroed(mut buffer: HostBuffer) -> Arc<HostBuffer> {
+    buffer.fill(0);
+    Arc::new(buffer)
+}
+
+struct Chunks {
+    by_address: BTreeMap<usize, Arc<Registration>>,
+    files: BTreeMap<usize, os::MappedFile>,
+    /// For the padding after a part.
+    zeros: Arc<HostBuffer>,
+}
+
+impl Chunks {
+    /// The expert's image, if all of it is pinned.
+    fn image(&self, inventory: &Inventory, model: &Model, expert: usize) -> Option<Scattered> {
+        let mut image = Scattered::default();
+        let ends = inventory.parts(expert).skip(1).map(|part| part.start);
+        for ((file, bytes), end) in model.extents(expert).zip(ends.chain([inventory.size(expert)]))
+        {
+            let mut left = bytes;
+            while !left.is_empty() {
+                let start = self.files[&file].address() + left.start;
+                let (_, chunk) = self.by_address.range(..=start).next_back()?;
+                let piece = start..chunk.addresses().end.min(start + left.len());
+                left.start += piece.len();
+                image.push(chunk, piece).ok()?;
+            }
+            if let padding @ 1.. = end - image.size() {
+                image.push_buffer(&self.zeros, 0..padding).ok()?;
+            }
+        }
+        Some(image)
+    }
+
+    /// Each chunk, with the `experts` that begin in it.
+    fn tallies(&self, model: &Model, experts: impl Iterator<Item = usize>) -> Vec<Tally> {
+        let first_byte = |expert: usize| {
+            let (file, bytes) = model.extents(expert).find(|(_, bytes)| !bytes.is_empty())?;
+            Some(self.files[&file].address() + bytes.start)
+        };
+        let mut starts: Vec<usize> = experts.filter_map(first_byte).collect();
+        starts.sort_unstable();
+        let before = |address: usize| starts.partition_point(|&start| start < address);
+        let tally = |Range { start, end }| Tally {
+            experts: before(end) - before(start),
+            bytes: (end - start) as u64,
+        };
+        self.by_address.values().map(|chunk| tally(chunk.addresses())).collect()
+    }
+}

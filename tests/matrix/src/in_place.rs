@@ -1,0 +1,60 @@
+//! Serving experts from the pinned pages of their file.
+
+use std::{array, fs::File, sync::Arc};
+
+use anyhow::{Result, ensure};
+use expert_memory::{Error, ExpertId, Store, WarningKind};
+use hostpin_backends::BackendKind;
+use hostpin_hal::{HostTimeline, Route};
+
+use crate::{
+    cases::note,
+    decoder::{Decoder, Ids},
+    replay::{self, EXPERTS, Engine, Noise},
+    resolve::expected_way,
+    rig::Rig,
+};
+
+/// Five experts of each layer, from `first` on.
+fn run_from(first: u32) -> Ids {
+    array::from_fn(|_| array::from_fn(|at| i64::from((first + at as u32) % EXPERTS)))
+}
+
+/// By `fetch` and by `resolve`, and then with a file that has shrunk.
+pub fn serve(rig: &mut Rig) -> Result<()> {
+    let (backend, noise, path) = (rig.open()?, Noise::new()?, rig.folder.path().join("model"));
+    let mut config = replay::config();
+    (config.route, config.max_chunk) = (Some(Route::InPlace), Some(1 << 20));
+    (config.resolve, config.ring_slots) = (true, 8.try_into().ok());
+    let mut engine = Engine::new(&backend)?;
+    let store = Store::load(backend.clone(), Arc::new(noise.write(&path)?), &config)?;
+    let mut decoder = Decoder::new(&backend, &store, &noise)?;
+    ensure!(decoder.way() == expected_way(rig), "it ran {}", decoder.way());
+    engine.replay(&store, &noise)?;
+    for first in (0..EXPERTS).step_by(2) {
+        decoder.step(&run_from(first))??;
+    }
+
+    let (report, stats) = (store.report(), store.stats());
+    if rig.kind == BackendKind::Hip {
+        note("by another route, since this driver pins nothing read-only");
+        let is_told = report.warnings.iter().any(|it| it.kind == WarningKind::RouteChanged);
+        ensure!(is_told && report.route != Route::InPlace, "{report:?}");
+        return Ok(());
+    }
+    ensure!(report.route == Route::InPlace && stats.downloaded_bytes == 0, "{report:?}");
+    ensure!(stats.staged_bytes == 0 || rig.kind == BackendKind::Host, "{stats:?}");
+
+    // Windows lets nobody shrink a file that is mapped.
+    if cfg!(unix) {
+        File::options().write(true).open(&path)?.set_len(0)?;
+        let errors = (0..EXPERTS).step_by(5).map(|first| decoder.step(&run_from(first)));
+        let mut errors = errors.collect::<Result<Vec<_>>>()?.into_iter().filter_map(Result::err);
+        let fetch = |it| store.fetch(&[ExpertId::new(0, it)], &HostTimeline::shared()).err();
+        for error in [errors.next(), (0..EXPERTS).find_map(fetch)] {
+            let says_so = |it: &Error| it.to_string().contains("the file shrank");
+            ensure!(error.as_ref().is_some_and(says_so), "{error:?}");
+        }
+    }
+    Ok(())
+}
