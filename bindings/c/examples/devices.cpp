@@ -7,36 +7,29 @@ void adopt(void *stream, HostpinBackend *&backend, HostpinTimeline *&timeline) {
     check(hostpin_timeline_adopt(backend, stream, nullptr, &timeline));
 }
 
-static HostpinStore *load_share(HostpinBackend *backend, HostpinSource *source, uint32_t rank,
-                                uint32_t ranks, uint64_t ram_bytes) {
-    const HostpinExpertId *all;
-    size_t count;
-    check(hostpin_source_experts(source, &all, &count));
-    std::vector<HostpinExpertId> share;
-    for (size_t i = 0; i < count; i++)
-        if (all[i].layer % ranks == rank) share.push_back(all[i]);
-
-    HostpinConfig config = HOSTPIN_INIT(HostpinConfig);
-    config.experts = share.data();
-    config.expert_count = share.size();
-    config.ram_budget = hostpin_some(ram_bytes / ranks);
-    HostpinStore *store;
-    check(hostpin_store_load(backend, source, &config, &store));
-    return store;
-}
-
-// Two simulated cards, of which each takes half of the layers.
+// Two simulated cards, of which the first takes three quarters of the layers.
 static void share_a_model() {
     Model model;
     HostpinSource *source = model.source();
-    for (uint32_t rank = 0; rank < 2; rank++) {
-        HostpinBackend *backend;
-        check(hostpin_backend_open("sim", nullptr, &backend));
-        HostpinStore *store = load_share(backend, source, rank, 2, 1 << 30);
-        expect(figures_of(store).total.experts == model.layers * model.experts / 2, "half");
-        hostpin_backend_release(backend);
-        hostpin_store_release(store);
-    }
+    HostpinBackend *cards[2];
+    for (HostpinBackend *&card : cards) check(hostpin_backend_open("sim", nullptr, &card));
+
+    HostpinMember members[2] = {HOSTPIN_INIT(HostpinMember), HOSTPIN_INIT(HostpinMember)};
+    members[0].backend = cards[0], members[0].weight = 3;  // Without weights, by free VRAM.
+    members[1].backend = cards[1], members[1].weight = 1;
+    HostpinGroup *group;
+    check(hostpin_group_load(members, 2, source, nullptr, &group));
+
+    size_t position;
+    HostpinStore *store;
+    check(hostpin_group_position(group, model.layers - 1, &position));
+    check(hostpin_group_store(group, position, &store));  // It serves that layer as any store does.
+    expect(position == 1, "the last layer on the second card");
+    expect(figures_of(store).total.experts == model.layers * model.experts / 4, "a quarter");
+
+    hostpin_group_release(group);
+    hostpin_store_release(store);
+    for (HostpinBackend *card : cards) hostpin_backend_release(card);
     hostpin_source_release(source);
 }
 

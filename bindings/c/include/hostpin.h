@@ -182,6 +182,8 @@ enum HostpinRoute
     HOSTPIN_ROUTE_ALLOCATE = 1,
     // The driver pins pages that are already filled.
     HOSTPIN_ROUTE_REGISTER = 2,
+    // A store pins the model file's own pages, read-only. Where it cannot, it warns.
+    HOSTPIN_ROUTE_IN_PLACE = 3,
 };
 #ifndef __cplusplus
 typedef uint32_t HostpinRoute;
@@ -222,7 +224,7 @@ enum HostpinWarningKind
     HOSTPIN_WARNING_KIND_LOCK_REFUSED = 2,
     // Experts stay in the source, because of the RAM budget or because RAM ran low.
     HOSTPIN_WARNING_KIND_ON_FILE = 3,
-    // Registering is unsupported, so the slower route is used.
+    // Registering, or pinning in place, is not possible, so another route is used.
     HOSTPIN_WARNING_KIND_ROUTE_CHANGED = 4,
     // Not even a staging ring could be pinned.
     HOSTPIN_WARNING_KIND_STAGING_PAGEABLE = 5,
@@ -261,6 +263,12 @@ typedef struct HostpinBlocks HostpinBlocks;
 // Experts in RAM, pinned hottest first as far as the driver allows, for an engine that manages
 // the device itself. It takes the place of one big pinned allocation.
 typedef struct HostpinComplement HostpinComplement;
+
+// A model's experts over several devices, each with a store for some of the layers.
+//
+// The stores load at the same time, divide one RAM budget by what each needs, and leave one pin
+// reserve. Serve each layer from its store, on a timeline of that store's device.
+typedef struct HostpinGroup HostpinGroup;
 
 // Experts that stay where they are for as long as the engine uses them.
 typedef struct HostpinLease HostpinLease;
@@ -627,6 +635,26 @@ typedef struct {
     // The chunk's length, or 0.
     uint64_t chunk_bytes;
 } HostpinBlockView;
+
+// One device of a group. A sized struct. Either all members have `layers`, or all a `weight`, or
+// none has either; without `layers` each gets a run of them, in order.
+typedef struct {
+    // Set by `HOSTPIN_INIT`.
+    size_t struct_size;
+    // The device, of any vendor.
+    const HostpinBackend *backend;
+    // The length of `layers`.
+    size_t layer_count;
+    // The layers that it serves, or NULL.
+    const uint32_t *layers;
+    // Its share of the experts' bytes, beside the other weights. By default the VRAM that its cache
+    // can have.
+    double weight;
+    // In place of the config's, which holds for each device.
+    HostpinOptional vram_budget;
+    // In place of the config's.
+    HostpinOptional vram_reserve;
+} HostpinMember;
 
 #ifdef __cplusplus
 extern "C" {
@@ -1057,6 +1085,36 @@ HostpinStatus hostpin_step_finish(const HostpinStep *step);
 
 // Releases a step. One that is not finished is finished first, and its failure is only logged.
 void hostpin_step_release(HostpinStep *step);
+
+// Divides the layers of `source` among `count` members, and loads a store for each. `config` may
+// be NULL, and its callback hears of all the stores together. A failure releases everything.
+HostpinStatus hostpin_group_load(const HostpinMember *members,
+                                 size_t count,
+                                 const HostpinSource *source,
+                                 const HostpinConfig *config,
+                                 HostpinGroup **out);
+
+// Gives the position of the member that serves `layer`.
+HostpinStatus hostpin_group_position(const HostpinGroup *group, uint32_t layer, size_t *out);
+
+// Gives a handle to the store of the member at `position`.
+HostpinStatus hostpin_group_store(const HostpinGroup *group, size_t position, HostpinStore **out);
+
+// Calls `hostpin_store_end_token` for every store, even if one fails.
+HostpinStatus hostpin_group_end_token(const HostpinGroup *group);
+
+// Gives the sums of the stores' counts. A token counts once.
+HostpinStatus hostpin_group_stats(const HostpinGroup *group, HostpinStats *out);
+
+// Gives one report with the sums over the devices. Each warning names its device, and the JSON
+// has each device's layers and report under `devices`.
+HostpinStatus hostpin_group_report(const HostpinGroup *group, HostpinReport **out);
+
+// Gives the profile of the load plus every use since, for the whole model.
+HostpinStatus hostpin_group_profile(const HostpinGroup *group, HostpinProfile **out);
+
+// Releases a group. A store whose handle is still held lives on.
+void hostpin_group_release(HostpinGroup *group);
 
 #ifdef __cplusplus
 }  // extern "C"

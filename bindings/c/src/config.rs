@@ -43,6 +43,8 @@ pub enum HostpinRoute {
     Allocate = 1,
     /// The driver pins pages that are already filled.
     Register = 2,
+    /// A store pins the model file's own pages, read-only. Where it cannot, it warns.
+    InPlace = 3,
 }
 
 /// A setting for which 0 is a value like any other. Set it with `hostpin_some(value)`.
@@ -56,7 +58,7 @@ pub struct HostpinOptional {
 }
 
 impl HostpinOptional {
-    fn get<T: TryFrom<u64>>(self, name: &str) -> Result<Option<T>> {
+    pub(crate) fn get<T: TryFrom<u64>>(self, name: &str) -> Result<Option<T>> {
         match (self.is_set, self.value.try_into()) {
             (0, _) if self.value == 0 => Ok(None),
             (1, Ok(value)) => Ok(Some(value)),
@@ -189,6 +191,7 @@ impl HostpinConfig {
             0 => None,
             1 => Some(Route::Allocate),
             2 => Some(Route::Register),
+            3 => Some(Route::InPlace),
             other => return Err(unknown(format!("`route` is {other}"))),
         };
         config.ram_budget = self.ram_budget.get("ram_budget")?;

@@ -41,8 +41,10 @@ mod blocks;
 
 mod step;
 
+mod group;
+
 pub use self::{
-    backend::*, bank::*, blocks::*, complement::*, config::*, lease::*, log::*, pins::*,
+    backend::*, bank::*, blocks::*, complement::*, config::*, group::*, lease::*, log::*, pins::*,
     profile::*, report::*, source::*, status::*, step::*, store::*, view::*,
 };
 

@@ -96,7 +96,7 @@ pub enum HostpinWarningKind {
     LockRefused = 2,
     /// Experts stay in the source, because of the RAM budget or because RAM ran low.
     OnFile = 3,
-    /// Registering is unsupported, so the slower route is used.
+    /// Registering, or pinning in place, is not possible, so another route is used.
     RouteChanged = 4,
     /// Not even a staging ring could be pinned.
     StagingPageable = 5,
@@ -137,8 +137,11 @@ unsafe impl SizedStruct for HostpinWarning {}
 
 impl HostpinReport {
     pub(crate) fn new(report: &Report) -> Result<Self> {
-        let json = serde_json::to_string(report)
-            .map_err(|error| Failure(HostpinStatus::Internal, error.to_string()))?;
+        Self::with_json(report, serde_json::to_string(report))
+    }
+
+    pub(crate) fn with_json(report: &Report, json: serde_json::Result<String>) -> Result<Self> {
+        let json = json.map_err(|error| Failure(HostpinStatus::Internal, error.to_string()))?;
         let warnings = report.warnings.iter();
         let warnings =
             warnings.map(|it| (kind(it.kind), c_string(&it.message), c_string(&it.remedy)));
@@ -161,6 +164,7 @@ fn figures(report: &Report) -> HostpinFigures {
         route: match report.route {
             Route::Allocate => HostpinRoute::Allocate,
             Route::Register => HostpinRoute::Register,
+            Route::InPlace => HostpinRoute::InPlace,
             _ => HostpinRoute::Default,
         },
         stop: match report.stop {

@@ -1,6 +1,6 @@
 //! The store as a whole. Its leases and loans are in `lease`, and its steps in `step`.
 
-use expert_memory::Store;
+use expert_memory::{Stats, Store, Waits};
 
 use crate::{
     HostpinBackend, HostpinConfig, HostpinProfile, HostpinReport, HostpinSource, HostpinStatus,
@@ -55,6 +55,28 @@ pub struct HostpinStats {
 
 // SAFETY: it is laid out as the trait asks, which `.ci/c` checks.
 unsafe impl SizedStruct for HostpinStats {}
+
+impl HostpinStats {
+    pub(crate) fn new(stats: Stats, waits: Waits) -> Self {
+        Self {
+            struct_size: 0,
+            tokens: stats.tokens,
+            lookups: stats.lookups,
+            hits: stats.hits,
+            swaps: stats.swaps,
+            uploaded_bytes: stats.uploaded_bytes,
+            staged_bytes: stats.staged_bytes,
+            downloaded_bytes: stats.downloaded_bytes,
+            bytes_from_vram: stats.bytes_from_vram,
+            bytes_from_pinned: stats.bytes_from_pinned,
+            bytes_from_pageable: stats.bytes_from_pageable,
+            bytes_from_file: stats.bytes_from_file,
+            link_seconds: waits.link_seconds,
+            stager_seconds: waits.stager_seconds,
+            disk_seconds: waits.disk_seconds,
+        }
+    }
+}
 
 /// Sizes the cache and reads the experts of `source` into place. `config` may be NULL. A failure
 /// releases everything.
@@ -129,24 +151,7 @@ pub unsafe extern "C" fn hostpin_store_stats(
 ) -> HostpinStatus {
     guard(|| {
         let store = &required(store, "store")?.0;
-        let (stats, waits) = (store.stats(), store.waits());
-        let stats = HostpinStats {
-            struct_size: 0,
-            tokens: stats.tokens,
-            lookups: stats.lookups,
-            hits: stats.hits,
-            swaps: stats.swaps,
-            uploaded_bytes: stats.uploaded_bytes,
-            staged_bytes: stats.staged_bytes,
-            downloaded_bytes: stats.downloaded_bytes,
-            bytes_from_vram: stats.bytes_from_vram,
-            bytes_from_pinned: stats.bytes_from_pinned,
-            bytes_from_pageable: stats.bytes_from_pageable,
-            bytes_from_file: stats.bytes_from_file,
-            link_seconds: waits.link_seconds,
-            stager_seconds: waits.stager_seconds,
-            disk_seconds: waits.disk_seconds,
-        };
+        let stats = HostpinStats::new(store.stats(), store.waits());
         // SAFETY: the header's rules.
         unsafe { sized::write(out, stats) }
     })

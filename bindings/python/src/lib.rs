@@ -17,6 +17,7 @@ mod dlpack;
 mod error;
 mod events;
 mod grant;
+mod group;
 mod interpreter;
 mod lease;
 mod model;
@@ -39,6 +40,7 @@ mod _native {
         block::Block,
         buffer::Buffer,
         device::{devices, machines},
+        group::StoreGroup,
         lease::{Expert, Lease, Loan},
         model::Model,
         pins::Pins,

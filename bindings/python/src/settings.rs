@@ -7,7 +7,7 @@ use expert_memory::{
     hal::{self, Backend, Route},
 };
 use hostpin_backends::{
-    BackendKind, DeviceSelector,
+    BackendKind, DeviceName,
     machine::{Machine, parse_size},
 };
 use pyo3::{
@@ -29,7 +29,7 @@ pub struct Settings {
     pub config: Config,
     pub progress: Option<Callback>,
     backend: Option<BackendKind>,
-    device: DeviceSelector,
+    pub device: Option<DeviceName>,
     machine: Option<Machine>,
 }
 
@@ -59,7 +59,7 @@ impl Settings {
         match name {
             "backend" | "route" | "ram_budget" if word(value)? == "auto" => {}
             "backend" => self.backend = Some(word(value)?.parse().or_raise()?),
-            "device" => self.device = word(value)?.parse().or_raise()?,
+            "device" => self.device = Some(device(value)?),
             "machine" => {
                 let machine = Machine::open(value.extract::<FilePath>()?.0);
                 self.machine = Some(machine.map_err(|it| ArgumentError::new_err(it.to_string()))?);
@@ -111,14 +111,13 @@ impl Settings {
     }
 
     pub fn open_backend(&self) -> hal::Result<Arc<dyn Backend>> {
-        let backend = match self.backend {
-            Some(kind) => hostpin_backends::open(kind, &self.device)?,
-            None => hostpin_backends::open_best(&self.device)?,
-        };
-        Ok(match &self.machine {
-            Some(machine) => machine.lay_over(backend),
-            None => backend,
-        })
+        Ok(self.open_backends(&[self.device.unwrap_or_default()])?.remove(0))
+    }
+
+    pub fn open_backends(&self, devices: &[DeviceName]) -> hal::Result<Vec<Arc<dyn Backend>>> {
+        let backends =
+            devices.iter().map(|it| it.open(self.backend)).collect::<hal::Result<_>>()?;
+        Ok(self.machine.iter().fold(backends, |backends, machine| machine.lay_over_all(backends)))
     }
 }
 
@@ -142,6 +141,10 @@ pub fn size(value: &Bound<'_, PyAny>) -> PyResult<u64> {
         .map_err(|error| ArgumentError::new_err(error.to_string()))
 }
 
+pub fn device(value: &Bound<'_, PyAny>) -> PyResult<DeviceName> {
+    word(value)?.parse().or_raise()
+}
+
 fn word(value: &Bound<'_, PyAny>) -> PyResult<String> {
     Ok(interpreter::text(value)?.trim().to_ascii_lowercase())
 }
@@ -154,7 +157,10 @@ fn route(word: &str) -> PyResult<Route> {
     match word {
         "allocate" => Ok(Route::Allocate),
         "register" => Ok(Route::Register),
-        _ => Err(ArgumentError::new_err(format!("{word:?} is not auto, allocate or register"))),
+        "in-place" | "in_place" => Ok(Route::InPlace),
+        _ => Err(ArgumentError::new_err(format!(
+            "{word:?} is not auto, allocate, register or in-place"
+        ))),
     }
 }
 

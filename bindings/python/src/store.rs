@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use expert_memory::hal::{HostTimeline, Timeline};
+use expert_memory::hal::{Backend, HostTimeline, Timeline};
+use parking_lot::Mutex;
 use pyo3::{
     prelude::*,
     types::{PyDict, PyTuple},
@@ -14,7 +15,7 @@ use crate::{
     device::{self, Device},
     events,
     grant::{Grant, Terms},
-    interpreter::FilePath,
+    interpreter::{self, FilePath},
     lease::{Lease, Loan},
     model::{self, Counts, Model, Number},
     progress,
@@ -38,6 +39,9 @@ pub struct Store {
     /// The model that the experts are from.
     #[pyo3(get)]
     model: Py<Model>,
+    /// The group that loaded it, which would keep its memory.
+    group: Option<Arc<Slot<expert_memory::StoreGroup>>>,
+    turn: Mutex<Option<Arc<Py<PyAny>>>>,
 }
 
 struct Open {
@@ -46,6 +50,31 @@ struct Open {
 }
 
 impl Store {
+    pub fn of(
+        store: expert_memory::Store,
+        backend: Arc<dyn Backend>,
+        model: Py<Model>,
+        group: Option<Arc<Slot<expert_memory::StoreGroup>>>,
+    ) -> Self {
+        let open = Open { store, device: Arc::new(Device::new(backend)) };
+        Self { open: Slot::new(open, "the store is closed"), model, group, turn: Mutex::default() }
+    }
+
+    /// Like [`call`](Self::call), for what a step would refuse.
+    fn call_in_turn<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&expert_memory::Store) -> expert_memory::Result<T> + Send,
+    ) -> PyResult<T> {
+        self.open.check_process()?;
+        let Some(turn) = self.turn.lock().clone() else { return self.call(py, work) };
+        let turn = interpreter::call(turn.bind(py), ())?;
+        interpreter::method(&turn, "__enter__")?;
+        let outcome = self.call(py, work);
+        interpreter::call(&turn.getattr("__exit__")?, (py.None(), py.None(), py.None()))?;
+        outcome
+    }
+
     fn call<T: Send>(
         &self,
         py: Python<'_>,
@@ -70,7 +99,7 @@ impl Store {
     ) -> PyResult<Grant> {
         let device = self.open.get()?.device.clone();
         let timeline = device.timeline(py, stream)?;
-        Ok(Grant { terms: self.call(py, |store| ask(store, &timeline))?, device, timeline })
+        Ok(Grant { terms: self.call_in_turn(py, |store| ask(store, &timeline))?, device, timeline })
     }
 }
 
@@ -87,12 +116,15 @@ impl Store {
         let source = model.get().0.clone();
         let settings = Settings::of_store(settings, source.catalog())?;
         let backend = events::call(py, || Ok(settings.open_backend()?))?;
-        let device = Arc::new(Device::new(backend.clone()));
-
         let store = progress::call(py, settings.progress.clone(), |watcher| {
-            expert_memory::Store::load_with_progress(backend, source, &settings.config, watcher)
+            expert_memory::Store::load_with_progress(
+                backend.clone(),
+                source,
+                &settings.config,
+                watcher,
+            )
         })?;
-        Ok(Self { open: Slot::new(Open { store, device }, "the store is closed"), model })
+        Ok(Self::of(store, backend, model, None))
     }
 
     /// The device, as `devices` lists it.
@@ -129,10 +161,10 @@ impl Store {
         self.grant(py, stream, |store, on| store.lease(&ids, on).map(Terms::Lease)).map(Lease::new)
     }
 
-    /// Starts the copies of a fetch to come. It counts no use.
+    /// Starts the reads and copies of a fetch to come, and waits for none. It counts no use.
     fn prefetch(&self, py: Python<'_>, layer: Number, experts: &Bound<'_, PyAny>) -> PyResult<()> {
         let ids = model::ids(layer.0, experts)?;
-        self.call(py, |store| store.prefetch(&ids))
+        self.call_in_turn(py, |store| store.prefetch(&ids))
     }
 
     /// The slots of the experts `ids` in the layer's `Bank`, with the misses brought there. It
@@ -167,6 +199,14 @@ impl Store {
         self.call(py, |store| store.begin_step(&timeline).map(Step::new))
     }
 
+    /// Has every call that a step would refuse enter the context manager `turn()` first. An engine
+    /// whose steps other code cannot see lets that code wait for them so.
+    fn take_turns(&self, turn: Py<PyAny>) -> PyResult<()> {
+        self.open.check_process()?;
+        let _earlier = self.turn.lock().replace(Arc::new(turn));
+        Ok(())
+    }
+
     /// Whether `resolve` runs on the device. If not, it waits for its ids and fetches them, with
     /// the same results, and cannot be captured.
     #[getter]
@@ -179,7 +219,7 @@ impl Store {
     /// The store sees that by itself once a step has used much of a layer. Say it first if you
     /// fetch a prompt's experts in parts.
     fn begin_batch(&self, py: Python<'_>) -> PyResult<()> {
-        self.call(py, expert_memory::Store::begin_batch)
+        self.call_in_turn(py, expert_memory::Store::begin_batch)
     }
 
     /// Moves swaps and refills on by a bounded step. Call it between layers.
@@ -189,12 +229,12 @@ impl Store {
 
     /// Ages the use counts by one token, and gets the cache ready for the next one's misses.
     fn end_token(&self, py: Python<'_>) -> PyResult<()> {
-        self.call(py, expert_memory::Store::end_token)
+        self.call_in_turn(py, expert_memory::Store::end_token)
     }
 
     /// Waits until every swap and refill has landed, but for those that live leases block.
     fn settle(&self, py: Python<'_>) -> PyResult<()> {
-        self.call(py, expert_memory::Store::settle)
+        self.call_in_turn(py, expert_memory::Store::settle)
     }
 
     /// Lends at least `size` from the cold end of the cache, for work on `stream`.
@@ -213,7 +253,7 @@ impl Store {
     /// experts, and what it gives up goes back to the driver.
     fn resize(&self, py: Python<'_>, size: &Bound<'_, PyAny>) -> PyResult<u64> {
         let bytes = settings::size(size)?;
-        self.call(py, |store| store.resize(bytes))
+        self.call_in_turn(py, |store| store.resize(bytes))
     }
 
     /// A layer's slots as strided tensors, for fused kernels. It takes `banks` or `resolve`.
@@ -249,8 +289,10 @@ impl Store {
         self.call(py, |store| store.profile()?.save(path.0))
     }
 
-    /// Frees the memory, as soon as no lease, loan, bank, step or tensor needs it.
-    fn close(&self, py: Python<'_>) {
+    /// Frees the memory, as soon as no lease, loan, bank, step or tensor needs it. Of its group, only
+    /// the other stores can still be used.
+    pub fn close(&self, py: Python<'_>) {
+        self.group.iter().for_each(|group| group.clear(py));
         self.open.clear(py);
     }
 

@@ -4,6 +4,7 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "every call follows the header's rules")]
 
 mod arguments;
+mod groups;
 mod loading;
 mod manual;
 mod pins;

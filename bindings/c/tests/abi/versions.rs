@@ -42,7 +42,7 @@ fn a_newer_config_works_until_it_sets_a_field_that_the_library_lacks() {
         Unsupported,
         "`flags` has 0x80,",
     );
-    fails(rig.store(&HostpinConfig { route: 3, ..config() }), Unsupported, "`route` is 3,");
+    fails(rig.store(&HostpinConfig { route: 4, ..config() }), Unsupported, "`route` is 4,");
 }
 
 #[test]

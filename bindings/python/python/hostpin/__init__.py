@@ -28,11 +28,12 @@ from ._native import (
     Pins,
     Step,
     Store,
+    StoreGroup,
     Trace,
     devices,
     machines,
 )
-from ._settings import PinSettings, Settings
+from ._settings import Member, PinSettings, Settings
 
 __version__ = VERSION
 
@@ -51,6 +52,7 @@ __all__ = [
     "FormatError",
     "Lease",
     "Loan",
+    "Member",
     "Model",
     "NotPinnedError",
     "PinSettings",
@@ -58,6 +60,7 @@ __all__ = [
     "Settings",
     "Step",
     "Store",
+    "StoreGroup",
     "Trace",
     "UnavailableError",
     "devices",

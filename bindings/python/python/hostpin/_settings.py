@@ -1,4 +1,4 @@
-"""The keywords of `Pins` and `Store`."""
+"""The keywords of `Pins`, `Store` and `StoreGroup`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
@@ -11,7 +11,7 @@ class PinSettings(TypedDict, total=False):
     backend: str | None
     """auto, cuda, hip, level-zero, host or sim. auto takes the first GPU, or else host."""
     device: int | str | None
-    """The device's index or PCI address."""
+    """The device's index or PCI address, which may follow a backend as in "hip:1"."""
     machine: str | PathLike[str] | None
     """Limits to lay over the backend: one of `machines()`, or a TOML file."""
     progress: Callable[[int, int], object] | None
@@ -23,7 +23,7 @@ class PinSettings(TypedDict, total=False):
     max_chunk: int | str | None
     """The largest chunk to pin."""
     route: str | None
-    """The way to pin: auto, allocate or register."""
+    """The way to pin: auto, allocate, register, or for a store in-place: the file's own pages."""
     require_pinned: bool | None
     """Fail unless every block, or every expert outside the cache, is pinned."""
     lock: bool | None
@@ -67,3 +67,18 @@ class Settings(PinSettings, total=False):
     """What the bytes from one slot to the next must be a multiple of, besides 256."""
     follow_free_vram: bool | None
     """Shrink the cache when less VRAM is free than the reserve, and grow it back."""
+
+
+class Member(TypedDict, total=False):
+    """One device of a `StoreGroup`. All have `layers`, or all a `weight`, or none has either."""
+
+    device: int | str | None
+    """As the setting of that name."""
+    layers: Iterable[int] | None
+    """The layers that it serves."""
+    weight: float | None
+    """Its share of the experts' bytes. By default the VRAM that its cache can have."""
+    vram_budget: int | str | None
+    """In place of the group's setting, which holds for each device."""
+    vram_reserve: int | str | None
+    """In place of the group's setting."""
