@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -43,7 +44,7 @@ class Counter:
 
     def __init__(self, model):
         self.store, self.calls = get_store(model), []
-        server_of(model).store = self
+        server_of(model).stores = [self]
 
     def __getattr__(self, name):
         self.calls.append(name)
@@ -161,7 +162,7 @@ def test_a_large_batch_and_a_prompt_in_chunks_are_not_compiled(folder):
 def test_a_gpu_without_triton_decodes_uncompiled_and_says_so(folder, monkeypatch):
     model = from_pretrained(folder, device="cpu")
     monkeypatch.setattr("hostpin.transformers._steps.has_triton", lambda: False)
-    server_of(model).device = torch.device("cuda")
+    server_of(model).devices = [torch.device("cuda")]
     with pytest.warns(hostpin.DowngradeWarning, match="Triton is missing"):
         assert_same(model, plain(folder), tokens=3, **static("cpu", "inductor"))
 
@@ -175,7 +176,7 @@ def test_a_thread_without_pytorchs_graphs_decodes_uncompiled_and_says_so(
     monkeypatch.setattr(trees, "_initialize_tls", Mock(side_effect=AssertionError), raising=False)
     model, options = from_pretrained(folder, device=device), static("cuda")
     monkeypatch.setattr("hostpin.transformers._steps.has_triton", lambda: True)
-    server_of(model).device = torch.device("cuda", 0)
+    server_of(model).devices = [torch.device("cuda", 0)]
     with ThreadPoolExecutor(1) as pool, pytest.warns(hostpin.DowngradeWarning, match="thread"):
         pool.submit(assert_same, model, plain(folder, device), tokens=3, **options).result()
 
@@ -186,7 +187,7 @@ def test_experts_that_went_to_disk_after_the_load_end_the_steps(folder):
     assert server_of(model).may_overlap
     # As after a resize, which only CUDA's banks allow.
     counter = Counter(model)
-    counter.report = lambda: {"tiers": {"pinned": {"experts": 23}, "file": {"experts": 1}}}
+    counter.report = lambda: {"route": "register", "tiers": {"file": {"experts": 1}}}
     assert_same(model, plain(folder), tokens=3)
     assert "step" not in counter.calls
     assert not server_of(model).may_overlap
@@ -259,7 +260,7 @@ def test_a_context_is_sized_as_its_cache_turns_out(architecture, tmp_path):
     built = zoo.lively(architecture).eval()
     built.save_pretrained(tmp_path)
     cache = built(torch.ones(1, 1024, dtype=torch.long), use_cache=True).past_key_values
-    layers = [_sizing._tensor_bytes(vars(it)) for it in cache.layers]
+    layers = [sum(it.nbytes for it in _sizing._tensors(vars(layer))) for layer in cache.layers]
     sizes = []
 
     @contextlib.contextmanager
@@ -293,3 +294,25 @@ def test_a_context_takes_its_vram_from_the_cache(tmp_path):
     assert cache_bytes(context=1) - cache_bytes(context=tokens) == pytest.approx(256 << 20, rel=0.1)
     with pytest.raises(hostpin.ArgumentError, match="context: its key-value cache takes"):
         cache_bytes(context=1 << 40)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_streamer_and_another_thread_use_the_store_while_it_generates(device, folder):
+    model = from_pretrained(folder, device=device)
+    server_of(model).steps_uncompiled = True
+    store, waiting = get_store(model), []
+
+    def use(*arguments):
+        store.settle()
+        store.fetch(0, [1]).release()
+        store.lend(1).release()
+        return arguments[-1]
+
+    with ThreadPoolExecutor(1) as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore", hostpin.DowngradeWarning)
+        layer = model.model.layers[-1]
+        with layer.register_forward_hook(lambda *_: waiting.append(pool.submit(use, None))):
+            assert_same(model, plain(folder, device), tokens=4)
+        assert [it.result() for it in waiting] == [None] * 4
+        options = static(device, "eager")
+        assert_same(model, plain(folder, device), tokens=4, logits_processor=[use], **options)

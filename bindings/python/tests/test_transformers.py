@@ -393,7 +393,7 @@ def test_missing_weights_are_named(folder):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"device_map": "auto"}, hostpin.ArgumentError, "`device_map` cannot be set"),
+        ({"variant": "fp16"}, hostpin.ArgumentError, "`variant` cannot be set"),
         ({"context": -1}, hostpin.ArgumentError, "context: -1 is not"),
         ({"context": "8k"}, TypeError, "context"),
         ({"keep_profile": "no/such/profile.csv"}, hostpin.FileError, "cannot be written"),

@@ -37,8 +37,8 @@ def folder_of(name: str) -> str:
 def architecture(
     name: str, hub_options: Mapping[str, Any]
 ) -> tuple[Any, _quantisation.Quantisation]:
-    """The model's class, and how it is quantised. Only the configuration is read, so that a refusal
-    comes before a download."""
+    """The model with no weights, and how it is quantised. Only the configuration is read, so that a
+    refusal comes before a download."""
     declared, _ = transformers.PreTrainedConfig.get_config_dict(name, **hub_options)
     if not declared:
         raise FileError(f"{name}: there is no config.json in it. If it is GGUF: {USE_LLAMA}")
@@ -57,12 +57,12 @@ def architecture(
     quantisation = _quantisation.declared(name, config)
     try:
         with torch.device("meta"):
-            modules = experts_modules(family(config))
+            skeleton = family(config)
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise FormatError(f"{name}: config.json gives no model: {error!r}") from error
-    if not modules:
+    if not experts_modules(skeleton):
         raise FormatError(f"{unsupported}: no layer uses transformers' experts interface")
-    return family, quantisation
+    return skeleton, quantisation
 
 
 def locate(name: str, hub_options: Mapping[str, Any]) -> Path:

@@ -40,10 +40,19 @@ def forward(
     if hidden_states.requires_grad and torch.is_grad_enabled():
         raise ArgumentError("hostpin serves experts for inference only; use torch.no_grad()")
     if not layer.server.is_in_step():
-        return _weighted_sum(_prompts.outputs(layer, *arguments), top_k_weights)
-    if top_k_index.numel() > layer.server.width:
-        return _weighted_sum(_resolved_in_parts(layer, *arguments), top_k_weights)
-    return _resolved(layer, *arguments, top_k_weights, after=hidden_states)
+        rows = _prompts.outputs(layer, *arguments)
+    elif layer.server.ranks:
+        held = layer.holds(top_k_index)
+        rows = _resolved_in_parts(layer, module, hidden_states, top_k_index.where(held, -1))
+        rows = rows.where(held.reshape(-1, 1), 0)
+    elif top_k_index.numel() > layer.server.width:
+        rows = _resolved_in_parts(layer, *arguments)
+    else:
+        return _resolved(layer, *arguments, top_k_weights, after=hidden_states)
+    weighted: Tensor = rows.unflatten(0, top_k_weights.shape) * top_k_weights.unsqueeze(-1)
+    if layer.server.ranks:
+        layer.server.ranks.add_up(weighted)
+    return weighted.sum(1).to(rows.dtype)
 
 
 def _resolved(
@@ -51,7 +60,11 @@ def _resolved(
 ) -> Tensor:
     experts, layout = routes.flatten(), layer.layout
     first = layout.experts.start
-    slots = layer.server.resolve(layout.layer, experts + first if first else experts, after)
+    ids = experts + first if first else experts
+    slots = layer.server.resolve(layer.position, layout.layer, ids, after)
+    if layer.server.ranks:
+        # Another rank's experts have no slot. The first can always be read.
+        slots = slots.clamp(min=0)
     matrices = layout.matrices.items()
     unread = {name: Unread(it, layer.bank, slots, hidden.dtype) for name, it in matrices}
     places = torch.arange(routes.numel(), device=routes.device).view(routes.shape)
@@ -69,11 +82,6 @@ def _resolved_in_parts(layer: Layer, module: Any, hidden: Tensor, routes: Tensor
         inputs, ones = hidden[rows // routes.shape[1]], hidden.new_ones(some.shape)
         outputs.append(_resolved(layer, module, inputs, some, ones, after=outputs[-1]))
     return torch.cat(outputs[1:])[order.argsort()]
-
-
-def _weighted_sum(outputs: Tensor, weights: Tensor) -> Tensor:
-    weighted: Tensor = outputs.unflatten(0, weights.shape) * weights.unsqueeze(-1)
-    return weighted.sum(1).to(outputs.dtype)
 
 
 @dataclass(repr=False)

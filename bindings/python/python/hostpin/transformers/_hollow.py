@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError, Model
+from ._devices import DeviceMap, device_of
 from ._finder import Finder
 from ._layout import Layout, matrices
 from ._quantisation import UNUSED_SCALES, Quantisation
@@ -43,40 +44,50 @@ def load(
 ) -> tuple[Any, dict[Any, Layout]]:
     """A `family` whose experts modules are hollow, and the layout of each of them."""
     layouts: dict[Any, Layout] = {}
+    unguarded: list[Any] = []
     options = quantisation.options(family, folder, options)
 
     def load_weights(model: Any, state: Any, files: Any, settings: Any, *rest: Any) -> Any:
         modules = experts_modules(model)
         finder = Finder(model, checkpoint, quantisation.block, options.get("key_mapping"))
         layouts.update({modules[name]: it for name, it in finder.layouts(modules).items()})
-        _hollow_out(model, modules, options["device_map"][""])
+        _hollow_out(model, modules, options["device_map"])
+        unguarded.extend(layouts)
+        model.load_adapter = partial(load_adapter, model)
         quantisation.take_over(settings.weight_mapping, settings.dtype)
         return family._load_pretrained_model(model, state, files, settings, *rest)
 
-    def finalize(*arguments: Any) -> Any:
-        """An adapter in the model's folder is loaded next."""
-        report = family._finalize_model_loading(*arguments)
-        for module, layout in layouts.items():
-            module.__class__ = _guarded(module.__class__, tuple(layout.matrices))
-        return report
+    def guard() -> None:
+        """Only once accelerate, which reaches for every parameter, has put each on its device."""
+        while unguarded:
+            module = unguarded.pop()
+            module.__class__ = _guarded(module.__class__, tuple(layouts[module].matrices))
+
+    def load_adapter(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        """One in the model's folder."""
+        guard()
+        return family.load_adapter(model, *arguments, **keywords)
 
     members = {
         "__new__": lambda _loader, *arguments, **keywords: family(*arguments, **keywords),
         "_load_pretrained_model": staticmethod(load_weights),
-        "_finalize_model_loading": staticmethod(finalize),
     }
     loader: Any = type(family.__name__, (family,), members)
     try:
-        return loader.from_pretrained(folder, **options), dict(layouts)
+        model = loader.from_pretrained(folder, **options)
+        del model.load_adapter
+        guard()
+        return model, dict(layouts)
     finally:
         # The class lives until the next collection, and must not keep the store until then.
         layouts.clear()
 
 
-def _hollow_out(model: Any, modules: dict[str, Any], device: torch.device) -> None:
+def _hollow_out(model: Any, modules: dict[str, Any], devices: DeviceMap) -> None:
     """What is not in the state dictionary, transformers does not read."""
     ignored = {UNUSED_SCALES, *(model._keys_to_ignore_on_load_unexpected or ())}
     for name, module in modules.items():
+        device = device_of(name, devices)
         for short, matrix in matrices(module).items():
             empty = torch.empty(0, *matrix.shape[1:], dtype=matrix.dtype, device=device)
             absent = Absent(empty, requires_grad=False)

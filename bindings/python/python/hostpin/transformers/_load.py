@@ -4,20 +4,21 @@ import os
 import tempfile
 import warnings
 import weakref
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, SupportsIndex
 
 import torch
 
-from .. import ArgumentError, DowngradeWarning, Error, FileError, Model, Settings, Store
-from . import _checkpoint, _hollow, _serving
+from .. import ArgumentError, DowngradeWarning, Error, FileError, Model, Settings, Store, StoreGroup
+from . import _checkpoint, _devices, _hollow, _ranks, _serving
+from ._devices import Name
 from ._experts import NAME
 from ._layer import Layer
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 REFUSED_OPTIONS = {
     "backend": "it follows from `device`",
-    "device_map": "pass `device`; the model runs on one",
     "experts": "the model needs all of its experts",
     "experts_implementation": "hostpin is the implementation",
     "gguf_file": _checkpoint.USE_LLAMA,
@@ -32,6 +33,8 @@ def from_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
     device: torch.device | str | int | None = None,
+    device_map: Name | Sequence[Name] | Mapping[str, Name] | None = None,
+    expert_parallel: "bool | torch.distributed.ProcessGroup" = False,
     context: int | None = None,
     keep_profile: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -44,6 +47,10 @@ def from_pretrained(
     the model is freed or the program ends. Of `options`, those in `hostpin.Settings` go to the
     store and the others, such as `dtype`, to transformers. The result is the model's own class.
 
+    In place of `device`, `device_map` is "auto" or a list of GPUs, to divide the layers by free
+    VRAM, or each module's device. With `expert_parallel`, each rank of a process group holds a part
+    of every layer's experts, and all must be given the same tokens.
+
     For decoding in a CUDA graph, give its `generate` the argument `cache_implementation="static"`.
     """
     for option in options.keys() & REFUSED_OPTIONS.keys():
@@ -54,13 +61,25 @@ def from_pretrained(
         raise ArgumentError(f"context: {context} is not a number of tokens")
     settings = {key: options.pop(key) for key in options.keys() & Settings.__annotations__}
     hub_options = {key: options.pop(key) for key in options.keys() & HUB_OPTIONS}
+    if device_map is not None and (device is not None or options.get("max_memory")):
+        raise ArgumentError("`device_map` goes with neither `device` nor `max_memory`")
     kept = None if keep_profile is None else _writable(keep_profile)
-    if kept and kept.exists():
-        settings["profile"] = kept
     given = os.fspath(name_or_path)
     name = _checkpoint.folder_of(given)
-    family, quantisation = _checkpoint.architecture(name, hub_options)
-    target = _target(device)
+    skeleton, quantisation = _checkpoint.architecture(name, hub_options)
+    if device_map is None:
+        default = _ranks.local_device() if expert_parallel else None
+        devices = {"": _devices.device(default if device is None else device)}
+    else:
+        devices = _devices.device_map(device_map, skeleton, _hollow.experts_modules(skeleton))
+    ranks = None
+    if expert_parallel:
+        if len(targets := set(devices.values())) > 1:
+            raise ArgumentError("with `expert_parallel`, each rank runs on one device")
+        ranks = _ranks.Ranks.join(expert_parallel, *targets)
+        kept = kept and kept.with_stem(f"{kept.stem}.rank{ranks.rank}")
+    if kept and kept.exists():
+        settings["profile"] = kept
     entry = _checkpoint.locate(name, hub_options)
     with warnings.catch_warnings():
         # transformers is the engine that those are left to.
@@ -70,11 +89,13 @@ def from_pretrained(
     if name != given:
         _checkpoint.check_is_part(Path(given), entry, checkpoint)
 
-    options.update(device_map={"": target}, experts_implementation=NAME)
-    model, layouts = _hollow.load(family, quantisation, checkpoint, entry.parent, options)
+    # `cpu:0` and `cpu:1` have a store each, but are one device to PyTorch.
+    placed = {key: it if it.type == "cuda" else torch.device("cpu") for key, it in devices.items()}
+    options.update(device_map=placed, experts_implementation=NAME)
+    model, layouts = _hollow.load(type(skeleton), quantisation, checkpoint, entry.parent, options)
     # A graph for gradients would keep every expert that it used.
     model.requires_grad_(False)
-    _serving.serve(model, checkpoint, layouts, context, settings)
+    _serving.serve(model, checkpoint, layouts, devices, ranks, context, settings)
     for module in model.modules():
         if hasattr(module, "save_pretrained") and _hollow.experts_modules(module):
             module.save_pretrained = _refuse_to_save
@@ -85,8 +106,14 @@ def from_pretrained(
 
 
 def get_store(model: torch.nn.Module) -> Store:
-    """The store that serves `model`, for its report, statistics and profile."""
-    return next(iter(served_layers(model).values())).server.store
+    """The store that serves `model`, for its report, statistics and profile. Over several devices
+    it is the first one's."""
+    return next(iter(served_layers(model).values())).server.stores[0]
+
+
+def get_group(model: torch.nn.Module) -> StoreGroup:
+    """The stores of all the devices that `model` runs on."""
+    return next(iter(served_layers(model).values())).server.group
 
 
 def served_layers(model: torch.nn.Module) -> dict[Any, Layer]:
@@ -96,19 +123,6 @@ def served_layers(model: torch.nn.Module) -> dict[Any, Layer]:
     if not layers:
         raise ArgumentError("this model was not loaded by hostpin.transformers.from_pretrained")
     return layers
-
-
-def _target(device: torch.device | str | int | None) -> torch.device:
-    if device is None and not torch.cuda.is_available():
-        message = 'PyTorch sees no GPU, so RAM stands in for it. Pass device="cpu" to mean that.'
-        warnings.warn(message, DowngradeWarning, stacklevel=3)
-        device = "cpu"
-    target = torch.device("cuda" if device is None else device)
-    if target.type not in ("cpu", "cuda"):
-        raise ArgumentError(f"device: {target} is not supported; cuda (ROCm too) and cpu are")
-    if target.type == "cuda" and target.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return target
 
 
 def _writable(path: str | os.PathLike[str]) -> Path:
@@ -122,7 +136,7 @@ def _writable(path: str | os.PathLike[str]) -> Path:
 
 
 def _keep_profile(model: Any, path: Path) -> None:
-    store, process = get_store(model), os.getpid()
+    store, process = get_group(model), os.getpid()
     if path.exists():
         # A trace loads as a profile, but is not replaced by one.
         store.save_profile(path)

@@ -21,17 +21,18 @@ SAMPLE = 128
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def outputs(layer: Layer, module: Any, hidden: Tensor, routes: Tensor) -> Tensor:
-    """A row for each of `routes`."""
+    """A row for each of `routes`, which is zero where another rank has the expert."""
     server = layer.server
     with server.turn():
         server.routes_per_token = routes.shape[1]
         if len(routes) > SMALL_BATCH:
-            server.store.begin_batch()
+            layer.store.begin_batch()
         rows = _in_parts(layer, module, hidden, routes)
         if layer.following:
-            server.store.advance()
+            layer.store.advance()
         else:
-            server.store.end_token()
+            for store in server.stores:
+                store.end_token()
     return rows
 
 
@@ -41,17 +42,22 @@ def _in_parts(layer: Layer, module: Any, hidden: Tensor, routes: Tensor) -> Tens
     # A part has experts from all over the layer, since a cold cache holds one run of them.
     stride = -(-count // size)
     likely = _likely(layer, hidden, routes.shape[1])
-    ordered, order = (routes % stride * count + routes).flatten().int().sort()
+    keys, foreign = routes % stride * count + routes, stride * count
+    if server.ranks:
+        keys = keys.where(layer.holds(routes), foreign)
+    ordered, order = keys.flatten().int().sort()
     tokens, experts = order // routes.shape[1], ordered % count
-    used, lengths = torch.stack(experts.unique_consecutive(return_counts=True)).tolist()
-    numbers = [layout.experts[it] for it in used]
+    used, lengths = torch.stack(ordered.unique_consecutive(return_counts=True)).tolist()
+    numbers = [layout.experts[it % count] for it in used if it != foreign]
+    del lengths[len(numbers) :]
     guesses = sorted(set(likely.flatten().tolist()), key=lambda it: (it % stride, it))
 
-    results, end = hidden.new_empty(len(order), hidden.shape[1]), 0
+    new = hidden.new_zeros if server.ranks else hidden.new_empty
+    results, end = new(len(order), hidden.shape[1]), 0
     for at in range(0, len(numbers), size):
         part = lengths[at : at + size]
         rows = slice(end, end := end + sum(part))
-        with server.store.fetch(layout.layer, numbers[at : at + size]) as lease:
+        with layer.store.fetch(layout.layer, numbers[at : at + size]) as lease:
             if server.ring_slots > 1:
                 _prefetch(layer, numbers[at + size : at + 2 * size], guesses, size)
             slots = _on_device(lease.slots, hidden)
@@ -65,8 +71,8 @@ def _in_parts(layer: Layer, module: Any, hidden: Tensor, routes: Tensor) -> Tens
 def _likely(layer: Layer, hidden: Tensor, top_k: int) -> Tensor:
     """Some experts that the next layer will use, by its router on a sample of this layer's tokens.
     They cross while the link would wait for the real choice."""
-    # A read from a file is waited for, so a guess at one gains nothing.
-    router = layer.following.router if layer.following and not layer.server.reads_files else None
+    is_near = layer.following and layer.following.position == layer.position
+    router = layer.following.router if layer.following and is_near else None
     if router is None or router.shape[1] != hidden.shape[1] or len(hidden) <= SMALL_BATCH:
         return torch.empty(0)
     sample = hidden[:: max(2, len(hidden) // SAMPLE)].to(router.dtype)
@@ -76,10 +82,11 @@ def _likely(layer: Layer, hidden: Tensor, top_k: int) -> Tensor:
 def _prefetch(layer: Layer, coming: list[int], guesses: list[int], room: int) -> None:
     """This layer's next part, and in the room that it leaves, guesses for the next layer."""
     if coming:
-        layer.server.store.prefetch(layer.layout.layer, coming)
-    if layer.following and (guesses := guesses[: room - len(coming)]):
-        ahead = layer.following.layout
-        layer.server.store.prefetch(ahead.layer, [ahead.experts[it] for it in guesses])
+        layer.store.prefetch(layer.layout.layer, coming)
+    if ahead := layer.following:
+        numbers = [ahead.layout.experts[it] for it in guesses if it in ahead.own]
+        if numbers := numbers[: room - len(coming)]:
+            ahead.store.prefetch(ahead.layout.layer, numbers)
 
 
 def _apply(

@@ -43,9 +43,9 @@ def _expert_bytes(modules: Iterable[Any]) -> int:
 
 
 @torch.no_grad()
-def context_bytes(decoder: Any, modules: Iterable[Any], tokens: int) -> int:
-    """The key-value cache of so many tokens. It is measured on two short passes, since latent,
-    sliding, shared and linear attention each keep something else."""
+def context_bytes(decoder: Any, modules: Iterable[Any], tokens: int) -> dict[Any, int]:
+    """The key-value cache of so many tokens, by device. It is measured on two short passes, since
+    latent, sliding, shared and linear attention each keep something else."""
     for module in modules:
         setattr(module, NAME, None)
     caches = []
@@ -53,26 +53,30 @@ def context_bytes(decoder: Any, modules: Iterable[Any], tokens: int) -> int:
         ids = torch.zeros(1, length, dtype=torch.long, device=decoder.device)
         cache = getattr(decoder(input_ids=ids, use_cache=True), "past_key_values", None)
         caches.append(getattr(cache, "layers", []))
-    sizes = [0, *(_layer_bytes(short, long, tokens) for short, long in zip(*caches, strict=True))]
+    sizes: dict[Any, list[int]] = {}
+    for short, long in zip(*caches, strict=True):
+        for tensor in _tensors(vars(long))[-1:]:
+            sizes.setdefault(tensor.device, []).append(_layer_bytes(short, long, tokens))
     # A dynamic cache grows a layer by copying it.
-    return sum(sizes) + max(sizes)
+    return {device: sum(it) + max(it) for device, it in sizes.items()}
 
 
 def _layer_bytes(short: Any, long: Any, tokens: int) -> int:
     """Extends the growth between the two passes to `tokens`, or to the end of a sliding window."""
-    first, last = _tensor_bytes(vars(short)), _tensor_bytes(vars(long))
+    first, last = (sum(it.nbytes for it in _tensors(vars(layer))) for layer in (short, long))
     window = getattr(long, "sliding_window", None) or tokens
     # What grows beside a window that was already full is a compressed past.
     kept = tokens if window <= PROBES[0] else min(tokens, window)
     return last + max(0, kept - PROBES[1]) * (last - first) // (PROBES[1] - PROBES[0])
 
 
-def _tensor_bytes(value: object) -> int:
+def _tensors(value: object) -> list[Tensor]:
+    """Those in `value`, the largest last."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return sum(map(_tensor_bytes, value))
-    return value.nbytes if isinstance(value, Tensor) else 0
+        return sorted((tensor for it in value for tensor in _tensors(it)), key=Tensor.numel)
+    return [value] if isinstance(value, Tensor) else []
 
 
 @contextmanager

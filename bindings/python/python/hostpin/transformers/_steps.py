@@ -1,4 +1,4 @@
-"""Running each decode pass of a model as one step of its store, compiled or not."""
+"""Running each decode pass of a model as one step of each of its stores, compiled or not."""
 
 import uuid
 import warnings
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 from torch.utils._triton import has_triton
 
-from .. import DowngradeWarning, Store
+from .. import DowngradeWarning, Store, StoreGroup
+from ._ranks import Ranks
 
 
 class _Current(local):
     """The step that this thread is in, and the loop, by their servers' keys."""
 
-    store: Store
-    stream: torch.cuda.Stream | None
+    places: list[tuple[Store, torch.cuda.Stream | None]]
 
     def __init__(self) -> None:
         # Not a default in the class, which the compiler of PyTorch 2.11 takes for the value.
@@ -33,10 +33,14 @@ _current = _Current()
 
 @dataclass(eq=False)
 class Server:
-    """A store, and what the layers that it serves have in common."""
+    """A store on each device, and what the layers that they serve have in common."""
 
-    store: Store
-    device: torch.device
+    group: StoreGroup
+    stores: list[Store]
+    devices: list[torch.device]
+    ranks: Ranks | None
+    is_spread: bool
+    """The model runs on several devices, not all of which may have experts."""
     ring_slots: int
     width: int
     """The most experts to unpack at one time."""
@@ -58,13 +62,16 @@ class Server:
 
     def __post_init__(self) -> None:
         self._survey()
+        weak = weakref.ref(self)
+        for store in self.stores:
+            store.take_turns(lambda: server.turn() if (server := weak()) else nullcontext())
 
     def is_in_step(self) -> bool:
         return _current.key == self.key
 
-    def resolve(self, layer: int, ids: Tensor, after: Tensor) -> Tensor:
+    def resolve(self, position: int, layer: int, ids: Tensor, after: Tensor) -> Tensor:
         """The slots of `ids`. The last call's are lost, so `after` must depend on their use."""
-        slots: Tensor = _resolve(self.key, layer, ids, after)
+        slots: Tensor = _resolve(self.key, position, layer, ids, after)
         return slots
 
     @contextmanager
@@ -98,12 +105,17 @@ class Server:
 
     def _survey(self) -> None:
         """Notes where the experts are, which a resize changes."""
-        tiers = {name for name, it in self.store.report()["tiers"].items() if it["experts"]}
+        reports = [store.report() for store in self.stores]
+        tiers = {name for each in reports for name, it in each["tiers"].items() if it["experts"]}
         self.reads_files = "file" in tiers
-        self.may_overlap = tiers <= {"vram", "pinned"} and not self.follows_free_vram
+        # A file that is pinned in place fails a step when it changes.
+        may_change = self.follows_free_vram or any(it["route"] == "in-place" for it in reports)
+        self.may_overlap = tiers <= {"vram", "pinned"} and not may_change
 
     def _call(self, weak: Callable[[], Any], /, *arguments: Any, **keywords: Any) -> Any:
         model = weak()
+        if self.ranks and (tokens := _tokens(arguments, keywords)) is not None:
+            self.ranks.check_same(tokens)
         # A step gives up on a slow disk, and only a compiled one gains enough to be worth that.
         if torch.compiler.is_compiling() or not self.steps_uncompiled or self.reads_files:
             return type(model)._call_impl(model, *arguments, **keywords)
@@ -115,8 +127,12 @@ class Server:
     ) -> Callable[..., Any]:
         options = options or weak()._default_compile_config()
         compiled = torch.compile(whole, **options.to_dict())
-        can_compile = self.store.can_capture or self.device.type == "cpu"
-        if self.device.type == "cuda" and (obstacle := _obstacle(options)):
+        is_gpu = self.devices[0].type == "cuda"
+        can_compile = self.stores[0].can_capture or not is_gpu
+        obstacle = _obstacle(options) if is_gpu else None
+        if self.ranks or self.is_spread:
+            obstacle = "the model runs on several devices or ranks"
+        if obstacle:
             warnings.warn(f"Decoding is not compiled: {obstacle}.", DowngradeWarning, stacklevel=1)
             can_compile = False
 
@@ -142,8 +158,7 @@ class Server:
                 self._unfinished.close()
 
     def _is_decode(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-        given = (*arguments[:1], keywords.get("input_ids"), keywords.get("inputs_embeds"))
-        tokens = next((it for it in given if isinstance(it, Tensor) and it.ndim > 1), None)
+        tokens = _tokens(arguments, keywords)
         if tokens is None or tokens.shape[1] != 1:
             return False
         return len(tokens) <= max(1, self.most_routes // self.routes_per_token)
@@ -153,20 +168,27 @@ class Server:
         if _current.key:
             yield
             return
-        is_gpu = self.device.type == "cuda"
+        streams = [
+            torch.cuda.current_stream(it) if it.type == "cuda" else None for it in self.devices
+        ]
         with self.turn(), ExitStack() as step:
             # Whoever captures a pass makes a step of each replay.
-            if not (is_gpu and torch.cuda.is_current_stream_capturing()):
-                step.enter_context(self.store.step())
-            _current.stream = torch.cuda.current_stream(self.device) if is_gpu else None
-            _current.store, _current.key = self.store, self.key
+            if streams[0] is None or not torch.cuda.is_current_stream_capturing():
+                for store in self.stores:
+                    step.enter_context(store.step())
+            _current.places, _current.key = list(zip(self.stores, streams, strict=True)), self.key
             try:
                 yield
             finally:
                 _current.key = ""
-                del _current.store, _current.stream
+                del _current.places
             if overlaps:
                 self._unfinished = step.pop_all()
+
+
+def _tokens(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor | None:
+    given = (*arguments[:1], keywords.get("input_ids"), keywords.get("inputs_embeds"))
+    return next((it for it in given if isinstance(it, Tensor) and it.ndim > 1), None)
 
 
 def _obstacle(options: Any) -> str | None:
@@ -187,8 +209,8 @@ def _obstacle(options: Any) -> str | None:
 
 
 @torch.library.custom_op("hostpin::resolve", mutates_args=())
-def _resolve(key: str, layer: int, ids: Tensor, after: Tensor) -> Tensor:
-    store, stream = _current.store, _current.stream
+def _resolve(key: str, position: int, layer: int, ids: Tensor, after: Tensor) -> Tensor:
+    store, stream = _current.places[position]
     own = stream and torch.cuda.current_stream(stream.device)
     if stream is None or own is None or own == stream or torch.cuda.is_current_stream_capturing():
         return store.resolve(layer, ids)
@@ -202,5 +224,5 @@ def _resolve(key: str, layer: int, ids: Tensor, after: Tensor) -> Tensor:
 
 
 @_resolve.register_fake
-def _resolve_shapes(key: str, layer: int, ids: Tensor, after: Tensor) -> Tensor:
+def _resolve_shapes(key: str, position: int, layer: int, ids: Tensor, after: Tensor) -> Tensor:
     return ids.new_empty(ids.shape)

@@ -22,7 +22,8 @@ def record_trace(model: Any, path: str | os.PathLike[str] | None = None) -> Iter
     """
     layers = served_layers(model)
     server = next(iter(layers.values())).server
-    trace, numbers = Trace(server.store.model), list(server.store.model.layers)
+    checkpoint = server.stores[0].model
+    trace, numbers = Trace(checkpoint), list(checkpoint.layers)
     # Layers after the model's last are a draft's, which a token may leave out.
     numbers = numbers[: numbers.index(max(it.layout.layer for it in layers.values())) + 1]
     routes: dict[int, torch.Tensor] = {}

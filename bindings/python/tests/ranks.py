@@ -1,0 +1,35 @@
+"""One rank of `test_devices.py`, under torchrun: FOLDER DEVICE."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from comparing import PADDED, PROMPT, assert_same, plain, server_of
+
+import hostpin
+from hostpin.transformers import from_pretrained, get_store
+
+folder, device = sys.argv[1:]
+warnings.simplefilter("error", hostpin.DowngradeWarning)
+options = {"device": device, "vram_budget": 40_000, "ram_budget": "1 GiB", "ring_slots": 3}
+model = from_pretrained(folder, expert_parallel=True, keep_profile=f"{folder}/uses.csv", **options)
+rank, reference = dist.get_rank(), plain(folder, device)
+
+report = get_store(model).report()
+assert (report["experts"], report["ram"]["budget_bytes"]) == (3 * 4, 1 << 29), report
+for steps in (False, True):
+    server_of(model).steps_uncompiled = steps
+    assert_same(model, reference, PROMPT)
+    assert_same(model, reference, PADDED)
+assert {expert // 4 for (_, expert), uses in get_store(model).profile().items() if uses} == {rank}
+
+with torch.no_grad():
+    alone = from_pretrained(folder, dtype=torch.bfloat16, device=device)
+    shared = from_pretrained(folder, dtype=torch.bfloat16, device=device, expert_parallel=True)
+    assert torch.equal(alone(PROMPT.to(device)).logits, shared(PROMPT.to(device)).logits)
+    with pytest.raises(hostpin.ArgumentError, match="different tokens"):
+        model(PROMPT.to(device) + rank)
+print(f"rank {rank} agrees over {dist.get_backend()}")
+dist.destroy_process_group()
