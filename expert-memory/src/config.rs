@@ -38,7 +38,7 @@ pub struct Config {
     pub lock: bool,
     /// Advise huge pages. On by default; turn it off on a host that stalls to compact memory.
     pub huge_pages: bool,
-    /// Threads that read and stage. By default one for each core, up to 32, and 8 for misses from
+    /// Threads that read and stage. By default one for each core, up to 32, and 16 for misses from
     /// the file, which mostly wait.
     pub threads: Option<NonZeroUsize>,
     /// Zero bytes after each part, for kernels that read past the end. None by default.

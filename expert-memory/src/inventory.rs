@@ -3,7 +3,7 @@
 //! An expert has the same layout on the host and on the device, so it moves as one copy. Inside
 //! the crate an expert is its index in the catalog.
 
-use std::{ops::Range, sync::Arc};
+use std::{iter, ops::Range, ptr, sync::Arc};
 
 use hostpin_hal::os::DataFile;
 
@@ -36,6 +36,11 @@ impl Inventory {
     pub fn new(source: Arc<dyn ExpertSource>, config: &Config) -> Result<Self> {
         config.validate()?;
         let catalog = source.catalog();
+        if source.model().is_some_and(|model| {
+            !ptr::eq(model.catalog(), catalog) && model.catalog().experts() != catalog.experts()
+        }) {
+            return Err(Error::Invalid("the source names a model that has other experts".into()));
+        }
         let mut sizes = vec![0; catalog.experts().len()];
         let chosen: Vec<usize> = match &config.experts {
             Some(ids) => ids.iter().map(|&id| catalog.index_of(id)).collect::<Result<_>>()?,
@@ -129,9 +134,9 @@ impl Inventory {
     }
 
     /// Cuts a `window` on the expert's image into even reads of about `most` bytes, none of which
-    /// has bytes of two parts.
+    /// has bytes of two stretches.
     pub fn reads(&self, index: usize, window: Range<usize>, most: usize) -> Vec<Range<usize>> {
-        let starts = self.parts(index).map(|part| part.start);
+        let starts = self.stretches(index, Reading::Miss).map(|stretch| stretch.image.start);
         let inner = starts.filter(|&start| window.start < start && start < window.end);
         let (mut reads, mut start) = (Vec::new(), window.start);
         for end in inner.chain([window.end]) {
@@ -146,13 +151,13 @@ impl Inventory {
     /// The bytes to skip from `address`, so that the disk can write the expert's image from
     /// `offset` on straight to there.
     pub fn skew(&self, index: usize, offset: usize, address: usize) -> usize {
-        let in_file = || {
-            let parts = self.parts(index).enumerate();
-            let (part, range) = parts.take_while(|(_, range)| range.start <= offset).last()?;
-            let location = self.source.model()?.location(self.expert(index).id, part).ok()?;
-            Some((location.offset as usize).wrapping_add(offset - range.start))
-        };
-        in_file().map_or(0, |at| at.wrapping_sub(address) % DataFile::BLOCK)
+        let stretches = self.stretches(index, Reading::Miss);
+        match stretches.take_while(|stretch| stretch.image.start <= offset).last() {
+            Some(Stretch { image, in_file: Some((_, start)), .. }) => {
+                (start + (offset - image.start)).wrapping_sub(address) % DataFile::BLOCK
+            }
+            _ => 0,
+        }
     }
 
     /// Fills `into` with the expert's memory image from `offset` on, zeroing the padding.
@@ -161,22 +166,58 @@ impl Inventory {
         let window = offset..offset + into.len();
         let local = |at: usize| at.clamp(window.start, window.end) - offset;
         let mut written = 0;
-        for (part, range) in self.parts(index).enumerate() {
-            let (start, end) = (local(range.start), local(range.end));
+        for Stretch { image, part, in_file } in self.stretches(index, how) {
+            let (start, end) = (local(image.start), local(image.end));
             into[written..start].fill(0);
             written = end;
             if start < end {
-                let (skip, bytes) = (offset + start - range.start, &mut into[start..end]);
-                match (how, self.source.model()) {
-                    (Reading::Load, _) => self.source.read_once(expert, part, skip, bytes),
-                    (_, Some(model)) => model.read_miss(expert, part, skip, bytes),
-                    (_, None) => self.source.read(expert, part, skip, bytes),
+                let (skip, bytes) = (offset + start - image.start, &mut into[start..end]);
+                match self.source.model().zip(in_file) {
+                    Some((model, (file, at))) => model.read_miss(file, (at + skip) as u64, bytes),
+                    None if how == Reading::Load => {
+                        self.source.read_once(expert, part, skip, bytes)
+                    }
+                    None => self.source.read(expert, part, skip, bytes),
                 }
                 .map_err(|cause| Error::Read { expert, cause })?;
             }
         }
         into[written..].fill(0);
         Ok(())
+    }
+
+    /// The expert's parts. For a miss from a model's files, neighbours there are one stretch.
+    fn stretches(&self, index: usize, how: Reading) -> impl Iterator<Item = Stretch> {
+        let model = self.source.model().filter(|_| how != Reading::Load);
+        let mut extents = model.into_iter().flat_map(move |model| model.extents(index));
+        let stretch = move |(part, image)| {
+            let in_file = extents.next().map(|(file, bytes)| (file, bytes.start));
+            Stretch { image, part, in_file }
+        };
+        let mut parts = self.parts(index).enumerate().map(stretch).peekable();
+        iter::from_fn(move || {
+            let mut stretch = parts.next()?;
+            while let Some(next) = parts.next_if(|next| stretch.is_followed_by(next)) {
+                stretch.image.end = next.image.end;
+            }
+            Some(stretch)
+        })
+    }
+}
+
+/// Bytes of an expert's image that one read can give.
+struct Stretch {
+    image: Range<usize>,
+    /// The first of its parts.
+    part: usize,
+    /// The position of its file, and where it starts there.
+    in_file: Option<(usize, usize)>,
+}
+
+impl Stretch {
+    fn is_followed_by(&self, next: &Self) -> bool {
+        let end = self.in_file.map(|(file, start)| (file, start + self.image.len()));
+        self.image.end == next.image.start && end.is_some() && end == next.in_file
     }
 }
 

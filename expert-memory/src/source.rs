@@ -28,8 +28,8 @@ pub trait ExpertSource: Send + Sync {
         self.read(expert, part, offset, into)
     }
 
-    /// The model whose files hold these very experts, if there is one. A store then reads its misses
-    /// from those files, around the page cache, and can pin them in place.
+    /// The model, if this source has its catalog and gives its bytes. A store then reads its misses
+    /// from the model's files, around the page cache, and can pin them in place.
     fn model(&self) -> Option<&Model> {
         None
     }

@@ -67,7 +67,8 @@ impl Store {
         work: impl FnOnce(&expert_memory::Store) -> expert_memory::Result<T> + Send,
     ) -> PyResult<T> {
         self.open.check_process()?;
-        let Some(turn) = self.turn.lock().clone() else { return self.call(py, work) };
+        let turn = self.turn.lock().clone();
+        let Some(turn) = turn else { return self.call(py, work) };
         let turn = interpreter::call(turn.bind(py), ())?;
         interpreter::method(&turn, "__enter__")?;
         let outcome = self.call(py, work);
@@ -199,8 +200,9 @@ impl Store {
         self.call(py, |store| store.begin_step(&timeline).map(Step::new))
     }
 
-    /// Has every call that a step would refuse enter the context manager `turn()` first. An engine
-    /// whose steps other code cannot see lets that code wait for them so.
+    /// Has the calls that take or move a slot enter the context manager `turn()` first, where they
+    /// can wait for a step that their caller knows nothing of. It is kept until `close`, and the
+    /// collector does not see it, so it must refer to the store only weakly.
     fn take_turns(&self, turn: Py<PyAny>) -> PyResult<()> {
         self.open.check_process()?;
         let _earlier = self.turn.lock().replace(Arc::new(turn));
@@ -294,6 +296,9 @@ impl Store {
     pub fn close(&self, py: Python<'_>) {
         self.group.iter().for_each(|group| group.clear(py));
         self.open.clear(py);
+        if self.open.check_process().is_ok() {
+            let _turn = self.turn.lock().take();
+        }
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

@@ -29,7 +29,18 @@ with torch.no_grad():
     alone = from_pretrained(folder, dtype=torch.bfloat16, device=device)
     shared = from_pretrained(folder, dtype=torch.bfloat16, device=device, expert_parallel=True)
     assert torch.equal(alone(PROMPT.to(device)).logits, shared(PROMPT.to(device)).logits)
-    with pytest.raises(hostpin.ArgumentError, match="different tokens"):
-        model(PROMPT.to(device) + rank)
-print(f"rank {rank} agrees over {dist.get_backend()}")
+    ids, embeds = (
+        torch.tensor([[[5, 6, 7]], [[7, 5, 7]]], device=device),
+        torch.ones(1, 3, 32, device=device),
+    )
+    for inputs in (
+        {"input_ids": ids[rank]},
+        {"input_ids": ids[0], "attention_mask": ids[rank] > 5},
+        {"inputs_embeds": embeds * rank},
+    ):
+        with pytest.raises(hostpin.ArgumentError, match="different input"):
+            model(**inputs)
+with pytest.raises(hostpin.Error, match=["failed on rank 1: .*no.csv", "no.csv"][rank]):
+    from_pretrained(folder, device=device, expert_parallel=True, profile=[None, "no.csv"][rank])
+print(f"rank {rank} agrees over {dist.get_backend(server_of(model).ranks.group)}")
 dist.destroy_process_group()

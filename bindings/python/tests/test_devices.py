@@ -42,14 +42,16 @@ def test_each_device_serves_its_layers_and_the_logits_are_one_devices(folder, de
     assert [store.stats()["tokens"] for store in get_group(model).stores] == [24, 24]
 
 
-def test_a_map_names_each_modules_device_and_one_profile_is_kept_for_all(folder, tmp_path):
-    named = {"model.layers.1": "cpu:1", "": "cpu:0"}
+@pytest.mark.parametrize("first", ["cpu:0", pytest.param("cuda", marks=needs_gpu)])
+def test_a_map_names_each_modules_device_and_one_profile_is_kept_for_all(folder, first, tmp_path):
+    named = {"model.layers.1": "cpu:1", "": first}
     model = from_pretrained(folder, device_map=named, keep_profile=tmp_path / "uses.csv")
     assert layers(model) == [[0, 2], [1]]
     config = CompileConfig(backend=pytest.fail)
     config._compile_all_devices = True
+    options = {"cache_implementation": "static", "compile_config": config}
     with pytest.warns(hostpin.DowngradeWarning, match="several devices"):
-        assert_same(model, plain(folder), cache_implementation="static", compile_config=config)
+        assert_same(model, plain(folder, model.device), tolerance=1e-3, **options)
     assert {layer for layer, _ in get_group(model).profile()} == {0, 1, 2}
 
 
@@ -63,11 +65,22 @@ def test_auto_goes_by_free_vram_and_not_by_what_fits(monkeypatch):
     assert (placed["model.embed_tokens"].index, placed["lm_head"].index) == (0, 1)
 
 
+def test_no_key_that_accelerate_gets_lies_in_another():
+    with torch.device("meta"):
+        model = tiny.model("mixtral", num_hidden_layers=11)
+    placed = _devices.device_map({"model.layers.1": "cpu:1", "": "cpu:0"}, model, {})
+    assert not [it for it in placed for other in placed if it.startswith(f"{other}.")]
+    assert [placed[f"model.layers.{it}"].index for it in (0, 1, 10)] == [0, 1, 0]
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"device_map": {"model.layers": "cpu"}}, "no device for model.embed_tokens"),
         ({"device_map": {"": "cpu", "lm_head": "disk"}}, "disk is not supported"),
+        ({"device_map": {"": "cpu", "model.layer.1": "cpu"}}, "has no 'model.layer.1'"),
+        ({"device_map": ["cpu", "cuda:99"]}, "device_map: there is no cuda:99"),
+        ({"device_map": "sequential"}, "device_map: sequential is not supported"),
         ({"device_map": []}, "names no device"),
         ({"device_map": "auto", "device": "cpu"}, "goes with neither"),
         ({"device_map": TWO, "expert_parallel": True}, "one device"),

@@ -25,16 +25,22 @@ impl<'a> DirectReads<'a> {
         Ok(Self { model, files, buffers: (0..depth).map(buffer).collect::<Result<_, _>>()? })
     }
 
-    /// The GB/s of one read for each part of `experts`, widened to whole blocks.
+    /// The GB/s of one read for each of `experts`, or for each part where those lie apart, widened
+    /// to whole blocks.
     pub fn rate<'b>(&mut self, experts: impl Iterator<Item = &'b ExpertId>) -> Result<f64> {
         let (block, mut reads, mut bytes) = (DataFile::BLOCK as u64, Vec::new(), 0);
         for &id in experts {
+            let mut parts = Vec::new();
             for (number, part) in self.model.catalog().expert(id)?.parts.iter().enumerate() {
                 let at = self.model.location(id, number)?;
-                let end = (at.offset + part.bytes as u64).next_multiple_of(block);
-                let starts = (at.offset / block * block..end).step_by(MAX_READ as usize);
-                reads.extend(starts.map(|it| (&self.files[at.file], it, MAX_READ.min(end - it))));
+                parts.push((at.file, at.offset, at.offset + part.bytes as u64));
                 bytes += part.bytes as u64;
+            }
+            for run in parts.chunk_by(|a, b| (a.0, a.2) == (b.0, b.1)) {
+                let ((file, start, _), end) =
+                    (run[0], run[run.len() - 1].2.next_multiple_of(block));
+                let starts = (start / block * block..end).step_by(MAX_READ as usize);
+                reads.extend(starts.map(|at| (&self.files[file], at, MAX_READ.min(end - at))));
             }
         }
         let reads = Mutex::new(reads.into_iter());

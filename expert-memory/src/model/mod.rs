@@ -169,14 +169,8 @@ impl Model {
 
     /// Reads for a store that had no room for the expert in RAM, and so has none for a copy in the
     /// page cache either.
-    pub(crate) fn read_miss(
-        &self,
-        id: ExpertId,
-        part: usize,
-        offset: usize,
-        into: &mut [u8],
-    ) -> io::Result<()> {
-        let (shard, offset) = self.find(id, part, offset, into.len()).map_err(invalid_input)?;
+    pub(crate) fn read_miss(&self, file: usize, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        let shard = &self.shards[file];
         if self.direct_reads { shard.read_miss(offset, into) } else { shard.read(offset, into) }
     }
 

@@ -1,7 +1,10 @@
 //! Reads from one file of a model.
 
 use std::{
-    io,
+    io::{
+        self,
+        ErrorKind::{InvalidInput, NotFound, PermissionDenied, Unsupported},
+    },
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
@@ -93,8 +96,12 @@ impl Shard {
             if self.direct_works.load(Relaxed) && is_cold(file, offset + into.len() as u64 / 2) {
                 let Err(error) = file.read_direct(offset, into) else { return Ok(()) };
                 // If the fault is the file's and not the method's, the plain read reports it.
-                tracing::debug!(path = %self.path.display(), %error, "direct reads are off");
-                self.direct_works.store(false, Relaxed);
+                tracing::debug!(path = %self.path.display(), %error, "a direct read failed");
+                // A process that is out of descriptors or memory may have some the next time.
+                if matches!(error.kind(), InvalidInput | Unsupported | NotFound | PermissionDenied)
+                {
+                    self.direct_works.store(false, Relaxed);
+                }
             }
             file.read(offset, into)
         })

@@ -50,10 +50,12 @@ impl Obstacle {
 impl Placer {
     /// Pins as many of the hottest experts as the budget has room for. If the driver refuses any,
     /// all are released: the other routes pin the hottest first, and keep the rest in RAM.
+    /// Unless the engine's reserve `is_reserved` already, there must be room for that too.
     pub fn pin_files(
         &mut self,
         inventory: &Inventory,
         config: &Config,
+        is_reserved: bool,
         tracker: &mut Tracker,
     ) -> Result<Result<InPlace, Obstacle>> {
         let Some(model) = inventory.source().model() else {
@@ -74,7 +76,7 @@ impl Placer {
         let regions = |spans: &[Span]| -> Result<Vec<Region>> {
             spans.iter().map(|(file, pages)| Ok(files[file].region(pages.clone())?)).collect()
         };
-        if config.ram_budget.is_none() {
+        if config.ram_budget.is_none() && bytes(&all) > self.budget {
             let shared = regions(&all)?.into_iter().filter(|region| !region.takes_ram());
             self.budget += shared.map(|region| region.addresses().len() as u64).sum::<u64>();
         }
@@ -103,19 +105,22 @@ impl Placer {
                 _ => {}
             }
         }
-        if !self.ram_ran_low && !self.has_room_for(reserve, model, &spans)? {
-            return Ok(Err(Obstacle("the driver would have no pins left for the engine".into())));
-        }
 
         let chunks = Chunks { by_address: chunks, files, zeros: zeroed(zeros) };
-        let image =
-            |&expert: &usize| Some((expert, Arc::new(chunks.image(inventory, model, expert)?)));
+        let image = |&it: &usize| Some((it, Arc::new(chunks.image(inventory, model, it)?)));
         let images: Vec<_> = chosen.iter().filter_map(image).collect();
+        if !is_reserved && !self.ram_ran_low && !self.has_room_for(reserve, model, &spans)? {
+            return Ok(Err(Obstacle("the driver would have no pins left for the engine".into())));
+        }
         self.pinner.chunks = chunks.tallies(model, images.iter().map(|(expert, _)| *expert));
         self.pinner.policy.route = Route::InPlace;
         // The pages are pinned now, so what they hold is known to be this file's.
         inventory.check_unchanged(chosen)?;
         Ok(Ok(InPlace { images, bytes: self.spent }))
+    }
+
+    pub fn take_reserve_of(&mut self, other: &mut Self) {
+        self.pinner.reserve = other.pinner.reserve.take();
     }
 
     /// Whether the driver would pin `reserve` more. Pinning the same pages again takes no RAM.

@@ -23,7 +23,7 @@ pub(crate) struct Pinner {
     pub threads: usize,
     huge_pages: bool,
     /// Missing until it is first asked for.
-    reserve: Option<Vec<HostBuffer>>,
+    pub(super) reserve: Option<Vec<HostBuffer>>,
     pub(super) ladder: Ladder,
     pub(super) chunks: Vec<Tally>,
     pub(super) refusals: Vec<Refusal>,
@@ -85,6 +85,10 @@ impl Pinner {
     /// The same, unless it is refused.
     pub fn try_pin(&self, len: usize) -> Result<Option<HostBuffer>> {
         unless_declined(self.pin(len))
+    }
+
+    pub fn holds_reserve(&self) -> bool {
+        self.reserve.is_some()
     }
 
     /// Takes a reserve of up to `bytes`, unless that was done before. `meanwhile` runs once the

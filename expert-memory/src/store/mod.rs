@@ -109,6 +109,9 @@ impl Store {
 
     /// Tells where `experts` are and keeps them there. Nothing is copied, so this suits an engine
     /// that computes misses on the CPU. `timeline` is where the engine's work on them runs.
+    ///
+    /// A miss that is pinned in place shows as [`Tier::File`](crate::Tier::File). Read it from the
+    /// source, which finds it in the page cache.
     pub fn lease(&self, experts: &[ExpertId], timeline: &Arc<dyn Timeline>) -> Result<Lease> {
         self.shared.checked(|| Lease::where_they_are(&self.shared, experts, timeline))
     }
@@ -118,9 +121,9 @@ impl Store {
     /// A miss that is clearly hotter than the coldest cached experts takes the slot of one, and
     /// stays. The others pass through the ring.
     ///
-    /// The timeline waits for the misses; the host waits only until unpinned ones are staged. More
-    /// distinct misses than the ring has slots are [`Error::RingTooSmall`], and more than live
-    /// leases leave free are [`Error::Busy`].
+    /// The timeline waits for the misses; the host waits only until unpinned ones are staged, and
+    /// until those that are pinned in place have arrived. More distinct misses than the ring has
+    /// slots are [`Error::RingTooSmall`], and more than live leases leave free are [`Error::Busy`].
     pub fn fetch(&self, experts: &[ExpertId], timeline: &Arc<dyn Timeline>) -> Result<Lease> {
         self.shared.checked(|| Lease::on_device(&self.shared, experts, timeline))
     }

@@ -7,13 +7,14 @@ use std::{
 };
 
 use expert_memory::{
-    Catalog, Config, Error, ExpertId, ExpertSource, IdWidth, Store, Tier,
-    hal::{HostTimeline, os::DataFile},
+    Catalog, Config, Error, ExpertId, ExpertSource, IdWidth, Model, Store, Tier,
+    hal::{HostTimeline, Route, os::DataFile},
 };
-use hostpin_backends::sim::Sim;
+use hostpin_backends::sim::{Call, Sim};
 use parking_lot::{Condvar, Mutex};
+use safetensors::{Dtype, tensor::TensorView};
 
-use crate::{steps::decoder::Decoder, support::*};
+use crate::{loans::scribble, steps::decoder::Decoder, support::*};
 
 const SIZE: usize = 8 * KIB;
 
@@ -116,6 +117,49 @@ fn a_read_that_fails_keeps_nothing_and_loses_no_cell() {
     }
     assert!(store.report().tiers.pinned.experts >= 28);
     engine.verify(&store, &source.ids());
+}
+
+#[test]
+fn nobody_waits_for_the_device_to_fill_a_landing_cell_but_a_loan_of_its_slot() {
+    let source = Source::uniform(2, 32, SIZE);
+    let (sim, store) = half_in_ram(source.clone(), |it| it.vram_budget = Some(SIZE as u64));
+    let (engine, wanted) = (Engine::new(&sim), [id(0, 30), id(1, 30)]);
+    decode(&store, &[id(0, 28), id(1, 28)], 1);
+    store.settle().unwrap();
+    engine.layer(&store, &wanted).unwrap();
+    let waits = sim.calls_of(Call::Wait);
+    store.prefetch(&wanted).unwrap();
+    engine.layer(&store, &wanted).unwrap();
+    assert_eq!(sim.calls_of(Call::Wait), waits);
+
+    let loan = store.lend(1, &engine.timeline).unwrap();
+    scribble(&engine, &loan);
+    engine.finish();
+    loan.give_back().unwrap();
+    engine.verify(&store, &source.ids());
+}
+
+#[test]
+fn parts_that_are_neighbours_in_the_file_are_read_as_one_and_padding_stays_zero() {
+    let (folder, sizes) = (tempfile::tempdir().unwrap(), [153_600, 70_001, 4096, 512]);
+    let name = |expert, part| format!("model.layers.0.mlp.experts.{expert}.w{part}.weight");
+    let parts = (0..4).flat_map(|expert| (0..4).map(move |part| (expert, part)));
+    let parts =
+        Vec::from_iter(parts.map(|(at, n)| (name(at, n), part_bytes(id(0, at), n, sizes[n]))));
+    let views = parts
+        .iter()
+        .map(|(name, it)| (name, TensorView::new(Dtype::U8, vec![it.len()], it).unwrap()));
+    let path = folder.path().join("model.safetensors");
+    safetensors::serialize_to_file(views, None, &path).unwrap();
+
+    for (route, ram_budget) in [(None, Some(0)), (Some(Route::InPlace), None)] {
+        let (sim, mut config) = (sim(SIZE), cache_of(0));
+        (config.route, config.ram_budget, config.resolve) = (route, ram_budget, true);
+        let store =
+            Store::load(sim.clone(), Arc::new(Model::open(&path).unwrap()), &config).unwrap();
+        Engine::new(&sim).verify(&store, &block(0..1, 0..4));
+        Decoder::new(&sim, &store, 4, IdWidth::Bits32).unwrap().token(&[&[3, 0, 1, 2]]).unwrap();
+    }
 }
 
 /// A disk that answers no read until it is opened, or has so many in flight.

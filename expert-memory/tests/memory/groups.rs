@@ -4,7 +4,7 @@ use std::{io, ops::ControlFlow, sync::Arc};
 
 use expert_memory::{
     Error, Member, Profile, StoreGroup, WarningKind,
-    hal::{Backend, HostBuffer, Route},
+    hal::{Backend, DeviceInfo, DeviceKind, HostBuffer, Route},
 };
 use hostpin_backends::{
     machine::Machine,
@@ -131,6 +131,46 @@ fn one_pin_limit_is_shared_in_proportion_and_leaves_one_reserve() {
         assert!(report.total.tiers.pinned.bytes >= 33 << 20, "{:?}", report.total.tiers);
         HostBuffer::allocate(&(cards[0].clone() as _), 4 * MIB).unwrap();
     }
+}
+
+#[test]
+fn a_small_pin_limit_is_shared_although_one_chunk_could_take_it_all() {
+    let machine = Machine::parse("m", "pins.regions = ['16 MiB']").unwrap();
+    let cards = machine.lay_over_all(two_cards().map(|sim| sim as Arc<dyn Backend>));
+    let members = Vec::from_iter(cards.into_iter().map(Member::new));
+    let group =
+        StoreGroup::load(&members, Source::hollow(&[64 * KIB; 8], 64), &cache_of(0)).unwrap();
+    let pinned =
+        Vec::from_iter(group.report().devices.iter().map(|it| it.report.tiers.pinned.bytes));
+    assert!(pinned.iter().all(|&bytes| bytes >= 6 << 20), "{pinned:?}");
+}
+
+#[test]
+fn pinning_in_place_leaves_the_reserve_whichever_store_is_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = write_model(&folder.path().join("m"), &vec![vec![SIZE]; 8], 16);
+    let mut config = cache_of(0);
+    (config.route, config.pin_reserve) = (Some(Route::InPlace), Some(256 * KIB));
+    for _ in 0..20 {
+        let machine = Machine::parse("m", "pins.regions = ['1300 KiB']").unwrap();
+        let cards = machine.lay_over_all(two_cards().map(|sim| sim as Arc<dyn Backend>));
+        let members = Vec::from_iter(cards.iter().cloned().map(Member::new));
+        let _group = StoreGroup::load(&members, model.clone(), &config).unwrap();
+        HostBuffer::allocate(&(cards[0].clone() as _), 256 * KIB).unwrap();
+    }
+}
+
+#[test]
+fn a_cache_in_ram_takes_only_its_share_of_the_budget() {
+    let info = DeviceInfo::new("sim", "Integrated", DeviceKind::Integrated, 8 << 30);
+    let (sims, mut config) = ([Sim::with_info(info), sim(SIZE)], config());
+    let mut members = members(&sims);
+    members.iter_mut().for_each(|member| member.weight = Some(1.0));
+    (members[1].vram_budget, config.ram_budget) = (Some(0), Some(64 * SIZE as u64));
+    config.ring_slots = 2.try_into().ok();
+    let report = StoreGroup::load(&members, source(), &config).unwrap().report();
+    assert!(report.devices[1].report.tiers.pinned.experts >= 20, "{report:?}");
+    assert!(report.total.tiers.file.experts >= 64, "{report:?}");
 }
 
 #[test]

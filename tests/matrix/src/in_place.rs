@@ -1,11 +1,14 @@
 //! Serving experts from the pinned pages of their file.
 
-use std::{array, fs::File, sync::Arc};
+use std::{array, fs::File, path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
 use expert_memory::{Error, ExpertId, Store, WarningKind};
 use hostpin_backends::BackendKind;
-use hostpin_hal::{HostTimeline, Route};
+use hostpin_hal::{
+    Backend, DeviceBuffer, HostTimeline, Queue, Registration, Route, Scattered, Transfer,
+    os::DataFile,
+};
 
 use crate::{
     cases::note,
@@ -18,6 +21,27 @@ use crate::{
 /// Five experts of each layer, from `first` on.
 fn run_from(first: u32) -> Ids {
     array::from_fn(|_| array::from_fn(|at| i64::from((first + at as u32) % EXPERTS)))
+}
+
+/// A file may shrink just after the store has looked at it. A driver that made small copies with
+/// the CPU would then end the process.
+fn copy_after(
+    shrink: impl Fn() -> Result<()>,
+    backend: &Arc<dyn Backend>,
+    path: &Path,
+) -> Result<()> {
+    const LEN: usize = 128 << 10;
+    let region = DataFile::open(path)?.map(false)?.region(0..LEN)?;
+    let (start, queue) = (region.addresses().start + 8, Queue::new(backend)?);
+    let chunk = Arc::new(Registration::new(&(backend.clone() as _), vec![region])?);
+    let mut slot = Transfer::new(DeviceBuffer::allocate(backend, LEN)?);
+    shrink()?;
+    for lens in [&[1][..], &[100], &[4096], &[100_000], &[100, 1, 4096, 60_000]] {
+        let mut image = Scattered::default();
+        lens.iter().try_for_each(|len| image.push(&chunk, start..start + len))?;
+        queue.gather([(&Arc::new(image), &mut slot)])?.wait()?;
+    }
+    Ok(())
 }
 
 /// By `fetch` and by `resolve`, and then with a file that has shrunk.
@@ -47,7 +71,11 @@ pub fn serve(rig: &mut Rig) -> Result<()> {
 
     // Windows lets nobody shrink a file that is mapped.
     if cfg!(unix) {
-        File::options().write(true).open(&path)?.set_len(0)?;
+        let shrink = || Ok(File::options().write(true).open(&path)?.set_len(0)?);
+        match rig.kind {
+            BackendKind::Host => shrink(),
+            _ => copy_after(shrink, &backend, &path),
+        }?;
         let errors = (0..EXPERTS).step_by(5).map(|first| decoder.step(&run_from(first)));
         let mut errors = errors.collect::<Result<Vec<_>>>()?.into_iter().filter_map(Result::err);
         let fetch = |it| store.fetch(&[ExpertId::new(0, it)], &HostTimeline::shared()).err();

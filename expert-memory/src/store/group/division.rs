@@ -2,20 +2,22 @@
 
 use std::{collections::BTreeMap, ptr, sync::Arc};
 
-use hostpin_hal::DeviceKind;
+use hostpin_hal::{ChunkPolicy, DeviceKind};
 
 use super::Member;
 use crate::{Config, Error, Result, inventory::Inventory, pins::Ram, store::moving::room};
 
 /// More than any machine has.
 const MAX_MEMBERS: usize = 64;
+/// A chunk is at most this share of a store, or the first to ask could take all the pins there are.
+const CHUNKS: u64 = 64;
 
 /// What one member is to load.
 pub(super) struct Share {
     pub layers: Vec<u32>,
     pub config: Config,
-    /// The VRAM that it may take to be free.
-    pub free_vram: u64,
+    /// The most that its cache and its rings may take of memory that others draw on too.
+    pub most_vram: u64,
 }
 
 pub(super) fn divide(
@@ -67,12 +69,20 @@ pub(super) fn divide(
         config.experts =
             Some(ids.filter(|id| layers[at].binary_search(&id.layer).is_ok()).collect());
         config.pin_reserve = if keeper == Some(at) { config.pin_reserve } else { Some(0) };
-        let part = held(at) as f64 / on_card_of(at).map(held).sum::<u64>() as f64;
-        let free_vram = match on_card_of(at).count() {
-            1 => u64::MAX,
-            _ => config.vram_reserve.saturating_add((rooms[at] as f64 * part) as u64),
+        if members.len() > 1 {
+            let ChunkPolicy { min_chunk, max_chunk, .. } =
+                config.policy(members[at].backend.policy());
+            config.max_chunk =
+                Some((held(at) / CHUNKS).clamp(min_chunk as u64, max_chunk as u64) as usize);
+        }
+        let part_of = |room: u64, all: u64| (room as f64 * held(at) as f64 / all as f64) as u64;
+        let most_vram = match members[at].backend.info().kind {
+            DeviceKind::Discrete if on_card_of(at).count() == 1 => u64::MAX,
+            DeviceKind::Discrete => part_of(rooms[at], on_card_of(at).map(held).sum()),
+            // It is RAM, of which the others need their share.
+            _ => part_of(rooms[at], (0..members.len()).map(held).sum()),
         };
-        Share { layers: layers[at].clone(), config, free_vram }
+        Share { layers: layers[at].clone(), config, most_vram }
     };
     Ok(configs.drain(..).enumerate().map(share).collect())
 }
@@ -87,10 +97,13 @@ fn settings(member: &Member, config: &Config) -> Config {
 
 /// The most that a cache could take on the member's card.
 fn cache_room(member: &Member, config: &Config) -> Result<u64> {
-    let on_card = room(member.backend.free_vram()?.usable_bytes(), config.vram_reserve);
+    let ram = || Ram::read(member.backend.clone(), config).map(|ram| ram.room);
     Ok(match member.backend.info().kind {
-        DeviceKind::Discrete => on_card,
-        _ => on_card.min(Ram::read(member.backend.clone(), config)?.room),
+        DeviceKind::Host => ram()?,
+        DeviceKind::Integrated => {
+            room(ram()?, config.vram_reserve).min(config.ram_budget.unwrap_or(u64::MAX))
+        }
+        _ => room(member.backend.free_vram()?.usable_bytes(), config.vram_reserve),
     })
 }
 

@@ -213,8 +213,8 @@ fn load_together(
 ) -> Result<Vec<Store>> {
     let meeting = &Meeting::new(members.len(), ram_budget);
     let load = |place: usize| {
-        let Share { config, free_vram, .. } = &shares[place];
-        let peers = Peers { meeting: Some((meeting, place)), free_vram: *free_vram };
+        let Share { config, most_vram, .. } = &shares[place];
+        let peers = Peers { meeting: Some((meeting, place)), most_vram: *most_vram };
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             let (backend, mut pace) =
                 (members[place].backend.clone(), |it| meeting.keep_pace(place, it));

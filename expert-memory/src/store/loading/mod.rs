@@ -72,12 +72,13 @@ pub(super) fn load(
     let budget = Budget {
         kind,
         config,
-        free_vram: free.usable_bytes().min(peers.free_vram).saturating_sub(ring_bytes),
+        free_vram: free.usable_bytes().saturating_sub(ring_bytes),
         free_ram: ram.room.saturating_sub(ring_in_ram),
     };
     let strides: Vec<usize> =
         inventory.ranking().iter().map(|&it| classes.stride(classes.of(it))).collect();
-    sizer.fill_budget(budget.cache(&strides), config.lendable_bytes)?;
+    let share = peers.most_vram.saturating_sub(ring_bytes);
+    sizer.fill_budget(budget.cache(&strides).min(share), config.lendable_bytes)?;
     sizer.keep_free(budget.measured_reserve())?;
 
     let seat = |sizer: &Sizer| {
@@ -91,11 +92,11 @@ pub(super) fn load(
     let placer =
         |pinner| Placer::new(Level::Store, pinner, ram.clone(), ram_budget, config, started);
     let mut filler = RamFiller::new(&cache, config, placer(pinner));
+    peers.secure(|| filler.secure(&planned))?;
     if config.route == Some(Route::InPlace) {
         let placer = placer(Pinner::new(backend.clone(), config, &mut Vec::new())?);
         warnings.extend(filler.pin_in_place(placer, resolver.as_ref(), &mut tracker)?);
     }
-    peers.secure(|| filler.secure(&planned))?;
     filler.fill(&planned, &mut tracker)?;
     // Their pins take VRAM on a card that is shared, and the reserve is held until all have theirs.
     peers.meet()?;

@@ -19,8 +19,8 @@ const LEAD: f64 = 1.0 / 32.0;
 pub(in crate::store) struct Peers<'a> {
     /// With this load's place there.
     pub meeting: Option<(&'a Meeting, usize)>,
-    /// The most VRAM that it may take to be free, where another is on the same card.
-    pub free_vram: u64,
+    /// The most that its cache and its rings may take.
+    pub most_vram: u64,
 }
 
 pub(in crate::store) struct Meeting {
@@ -56,7 +56,7 @@ impl Load {
 }
 
 impl Peers<'_> {
-    pub const NONE: Self = Self { meeting: None, free_vram: u64::MAX };
+    pub const NONE: Self = Self { meeting: None, most_vram: u64::MAX };
 
     /// Where there are others, runs `secure` while none of them does, and then meets them. So the
     /// reserve is one hole in the driver's space.

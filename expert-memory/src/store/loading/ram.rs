@@ -62,8 +62,9 @@ impl<'a> RamFiller<'a> {
         tracker: &mut Tracker,
     ) -> Result<Option<Warning>> {
         let cache = self.cache;
+        let is_reserved = self.placer.first_pinner().holds_reserve();
         let InPlace { images, bytes } =
-            match placer.pin_files(&cache.inventory, self.config, tracker)? {
+            match placer.pin_files(&cache.inventory, self.config, is_reserved, tracker)? {
                 Ok(in_place) => in_place,
                 Err(obstacle) => return Ok(Some(obstacle.warning())),
             };
@@ -78,6 +79,7 @@ impl<'a> RamFiller<'a> {
                 .add_fixed_cell(cell, if is_cpu { Home::Source } else { Home::InPlace(image) });
         }
         cache.is_in_place.store(true, Relaxed);
+        placer.take_reserve_of(&mut self.placer);
         (self.placer, self.in_place) = (placer, Some(bytes));
         Ok(None)
     }
@@ -85,11 +87,10 @@ impl<'a> RamFiller<'a> {
     /// Takes the pins that another store's ladder must not get first: the cells for a round of
     /// swaps, and the engine's reserve.
     pub fn secure(&mut self, seating: &Seating) -> Result<()> {
-        if self.in_place.is_none() {
+        if self.config.route != Some(Route::InPlace) {
             self.pin_standby(seating, None)?;
-            self.placer.pinner()?;
         }
-        Ok(())
+        self.placer.pinner().map(drop)
     }
 
     /// Gives RAM to those of `seating` that have none yet. The standby comes first, since the

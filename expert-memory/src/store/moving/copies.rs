@@ -15,7 +15,7 @@ use crate::{
     store::{
         cache::{Cache, Table},
         memory::Home,
-        placement::{CellId, Landing, Load, Passed, Rehoming, WriteBack},
+        placement::{CellId, Load, Passed, Rehoming, WriteBack},
     },
 };
 
@@ -200,14 +200,14 @@ impl Cache {
         let enqueued = self.write_backs.queue.write_back(ends).ok();
         let end = enqueued.clone().unwrap_or_else(|| self.write_backs.end());
         let mut table = self.table.lock();
-        for (&(landing, _), (_, cell, size)) in landings.iter().zip(copies) {
+        for (&(landing, slot), (_, cell, size)) in landings.iter().zip(copies) {
             table.handles.put_writing_cell(landing.cell, cell, &end);
-            table.placement.landing_from_slot(landing, enqueued.is_some());
+            table.placement.landing_from_slot(landing, slot, enqueued.is_some());
             self.write_backs.bytes.add(enqueued.as_ref().map_or(0, |_| size as u64));
         }
         drop(table);
-        let written = |(landing, slot): (Landing, _)| Passed::Written { slot, cell: landing.cell };
-        self.retirement.push(end, landings.into_iter().map(written).collect());
+        self.retirement
+            .push(end, landings.into_iter().flat_map(|(it, slot)| it.ends(slot)).collect());
     }
 
     fn write_back_batch(&self, batch: &[WriteBack], piece: Option<usize>) -> Result<()> {

@@ -15,16 +15,16 @@ use hostpin_hal::{self as hal, HostBuffer};
 use super::copies::Shipment;
 use crate::{
     Result,
-    inventory::Reading,
+    inventory::{Inventory, Reading},
     store::{
         cache::{Cache, Table},
         placement::{Landing, Load},
     },
 };
 
-/// One token's reads in the background end with the expert that passes this, so that they hold up
-/// no prefetch for long.
-const PROMOTED_BYTES: usize = 32 << 20;
+/// A fetch that has to stage waits for one errand of a prefetch, and a prefetch for one token's
+/// reads into RAM. So each ends with the expert that passes this.
+const ERRAND_BYTES: usize = 32 << 20;
 
 /// Dropping it ends the thread, and waits for that, and so for the reads that are under way.
 pub(in crate::store) struct Courier {
@@ -38,14 +38,15 @@ enum Errand {
 }
 
 impl Table {
-    /// Packs `loads` for the courier, if there are any. Their experts are coming, and their slots in
-    /// use, until it has sent them.
-    pub fn reserve(&mut self, loads: Vec<Load>) -> Option<Shipment> {
+    /// Packs `loads` for the courier. Their experts are coming, and their slots in use, until it has
+    /// sent them.
+    pub fn reserve(&mut self, loads: Vec<Load>, inventory: &Inventory) -> Vec<Shipment> {
         for load in &loads {
             self.placement.use_slot(load.slot);
             self.coming.insert(load.expert);
         }
-        (!loads.is_empty()).then(|| self.pack(loads))
+        let errands = loads.chunks(ERRAND_BYTES.div_ceil(inventory.largest()));
+        errands.map(|loads| self.pack(loads.into())).collect()
     }
 }
 
@@ -80,9 +81,9 @@ impl Courier {
     /// Reads into RAM the experts that this token has shown to belong there, unless it still reads
     /// an earlier one's.
     pub fn promote(&self, cache: &Cache, table: &mut Table) {
-        let mut bytes = if table.promotions == 0 { 0 } else { PROMOTED_BYTES };
+        let mut bytes = if table.promotions == 0 { 0 } else { ERRAND_BYTES };
         let takes = |expert: usize| {
-            let has_room = bytes < PROMOTED_BYTES;
+            let has_room = bytes < ERRAND_BYTES;
             bytes += cache.inventory.size(expert);
             has_room
         };

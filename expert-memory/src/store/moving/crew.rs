@@ -16,18 +16,15 @@ use hostpin_hal as hal;
 
 use crate::{Config, Result};
 
-/// More threads than this add nothing to a link of 50 GB/s.
+/// More threads than this add nothing to a link of 50 GB/s, and more long reads nothing to a disk.
 pub(super) const MAX_THREADS: usize = 16;
-/// Reads in flight. So many long ones fill an NVMe drive. With more, a virtual disk answers all at
-/// once, and then idles while they are put away.
-pub(super) const READERS: usize = 8;
 /// How long the caller stays awake for the last jobs, where it has more than one helper.
 const PATIENCE: Duration = Duration::from_micros(200);
 
 pub(in crate::store) trait Job: Send + 'static {
     fn run(&mut self) -> Result<()>;
 
-    /// Whether it mostly waits for a disk, so that the cores do not say how many should run at once.
+    /// Whether it mostly waits for a disk, so that more should run at once than there are cores.
     fn waits(&self) -> bool;
 }
 
@@ -54,8 +51,6 @@ struct Board<J> {
     runs: VecDeque<Run<J>>,
     /// The number of the oldest.
     first: usize,
-    /// How many more jobs that wait may run.
-    free_readers: usize,
     dismissed: bool,
 }
 
@@ -70,15 +65,13 @@ struct Run<J> {
 impl<J: Job> Crew<J> {
     pub fn new(config: &Config) -> Result<Self> {
         let size = config.threads().min(MAX_THREADS);
-        let readers = config.threads.map_or(READERS, |_| size);
-        let board =
-            Board { runs: VecDeque::new(), first: 0, free_readers: readers, dismissed: false };
+        let board = Board { runs: VecDeque::new(), first: 0, dismissed: false };
         let shared =
             Shared { board: board.into(), posted: Default::default(), finished: Condvar::new() };
         let crew = Self {
             shared: Arc::new(shared),
             patience: if size > 2 { PATIENCE } else { Duration::ZERO },
-            unstarted: readers.saturating_sub(size),
+            unstarted: if config.threads.is_some() { 0 } else { MAX_THREADS - size },
         };
         // The caller is the first.
         (1..size).try_for_each(|_| crew.start_thread(0))?;
@@ -161,20 +154,16 @@ impl<J: Job> Shared<J> {
         runs: usize,
     ) -> MutexGuard<'a, Board<J>> {
         loop {
-            let Board { runs: posted, first, free_readers, .. } = &mut *board;
-            let unbegun = (*first..).zip(posted).take(runs).find(|(_, it)| it.next < it.jobs.len());
-            let Some((number, run)) = unbegun else { return board };
-            let position = run.next;
-            let may_run = |job: &mut J| !job.waits() || *free_readers > 0;
-            // Whoever ends a read goes on with the next.
-            let Some(mut job) = run.jobs[position].take_if(may_run) else { return board };
-            let readers = usize::from(job.waits());
-            (run.next, run.running) = (position + 1, run.running + 1);
-            *free_readers -= readers;
+            let first = board.first;
+            let taken = (first..).zip(&mut board.runs).take(runs).find_map(|(number, run)| {
+                let job = run.jobs.get_mut(run.next)?.take()?;
+                (run.next, run.running) = (run.next + 1, run.running + 1);
+                Some((number, run.next - 1, job))
+            });
+            let Some((number, position, mut job)) = taken else { return board };
             drop(board);
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| job.run()));
             board = self.lock();
-            board.free_readers += readers;
             let older = number - board.first;
             let run = &mut board.runs[older];
             run.jobs[position] = Some(job);

@@ -15,10 +15,6 @@ use crate::{
     inventory::{Inventory, Reading},
 };
 
-/// The most that one read of a miss asks for. A disk is a quarter faster with these than with reads
-/// of 128 KiB, however many of those are in flight.
-pub(in crate::store) const READ: usize = 1 << 20;
-
 /// Fills the end of a buffer with a `window` on an expert's image.
 pub(super) struct Fill {
     pub inventory: Arc<Inventory>,

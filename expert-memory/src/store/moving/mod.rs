@@ -17,7 +17,7 @@ pub(super) use self::{
     copier::Copier,
     courier::Courier,
     crew::{Crew, Job, Outcome},
-    fill::{READ, rejoin, split},
+    fill::{rejoin, split},
     keeper::Keeper,
     mover::{Mover, Token},
     resizing::{deficit, room},

@@ -1,6 +1,6 @@
 //! The work between an engine's requests: write-backs, swaps and refills.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed};
 
 use hostpin_hal::Hold;
 
@@ -105,10 +105,13 @@ impl Mover {
 
     fn fill(&mut self, cache: &Cache) -> Result<bool> {
         let (mut uploads, mut staged) = (0, 0);
+        // Copies from the file's pages are waited for, as staged ones are.
+        let is_in_place = cache.is_in_place.load(Relaxed);
         let takes = |expert: usize, tier: Tier| {
             let has_room = uploads < UPLOADS && staged < STAGED_BYTES;
             uploads += 1;
-            staged += if tier == Tier::Pinned { 0 } else { cache.inventory.size(expert) };
+            staged +=
+                if tier == Tier::Pinned && !is_in_place { 0 } else { cache.inventory.size(expert) };
             has_room
         };
         let upload = cache.send_promised(takes, Reading::Miss)?;

@@ -18,8 +18,8 @@ use hostpin_hal::{Hold, HostBuffer};
 
 use super::{
     copier::{Copier, Upload},
-    crew::{Crew, Outcome, READERS},
-    fill::{Fill, READ, rejoin, split},
+    crew::{Crew, MAX_THREADS, Outcome},
+    fill::{Fill, rejoin, split},
     stager::Delivery,
 };
 use crate::{
@@ -33,6 +33,9 @@ pub(super) const BUFFERS: usize = 4;
 /// this is not worth waking the threads again.
 const MIN_WAVE: usize = 4 << 20;
 const JOB: usize = 256 << 10;
+/// The most that one read of a miss asks for. A disk is a quarter faster with these than with reads
+/// of 128 KiB, however many of those are in flight.
+const READ: usize = 1 << 20;
 
 pub(super) struct Staging {
     /// Those that no wave has. The one used longest ago is first.
@@ -117,7 +120,7 @@ impl Waves<'_, '_> {
         let reads_misses = self.reading != Reading::Load
             && self.deliveries.iter().any(|it| it.home.cell().is_none());
         let (job, ahead) = match reads_misses {
-            true => ((total / READERS).clamp(JOB, READ), BUFFERS),
+            true => (total.div_ceil(MAX_THREADS).clamp(JOB, READ), BUFFERS),
             false => (JOB, 1),
         };
         let room = self.staging.buffers[0].memory.len();

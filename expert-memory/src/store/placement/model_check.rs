@@ -180,10 +180,12 @@ impl<'a> Model<'a> {
 
     fn await_writes(&mut self, experts: &[usize]) {
         while let Some(cell) = self.placement.unwritten(experts) {
-            self.pass(
-                self.work.iter().position(|it| it.writes == Some(Place::Cell(cell))).unwrap(),
-            );
+            self.await_write(cell);
         }
+    }
+
+    fn await_write(&mut self, cell: CellId) {
+        self.pass(self.work.iter().position(|it| it.writes == Some(Place::Cell(cell))).unwrap());
     }
 
     /// False if the uploads failed.
@@ -198,12 +200,12 @@ impl<'a> Model<'a> {
             self.slots[load.slot] = (!fails).then_some(load.expert);
             load.landing.into_iter().for_each(|landing| self.read_into(landing, !fails));
             if let Some(landing) = load.landing.take_if(|_| !fails && self.rng.bool()) {
-                self.placement.landing_from_slot(landing, true);
+                self.placement.landing_from_slot(landing, load.slot, true);
                 self.work.push(Work {
                     reads: vec![slot],
                     writes: Some(Place::Cell(landing.cell)),
                     is_followed: true,
-                    ends: vec![Passed::Written { slot: load.slot, cell: landing.cell }],
+                    ends: landing.ends(load.slot).into(),
                 });
             }
             if fails {
@@ -271,7 +273,9 @@ impl<'a> Model<'a> {
     }
 
     fn claim(&mut self, experts: &[usize]) {
-        self.await_writes(experts);
+        while let Some(cell) = self.placement.unwritten_misses(experts) {
+            self.await_write(cell);
+        }
         let need = if self.rng.u8(..5) == 0 { Need::Soon } else { Need::Now };
         if let Ok(Claim { slots, loads, .. }) = self.placement.claim(experts, need) {
             let lease = experts.iter().copied().zip(slots.into_iter().map(Place::Slot)).collect();

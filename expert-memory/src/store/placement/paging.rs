@@ -7,7 +7,7 @@
 
 use std::mem;
 
-use super::{CellId, Placement, Search};
+use super::{CellId, Passed, Place, Placement, Search, SlotId};
 
 /// Of a class's cells, at most one in so many is kept empty for landing, and as many for the
 /// standby.
@@ -18,6 +18,12 @@ const SHARE: usize = 8;
 pub(in crate::store) struct Landing {
     pub expert: usize,
     pub cell: CellId,
+}
+
+impl Landing {
+    pub fn ends(self, slot: SlotId) -> [Passed; 2] {
+        [Passed::Written { slot, cell: self.cell }, Passed::Left(Place::Slot(slot))]
+    }
 }
 
 impl Placement {
@@ -40,8 +46,11 @@ impl Placement {
         }
     }
 
-    /// The cell is not read into, but written back to from the slot that the expert was sent to.
-    pub fn landing_from_slot(&mut self, landing: Landing, is_sent: bool) {
+    /// The cell is not read into, but written back to from the slot that the expert was sent to. That
+    /// uses the slot until its [`ends`](Landing::ends) have passed: unlike other write-backs, it can
+    /// begin while the slot is being withdrawn.
+    pub fn landing_from_slot(&mut self, landing: Landing, slot: SlotId, is_sent: bool) {
+        self.slots[slot].users += 1;
         self.cells[landing.cell].is_writing = true;
         self.landed(landing, is_sent);
     }

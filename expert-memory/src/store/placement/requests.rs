@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::{CellId, Landing, Passed, Place, Placement, Role, Search, SlotId, State};
+use super::{CellId, Expert, Landing, Passed, Place, Placement, Role, Search, SlotId, State};
 use crate::{Result, Tier};
 
 /// More experts than any model routes one token to in one layer.
@@ -50,13 +50,20 @@ pub(super) fn widest_step(held: usize, all: usize) -> usize {
 }
 
 impl Placement {
-    /// A cell that has to be waited for before `experts` can be leased or claimed.
+    /// A cell that has to be waited for before `experts` can be leased.
     pub fn unwritten(&self, experts: &[usize]) -> Option<CellId> {
         experts.iter().find_map(|&expert| {
             let expert = &self.experts[expert];
             let is_cached = matches!(expert.state, State::Cached(_));
             expert.cell.filter(|&cell| !is_cached && self.cells[cell].is_writing)
         })
+    }
+
+    /// The same for a claim, which needs no cell of those that are on their way or in the ring.
+    pub fn unwritten_misses(&self, experts: &[usize]) -> Option<CellId> {
+        let is_miss = |it: &Expert| it.state.readable().is_none() && it.in_ring.is_none();
+        let mut misses = experts.iter().filter(|&&expert| is_miss(&self.experts[expert]));
+        misses.find_map(|&expert| self.unwritten(&[expert]))
     }
 
     pub fn any_is_arriving(&self, experts: &[usize]) -> bool {

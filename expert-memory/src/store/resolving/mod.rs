@@ -7,6 +7,7 @@ mod by_host;
 mod doorman;
 mod on_device;
 mod porter;
+mod trays;
 
 use std::{
     fmt, mem, panic,

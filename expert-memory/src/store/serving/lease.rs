@@ -145,7 +145,7 @@ impl Lease {
         let is_slow =
             |load: &mut Load| need == Need::Soon && !table.handles.home(load.cell).is_pinned_cell();
         let slow = loads.extract_if(.., is_slow).collect();
-        let slow = table.reserve(slow);
+        let slow = table.reserve(slow, &cache.inventory);
         let shipment = table.pack(loads);
         let arrivals = slots.iter().filter_map(|&slot| table.handles.arrival(slot));
         let mut arrivals: Vec<Hold> = arrivals.cloned().collect();
@@ -231,7 +231,7 @@ fn claim<'a>(
 ) -> Result<(MutexGuard<'a, Table>, Claim)> {
     let cache = &store.cache;
     loop {
-        let mut table = cache.table_for(experts)?;
+        let mut table = cache.table_once_written(|it| it.unwritten_misses(experts))?;
         check(&table)?;
         if need == Need::Soon {
             experts.retain(|expert| !table.coming.contains(expert));

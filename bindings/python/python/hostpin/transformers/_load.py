@@ -1,10 +1,12 @@
 """Loading a model: first all but the experts onto the device, then the store into what is left."""
 
+import gc
 import os
 import tempfile
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn, SupportsIndex
 
@@ -49,7 +51,7 @@ def from_pretrained(
 
     In place of `device`, `device_map` is "auto" or a list of GPUs, to divide the layers by free
     VRAM, or each module's device. With `expert_parallel`, each rank of a process group holds a part
-    of every layer's experts, and all must be given the same tokens.
+    of every layer's experts, and all must be given the same input.
 
     For decoding in a CUDA graph, give its `generate` the argument `cache_implementation="static"`.
     """
@@ -67,35 +69,35 @@ def from_pretrained(
     given = os.fspath(name_or_path)
     name = _checkpoint.folder_of(given)
     skeleton, quantisation = _checkpoint.architecture(name, hub_options)
+    gpu = _ranks.local_gpu() if expert_parallel else None
     if device_map is None:
-        default = _ranks.local_device() if expert_parallel else None
-        devices = {"": _devices.device(default if device is None else device)}
+        devices = {"": _devices.device(device, gpu=gpu)}
     else:
-        devices = _devices.device_map(device_map, skeleton, _hollow.experts_modules(skeleton))
-    ranks = None
+        devices = _devices.device_map(device_map, skeleton, _hollow.experts_modules(skeleton), gpu)
+    ranks, targets = None, set(devices.values())
     if expert_parallel:
-        if len(targets := set(devices.values())) > 1:
+        if len(targets) > 1:
             raise ArgumentError("with `expert_parallel`, each rank runs on one device")
         ranks = _ranks.Ranks.join(expert_parallel, *targets)
-        kept = kept and kept.with_stem(f"{kept.stem}.rank{ranks.rank}")
+        kept = kept and kept.with_stem(f"{kept.stem}.rank{torch.distributed.get_rank()}")
+    elif len(targets) > 1:
+        # accelerate's hooks keep an earlier model, and its cache, until a collection.
+        gc.collect()
     if kept and kept.exists():
         settings["profile"] = kept
-    entry = _checkpoint.locate(name, hub_options)
-    with warnings.catch_warnings():
-        # transformers is the engine that those are left to.
-        warnings.filterwarnings("ignore", ".* experts of a separate draft head", DowngradeWarning)
-        checkpoint = Model(entry)
-    quantisation.check(checkpoint)
-    if name != given:
-        _checkpoint.check_is_part(Path(given), entry, checkpoint)
 
-    # `cpu:0` and `cpu:1` have a store each, but are one device to PyTorch.
-    placed = {key: it if it.type == "cuda" else torch.device("cpu") for key, it in devices.items()}
-    options.update(device_map=placed, experts_implementation=NAME)
-    model, layouts = _hollow.load(type(skeleton), quantisation, checkpoint, entry.parent, options)
-    # A graph for gradients would keep every expert that it used.
-    model.requires_grad_(False)
-    _serving.serve(model, checkpoint, layouts, devices, ranks, context, settings)
+    with ranks.loading() if ranks else nullcontext():
+        checkpoint, folder = _open(name, given, hub_options)
+        quantisation.check(checkpoint)
+        # `cpu:0` and `cpu:1` have a store each, but are one device to PyTorch.
+        placed = {
+            key: it if it.type == "cuda" else torch.device("cpu") for key, it in devices.items()
+        }
+        options.update(device_map=placed, experts_implementation=NAME)
+        model, layouts = _hollow.load(type(skeleton), quantisation, checkpoint, folder, options)
+        # A graph for gradients would keep every expert that it used.
+        model.requires_grad_(False)
+        _serving.serve(model, checkpoint, layouts, devices, ranks, context, settings)
     for module in model.modules():
         if hasattr(module, "save_pretrained") and _hollow.experts_modules(module):
             module.save_pretrained = _refuse_to_save
@@ -123,6 +125,18 @@ def served_layers(model: torch.nn.Module) -> dict[Any, Layer]:
     if not layers:
         raise ArgumentError("this model was not loaded by hostpin.transformers.from_pretrained")
     return layers
+
+
+def _open(name: str, given: str, hub_options: dict[str, Any]) -> tuple[Model, Path]:
+    """The checkpoint of the model `name`, which was `given` as one of its files, and its folder."""
+    entry = _checkpoint.locate(name, hub_options)
+    with warnings.catch_warnings():
+        # transformers is the engine that those are left to.
+        warnings.filterwarnings("ignore", ".* experts of a separate draft head", DowngradeWarning)
+        checkpoint = Model(entry)
+    if name != given:
+        _checkpoint.check_is_part(Path(given), entry, checkpoint)
+    return checkpoint, entry.parent
 
 
 def _writable(path: str | os.PathLike[str]) -> Path:

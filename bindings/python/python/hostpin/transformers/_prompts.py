@@ -73,7 +73,9 @@ def _likely(layer: Layer, hidden: Tensor, top_k: int) -> Tensor:
     They cross while the link would wait for the real choice."""
     is_near = layer.following and layer.following.position == layer.position
     router = layer.following.router if layer.following and is_near else None
-    if router is None or router.shape[1] != hidden.shape[1] or len(hidden) <= SMALL_BATCH:
+    if router is None or len(hidden) <= SMALL_BATCH:
+        return torch.empty(0)
+    if (router.shape[1], router.device) != (hidden.shape[1], hidden.device):
         return torch.empty(0)
     sample = hidden[:: max(2, len(hidden) // SAMPLE)].to(router.dtype)
     return (sample @ router.T).topk(top_k, sorted=False).indices

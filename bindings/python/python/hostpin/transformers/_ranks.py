@@ -1,8 +1,11 @@
 """Expert parallelism: every rank runs the whole model on the same tokens, with some of each layer's
 experts, and the ranks add up what those give."""
 
+import hashlib
 import os
 import socket
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import ArgumentError, Pins
+from .. import ArgumentError, Error, Pins
 
 # What a rank that shares its GPU leaves beside its cache: its reserve, and a share for its ring.
 RESERVE_BYTES, CACHE_SHARE = 1 << 30, 0.9
 
 
-def local_device() -> str | None:
-    """The GPU that `torchrun` means for this process. More ranks than GPUs share them."""
-    gpus = torch.cuda.device_count()
-    return f"cuda:{int(os.environ.get('LOCAL_RANK', '0')) % gpus}" if gpus else None
+def local_gpu() -> int:
+    """The one that `torchrun` means for this process. More ranks than GPUs share them."""
+    return int(os.environ.get("LOCAL_RANK", "0")) % max(1, torch.cuda.device_count())
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Ranks:
     group: Any
     rank: int
     count: int
+    _has_heard: bool = False
+    """Of another rank's failure."""
 
     @classmethod
     def join(cls, given: object, device: torch.device) -> "Ranks":
@@ -37,15 +41,27 @@ class Ranks:
             raise TypeError(f"expert_parallel: {given!r} is neither a bool nor a process group")
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if not dist.is_initialized():
+        if is_ours := not dist.is_initialized():
             if "RANK" not in os.environ:
                 raise ArgumentError("expert_parallel: start the program with torchrun")
-            # NCCL refuses two ranks on one GPU.
-            local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-            has_own_gpu = device.type == "cuda" and local_ranks <= torch.cuda.device_count()
-            dist.init_process_group("nccl" if has_own_gpu else "gloo")
+            dist.init_process_group("gloo")
         group = given if isinstance(given, dist.ProcessGroup) else None
-        return cls(group, dist.get_rank(group), dist.get_world_size(group))
+        ranks = cls(group, dist.get_rank(group), dist.get_world_size(group))
+        # NCCL refuses two ranks on one GPU.
+        if is_ours and len(set(ranks._gather(_uuid(device))) - {None}) == ranks.count:
+            ranks.group = dist.new_group(backend="nccl")
+        return ranks
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """A load that fails on one rank fails on all, which would otherwise wait for it."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_heard:
+                dist.all_gather_object([None] * self.count, (str(error), None), self.group)
+            raise
+        self.wait()
 
     def own(self, experts: int) -> range:
         """This rank's among a layer's experts."""
@@ -61,14 +77,13 @@ class Ranks:
         known = {key: settings.get(key) for key in ("machine", "ram_budget", "pin_reserve")}
         with Pins(backend="host", **known) as pins:
             ram = pins.budget_left
-        gpu, vram = None, 0
-        if device.type == "cuda":
-            gpu = str(torch.cuda.get_device_properties(device).uuid)
-            vram = torch.cuda.mem_get_info(device)[0]
-        host = socket.gethostname()
+        gpu, host = _uuid(device), socket.gethostname()
+        vram = torch.cuda.mem_get_info(device)[0] if gpu else 0
         neighbours = [it for it in self._gather((host, ram, gpu)) if it[0] == host]
 
-        budgets = {"ram_budget": min(it[1] for it in neighbours) // len(neighbours)}
+        # The host's other ranks may be in groups of their own.
+        on_host = max(len(neighbours), int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+        budgets = {"ram_budget": min(it[1] for it in neighbours) // on_host}
         sharers = sum(it[2] == gpu for it in neighbours)
         if gpu and sharers > 1 and settings.get("vram_budget") in (None, "auto"):
             budgets["vram_budget"] = max(0, int(vram * CACHE_SHARE / sharers) - RESERVE_BYTES)
@@ -77,17 +92,18 @@ class Ranks:
     def wait(self) -> None:
         self._gather(None)
 
-    def check_same(self, tokens: Tensor) -> None:
-        """Ranks with different tokens would add up each other's rows, and say nothing."""
-        ids = tokens.flatten()[: 0 if tokens.is_floating_point() else None].long()
-        digest = (ids * torch.arange(1, len(ids) + 1, device=ids.device)).sum()
-        marks = torch.stack([digest, digest.new_tensor(tokens.numel())])
-        bounds = torch.stack([marks, -marks])
-        dist.all_reduce(bounds, dist.ReduceOp.MAX, self.group)
-        if not torch.equal(bounds[0], -bounds[1]):
+    def check_same(self, inputs: Iterable[object]) -> None:
+        """Ranks with different input would add up each other's rows, and say nothing."""
+        digest = hashlib.blake2b()
+        for tensor in (it for it in inputs if isinstance(it, Tensor)):
+            digest.update(repr(tensor.shape).encode())
+            digest.update(
+                tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
+            )
+        if len(set(self._gather(digest.digest()))) > 1:
             raise ArgumentError(
-                "the ranks were given different tokens. Give all the same input and, to sample, "
-                "the same seed"
+                "the ranks were given different input. Give all the same and, to sample, the "
+                "same seed"
             )
 
     def add_up(self, rows: Tensor) -> None:
@@ -95,6 +111,14 @@ class Ranks:
         dist.all_reduce(rows, group=self.group)
 
     def _gather(self, value: Any) -> list[Any]:
-        values = [None] * self.count
-        dist.all_gather_object(values, value, self.group)
-        return values
+        answers: list[Any] = [None] * self.count
+        dist.all_gather_object(answers, (None, value), self.group)
+        for rank, (failure, _) in enumerate(answers):
+            if failure is not None:
+                self._has_heard = True
+                raise Error(f"the load failed on rank {rank}: {failure}")
+        return [value for _, value in answers]
+
+
+def _uuid(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None

@@ -114,8 +114,8 @@ class Server:
 
     def _call(self, weak: Callable[[], Any], /, *arguments: Any, **keywords: Any) -> Any:
         model = weak()
-        if self.ranks and (tokens := _tokens(arguments, keywords)) is not None:
-            self.ranks.check_same(tokens)
+        if self.ranks:
+            self.ranks.check_same([*arguments, *keywords.values()])
         # A step gives up on a slow disk, and only a compiled one gains enough to be worth that.
         if torch.compiler.is_compiling() or not self.steps_uncompiled or self.reads_files:
             return type(model)._call_impl(model, *arguments, **keywords)

@@ -34,8 +34,9 @@ def record_trace(model: Any, path: str | os.PathLike[str] | None = None) -> Iter
     def after_pass(_model: object, _arguments: object, keywords: Any, _output: object) -> None:
         mask, kept = keywords.get("attention_mask"), {}
         for layer, rows in routes.items():
+            rows = rows.cpu()
             if isinstance(mask, torch.Tensor) and mask.dim() == 2 and len(rows) % len(mask) == 0:
-                rows = rows[mask[:, -(len(rows) // len(mask)) :].flatten().bool()]
+                rows = rows[mask[:, -(len(rows) // len(mask)) :].flatten().bool().cpu()]
             kept[layer] = rows.tolist()
         routes.clear()
         for number, token in enumerate(zip(*kept.values(), strict=True)):

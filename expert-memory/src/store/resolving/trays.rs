@@ -1,0 +1,180 @@
+//! Filling the trays of one expert that a kernel waits for.
+//!
+//! From a cell, each tray is a job. Trays are too short for a disk and lie askew to the file, so
+//! there a job is one read into its thread's buffer, and a tray may get bytes from several.
+
+use std::{
+    cell::RefCell,
+    ops::Range,
+    panic::{self, AssertUnwindSafe},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use hostpin_hal::{HostBuffer, resolve::Tray};
+use parking_lot::Mutex;
+
+use crate::{
+    Error, Result,
+    inventory::{Inventory, Reading},
+    store::{
+        moving::{Job, Outcome, split},
+        stats::Meters,
+    },
+};
+
+/// A disk is slower with shorter reads, and idles for longer while the last are copied to the trays.
+const READ: usize = 640 << 10;
+/// One huge page, which is one segment for the disk's DMA.
+const BUFFER_BYTES: usize = 2 << 20;
+
+/// The source's first error or panic in one step. It is there before the kernel is refused.
+pub(super) type Failure = Arc<Mutex<Option<Outcome>>>;
+
+/// One expert of a request.
+pub(super) struct Order {
+    pub inventory: Arc<Inventory>,
+    pub meters: Arc<Meters>,
+    pub failure: Failure,
+    pub expert: usize,
+    /// Without one, the source is read.
+    pub cell: Option<Arc<HostBuffer>>,
+}
+
+/// A tray until it is filled.
+struct Waiting {
+    tray: Option<Tray>,
+    window: Range<usize>,
+    /// What it has got so far, if that takes several jobs.
+    gathered: Vec<u8>,
+    missing: usize,
+}
+
+pub(super) struct Fill {
+    order: Arc<Order>,
+    window: Range<usize>,
+    trays: Vec<Arc<Mutex<Waiting>>>,
+    /// That window on the cell in which the expert stays, and whether it was filled.
+    pub landing: Option<HostBuffer>,
+    pub has_landed: bool,
+    pub took: Duration,
+}
+
+impl Order {
+    /// The jobs for all of the expert's `trays`, each with its slice of a `landing` cell.
+    pub fn jobs(
+        self,
+        trays: impl Iterator<Item = Tray>,
+        mut landing: Option<&mut HostBuffer>,
+    ) -> Vec<Fill> {
+        let wait = |tray: Tray| {
+            let window = tray.offset()..tray.end();
+            let (tray, missing) = (Some(tray), window.len());
+            (
+                window.clone(),
+                Arc::new(Mutex::new(Waiting { tray, window, gathered: Vec::new(), missing })),
+            )
+        };
+        let (windows, trays): (Vec<_>, Vec<_>) = trays.map(wait).unzip();
+        let jobs = match self.cell {
+            Some(_) => windows.clone(),
+            None => self.inventory.reads(self.expert, 0..self.inventory.size(self.expert), READ),
+        };
+        let order = Arc::new(self);
+        let job = |window: Range<usize>| {
+            let first = windows.partition_point(|tray| tray.end <= window.start);
+            let end = windows.partition_point(|tray| tray.start < window.end);
+            Fill {
+                order: order.clone(),
+                trays: trays[first..end].into(),
+                landing: landing.as_mut().map(|cell| split(cell, window.len())),
+                window,
+                has_landed: false,
+                took: Duration::ZERO,
+            }
+        };
+        jobs.into_iter().map(job).collect()
+    }
+
+    fn read<'a>(
+        &self,
+        buffer: &'a mut Option<HostBuffer>,
+        window: &Range<usize>,
+    ) -> Option<&'a [u8]> {
+        let Self { inventory, expert, .. } = self;
+        let read = || -> Result<usize> {
+            let buffer = match &mut *buffer {
+                Some(buffer) => buffer,
+                None => buffer.insert(HostBuffer::map(BUFFER_BYTES, true)?),
+            };
+            let skew = inventory.skew(*expert, window.start, buffer.as_ptr().addr());
+            inventory.read(
+                *expert,
+                window.start,
+                &mut buffer[skew..][..window.len()],
+                Reading::Miss,
+            )?;
+            Ok(skew)
+        };
+        match panic::catch_unwind(AssertUnwindSafe(read)) {
+            Ok(Ok(skew)) => buffer.as_ref().map(|buffer| &buffer[skew..][..window.len()]),
+            failed => {
+                self.failure.lock().get_or_insert(failed.map(|read| read.map(drop)));
+                None
+            }
+        }
+    }
+}
+
+impl Job for Fill {
+    fn run(&mut self) -> Result<()> {
+        thread_local!(static BUFFER: RefCell<Option<HostBuffer>> = const { RefCell::new(None) });
+        let started = Instant::now();
+        if !self.trays[0].lock().tray.as_ref().is_some_and(Tray::is_wanted) {
+            return Ok(());
+        }
+        let outcome = match &self.order.cell {
+            Some(cell) => self.hand_over(Some(&cell[self.window.clone()])),
+            None => BUFFER.with_borrow_mut(|buffer| {
+                let bytes = self.order.read(buffer, &self.window);
+                let outcome = self.hand_over(bytes);
+                if let Some((landing, bytes)) = self.landing.as_mut().zip(bytes) {
+                    landing.copy_from_slice(bytes);
+                    self.has_landed = true;
+                }
+                outcome
+            }),
+        };
+        self.took = started.elapsed();
+        outcome
+    }
+
+    fn waits(&self) -> bool {
+        self.order.cell.is_none()
+    }
+}
+
+impl Fill {
+    /// Without `bytes`, it tells the kernel that they will not come.
+    fn hand_over(&self, bytes: Option<&[u8]>) -> Result<()> {
+        for waiting in &self.trays {
+            let Waiting { tray, window, gathered, missing } = &mut *waiting.lock();
+            let ours = window.start.max(self.window.start)..window.end.min(self.window.end);
+            let mut whole = bytes.map(|it| &it[ours.start - self.window.start..][..ours.len()]);
+            *missing -= ours.len();
+            if let Some(part) = whole.filter(|_| ours != *window) {
+                gathered.resize(window.len(), 0);
+                gathered[ours.start - window.start..][..part.len()].copy_from_slice(part);
+                whole = Some(gathered);
+            }
+            let write = |into: &mut [u8]| {
+                into.copy_from_slice(whole.ok_or(Error::Cancelled)?);
+                self.order.meters.staged_bytes.add(into.len() as u64);
+                Ok::<_, Error>(())
+            };
+            tray.take_if(|_| *missing == 0 || whole.is_none())
+                .map_or(Ok(()), |it| it.fill(write))?;
+        }
+        Ok(())
+    }
+}
