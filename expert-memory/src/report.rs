@@ -131,7 +131,8 @@ pub struct RamReport {
     pub duplicate_bytes: u64,
     /// The standby: room for the coldest cached experts, which are written back ahead of need.
     pub spare_bytes: u64,
-    /// The staging ring, and the table and doorbell of `resolve`.
+    /// The staging ring, the table and doorbell of `resolve`, and copies of the pieces that are too
+    /// short to be pinned in place.
     pub staging_bytes: u64,
     /// Pages of the files that are pinned in place. All who pin them share one copy.
     pub in_place_bytes: u64,

@@ -15,7 +15,7 @@ folder, device = sys.argv[1:]
 warnings.simplefilter("error", hostpin.DowngradeWarning)
 options = {"device": device, "vram_budget": 40_000, "ram_budget": "1 GiB", "ring_slots": 3}
 model = from_pretrained(folder, expert_parallel=True, keep_profile=f"{folder}/uses.csv", **options)
-rank, reference = dist.get_rank(), plain(folder, device)
+rank, reference = dist.get_rank(), plain(folder, model.device)
 
 report = get_store(model).report()
 assert (report["experts"], report["ram"]["budget_bytes"]) == (3 * 4, 1 << 29), report

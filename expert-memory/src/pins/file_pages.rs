@@ -1,15 +1,20 @@
 //! Pinning a model's experts where they lie in its files.
 //!
 //! Parts of experts share pages, and a copy must not span two chunks. So whole pages are pinned, in
-//! the order of the file, and an expert is the list of its pieces.
+//! the order of the file, and an expert is the list of its [pieces](super::pieces).
 
 use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
 
-use hostpin_hal::{Access, HostBuffer, Region, Registration, Route, Scattered, os};
+use hostpin_hal::{Access, Region, Registration, Route, Scattered, os};
 
-use super::{in_place::Fate, pinner::cannot_register, placer::Placer};
+use super::{
+    in_place::Fate,
+    pieces::{Chunks, Piece, assemble},
+    pinner::cannot_register,
+    placer::Placer,
+};
 use crate::{
-    Config, Model, Result, Tally, Warning, WarningKind,
+    Config, Model, Result, Warning, WarningKind,
     inventory::{Inventory, PART_ALIGNMENT},
     progress::Tracker,
 };
@@ -18,6 +23,9 @@ use crate::{
 const UNIT: usize = 16 << 20;
 /// The room for the engine's reserve is tried with at most this many units.
 const RESERVE_UNITS: usize = 64;
+/// Short pieces may take so many bytes, or else one in so many of what is pinned.
+const SHORT_BYTES: usize = 64 << 20;
+const SHORT_SHARE: usize = 16;
 
 /// Whole pages of the file at a position.
 type Span = (usize, Range<usize>);
@@ -26,6 +34,8 @@ type Span = (usize, Range<usize>);
 pub(crate) struct InPlace {
     pub images: Vec<(usize, Arc<Scattered>)>,
     pub bytes: u64,
+    /// Of the short pieces and the padding.
+    pub copied_bytes: u64,
 }
 
 /// Why nothing is.
@@ -91,9 +101,6 @@ impl Placer {
         };
         let spans = if chosen.len() == ranking.len() { all } else { spans(model, chosen, unit) };
 
-        let Some(zeros) = self.pinner.try_pin(config.tail_padding + PART_ALIGNMENT)? else {
-            return Ok(Err(Obstacle("the driver pins nothing more".into())));
-        };
         let reserve = mem::take(&mut self.ram.reserve);
         let fates = self.pin_in_place(&regions(&spans)?, true, tracker)?;
         let mut chunks = BTreeMap::new();
@@ -106,9 +113,19 @@ impl Placer {
             }
         }
 
-        let chunks = Chunks { by_address: chunks, files, zeros: zeroed(zeros) };
-        let image = |&it: &usize| Some((it, Arc::new(chunks.image(inventory, model, it)?)));
-        let images: Vec<_> = chosen.iter().filter_map(image).collect();
+        let chunks = Chunks { by_address: chunks, files };
+        let pieces = |&it: &usize| Some((it, chunks.pieces(inventory, model, it)?));
+        let experts = Vec::from_iter(chosen.iter().filter_map(pieces));
+        let short = experts.iter().flat_map(|(_, pieces)| pieces).map(Piece::short_len).sum();
+        if SHORT_BYTES.max(self.spent as usize / SHORT_SHARE) < short {
+            return Ok(Err(Obstacle("the experts' parts are too short".into())));
+        }
+        let zeros = config.tail_padding + PART_ALIGNMENT;
+        let Some(copies) = self.pinner.try_pin(zeros + short)? else {
+            return Ok(Err(Obstacle("the driver pins nothing more".into())));
+        };
+        let copied_bytes = copies.len() as u64;
+        let images = assemble(&experts, inventory, copies, zeros)?;
         if !is_reserved && !self.ram_ran_low && !self.has_room_for(reserve, model, &spans)? {
             return Ok(Err(Obstacle("the driver would have no pins left for the engine".into())));
         }
@@ -116,7 +133,7 @@ impl Placer {
         self.pinner.policy.route = Route::InPlace;
         // The pages are pinned now, so what they hold is known to be this file's.
         inventory.check_unchanged(chosen)?;
-        Ok(Ok(InPlace { images, bytes: self.spent }))
+        Ok(Ok(InPlace { images, bytes: self.spent, copied_bytes }))
     }
 
     pub fn take_reserve_of(&mut self, other: &mut Self) {
@@ -165,55 +182,4 @@ fn spans(model: &Model, experts: &[usize], unit: usize) -> Vec<Span> {
 
 fn bytes(spans: &[Span]) -> u64 {
     spans.iter().map(|(_, pages)| pages.len() as u64).sum()
-}
-
-fn zeroed(mut buffer: HostBuffer) -> Arc<HostBuffer> {
-    buffer.fill(0);
-    Arc::new(buffer)
-}
-
-struct Chunks {
-    by_address: BTreeMap<usize, Arc<Registration>>,
-    files: BTreeMap<usize, os::MappedFile>,
-    /// For the padding after a part.
-    zeros: Arc<HostBuffer>,
-}
-
-impl Chunks {
-    /// The expert's image, if all of it is pinned.
-    fn image(&self, inventory: &Inventory, model: &Model, expert: usize) -> Option<Scattered> {
-        let mut image = Scattered::default();
-        let ends = inventory.parts(expert).skip(1).map(|part| part.start);
-        for ((file, bytes), end) in model.extents(expert).zip(ends.chain([inventory.size(expert)]))
-        {
-            let mut left = bytes;
-            while !left.is_empty() {
-                let start = self.files[&file].address() + left.start;
-                let (_, chunk) = self.by_address.range(..=start).next_back()?;
-                let piece = start..chunk.addresses().end.min(start + left.len());
-                left.start += piece.len();
-                image.push(chunk, piece).ok()?;
-            }
-            if let padding @ 1.. = end - image.size() {
-                image.push_buffer(&self.zeros, 0..padding).ok()?;
-            }
-        }
-        Some(image)
-    }
-
-    /// Each chunk, with the `experts` that begin in it.
-    fn tallies(&self, model: &Model, experts: impl Iterator<Item = usize>) -> Vec<Tally> {
-        let first_byte = |expert: usize| {
-            let (file, bytes) = model.extents(expert).find(|(_, bytes)| !bytes.is_empty())?;
-            Some(self.files[&file].address() + bytes.start)
-        };
-        let mut starts: Vec<usize> = experts.filter_map(first_byte).collect();
-        starts.sort_unstable();
-        let before = |address: usize| starts.partition_point(|&start| start < address);
-        let tally = |Range { start, end }| Tally {
-            experts: before(end) - before(start),
-            bytes: (end - start) as u64,
-        };
-        self.by_address.values().map(|chunk| tally(chunk.addresses())).collect()
-    }
 }

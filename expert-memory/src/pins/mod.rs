@@ -9,6 +9,7 @@ mod file_pages;
 mod groups;
 mod in_place;
 mod layout;
+mod pieces;
 mod pinner;
 mod placer;
 mod ram;

@@ -11,9 +11,9 @@ use tempfile::TempDir;
 
 use crate::{loans::scribble, steps::decoder::Decoder, support::*};
 
-/// Parts start at every alignment, and are padded in memory.
-const PARTS: [usize; 3] = [9001, 4096, 3002];
-const SIZE: usize = 16 * KIB;
+/// Parts start at every alignment, and are padded in memory. One is too short to stay in the file.
+const PARTS: [usize; 3] = [150_001, 4096, 108_002];
+const SIZE: usize = 256 * KIB;
 
 struct Scene {
     sim: Arc<Sim>,
@@ -27,10 +27,10 @@ struct Scene {
 fn scene() -> Scene {
     let (folder, mut config) = (TempDir::new().unwrap(), cache_of(8 * SIZE));
     let path = folder.path().join("model.safetensors");
-    (config.route, config.max_chunk) = (Some(Route::InPlace), Some(40 * KIB));
+    (config.route, config.max_chunk) = (Some(Route::InPlace), Some(640 * KIB));
     (config.ring_slots, config.swaps.half_life) = (4.try_into().ok(), 1.0);
     let model = write_model(&path, &vec![PARTS.into(); 2], 16);
-    Scene { sim: sim(8 * KIB), model, path, config, _folder: folder }
+    Scene { sim: sim(128 * KIB), model, path, config, _folder: folder }
 }
 
 impl Scene {
@@ -112,6 +112,22 @@ fn a_step_reads_the_pages_by_itself_or_by_the_host() {
         assert_eq!((stats.staged_bytes, stats.downloaded_bytes), (0, 0));
         drop(decoder);
         scene.end(store);
+    }
+}
+
+#[test]
+fn short_parts_are_copied_out_unless_they_are_most_of_a_large_model() {
+    for (experts, route) in [(16, Route::InPlace), (1100, Route::Register)] {
+        let mut scene = scene();
+        scene.model = write_model(&scene.path.with_file_name("short"), &[vec![64 * KIB]], experts);
+        let store = scene.load();
+        let report = store.report();
+        assert_eq!(report.route, route);
+        match report.warnings.first() {
+            Some(warning) => assert!(warning.message.contains("parts are too short"), "{warning}"),
+            None => assert!(route == Route::InPlace && report.ram.staging_bytes > 16 << 16),
+        }
+        Engine::new(&scene.sim).verify(&store, &block(0..1, 0..16));
     }
 }
 

@@ -29,9 +29,19 @@ impl Owner {
 }
 
 impl Scattered {
+    /// A piece of a registration must be longer than this. A driver may read a short copy's source
+    /// with the CPU, which is a bus error once the file has shrunk. CUDA does at 16 KiB and not at
+    /// 32, whichever call it gets.
+    pub const SHORT: usize = 64 << 10;
+
     /// Appends the bytes at `addresses` of a registration. The device gets what they hold when it
     /// copies them.
     pub fn push(&mut self, from: &Arc<Registration>, addresses: Range<usize>) -> Result<()> {
+        if addresses.len() <= Self::SHORT {
+            return Err(Error::Invalid(format!(
+                "a short piece at {addresses:x?} of a registration"
+            )));
+        }
         self.append(Owner::Registration(from.clone()), from.addresses(), addresses)
     }
 

@@ -23,8 +23,8 @@ fn run_from(first: u32) -> Ids {
     array::from_fn(|_| array::from_fn(|at| i64::from((first + at as u32) % EXPERTS)))
 }
 
-/// A file may shrink just after the store has looked at it. A driver that made small copies with
-/// the CPU would then end the process.
+/// A driver that made the shortest copies of a store with the CPU would end the process, if the file
+/// had shrunk.
 fn copy_after(
     shrink: impl Fn() -> Result<()>,
     backend: &Arc<dyn Backend>,
@@ -34,11 +34,14 @@ fn copy_after(
     let region = DataFile::open(path)?.map(false)?.region(0..LEN)?;
     let (start, queue) = (region.addresses().start + 8, Queue::new(backend)?);
     let chunk = Arc::new(Registration::new(&(backend.clone() as _), vec![region])?);
-    let mut slot = Transfer::new(DeviceBuffer::allocate(backend, LEN)?);
+    let mut slot = Transfer::new(DeviceBuffer::allocate(backend, 4 * LEN)?);
+    let piece = |len| start..start + len;
+    ensure!(Scattered::default().push(&chunk, piece(Scattered::SHORT)).is_err(), "it takes any");
     shrink()?;
-    for lens in [&[1][..], &[100], &[4096], &[100_000], &[100, 1, 4096, 60_000]] {
+    // Alone, and in a batch.
+    for count in [1, 4] {
         let mut image = Scattered::default();
-        lens.iter().try_for_each(|len| image.push(&chunk, start..start + len))?;
+        (0..count).try_for_each(|_| image.push(&chunk, piece(Scattered::SHORT + 1)))?;
         queue.gather([(&Arc::new(image), &mut slot)])?.wait()?;
     }
     Ok(())

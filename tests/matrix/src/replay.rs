@@ -25,8 +25,8 @@ pub struct Noise {
 impl Noise {
     pub fn new() -> Result<Arc<Self>> {
         let expert = |index: u32| {
-            let down = if index.is_multiple_of(LAYERS) { 70_001 } else { 50_003 };
-            let parts = vec![Part::new("down", down), Part::new("up", 40_000)];
+            let down = if index.is_multiple_of(LAYERS) { 90_001 } else { 70_003 };
+            let parts = vec![Part::new("down", down), Part::new("up", 20_000)];
             Expert::new(ExpertId::new(index % LAYERS, index / LAYERS), parts)
         };
         let mut bytes = vec![0; 2 * CELL];

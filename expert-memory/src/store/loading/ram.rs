@@ -25,8 +25,8 @@ pub(super) struct RamFiller<'a> {
     pub pinned: Vec<usize>,
     /// What the standby takes of the budget. The cells that a round of swaps needs are outside it.
     charged: u64,
-    /// The bytes that are pinned in place, if that is the route.
-    in_place: Option<u64>,
+    /// The bytes that are pinned in place, and those copied out, if that is the route.
+    in_place: Option<(u64, u64)>,
 }
 
 /// The RAM that would hold all that is to be there.
@@ -63,7 +63,7 @@ impl<'a> RamFiller<'a> {
     ) -> Result<Option<Warning>> {
         let cache = self.cache;
         let is_reserved = self.placer.first_pinner().holds_reserve();
-        let InPlace { images, bytes } =
+        let InPlace { images, bytes, copied_bytes } =
             match placer.pin_files(&cache.inventory, self.config, is_reserved, tracker)? {
                 Ok(in_place) => in_place,
                 Err(obstacle) => return Ok(Some(obstacle.warning())),
@@ -80,7 +80,7 @@ impl<'a> RamFiller<'a> {
         }
         cache.is_in_place.store(true, Relaxed);
         placer.take_reserve_of(&mut self.placer);
-        (self.placer, self.in_place) = (placer, Some(bytes));
+        (self.placer, self.in_place) = (placer, Some((bytes, copied_bytes)));
         Ok(None)
     }
 
@@ -174,7 +174,8 @@ impl<'a> RamFiller<'a> {
     pub fn report(&self, seating: &Seating) -> (RamReport, u64) {
         let Cache { classes, stager, table, .. } = self.cache;
         let mut report = RamReport { staging_bytes: stager.bytes as u64, ..RamReport::default() };
-        if let Some(in_place_bytes) = self.in_place {
+        if let Some((in_place_bytes, copied_bytes)) = self.in_place {
+            report.staging_bytes += copied_bytes;
             return (RamReport { in_place_bytes, ..report }, 0);
         }
         let placement = &table.lock().placement;
