@@ -105,7 +105,7 @@ pub struct Pinning {
     /// Pinnable memory to leave for the engine [default: the backend's]
     #[arg(long, value_name = "SIZE", value_parser = length)]
     pin_reserve: Option<usize>,
-    /// Threads that read and stage [default: one for each core, up to 32]
+    /// Threads that read and stage [default: one for each core, up to 32; 16 for file misses]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..=1024))]
     threads: Option<usize>,
     /// Do not advise huge pages, for a host that stalls to compact memory

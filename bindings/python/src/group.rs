@@ -145,7 +145,8 @@ impl StoreGroup {
 
     /// `Store.end_token` of every store.
     fn end_token(&self, py: Python<'_>) -> PyResult<()> {
-        self.call(py, expert_memory::StoreGroup::end_token)
+        self.call(py, |_| Ok(()))?;
+        self.stores.iter().map(|store| store.get().end_token(py)).fold(Ok(()), Result::and)
     }
 
     /// The sums of the stores' waits.

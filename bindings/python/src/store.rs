@@ -230,7 +230,7 @@ impl Store {
     }
 
     /// Ages the use counts by one token, and gets the cache ready for the next one's misses.
-    fn end_token(&self, py: Python<'_>) -> PyResult<()> {
+    pub fn end_token(&self, py: Python<'_>) -> PyResult<()> {
         self.call_in_turn(py, expert_memory::Store::end_token)
     }
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -22,7 +23,10 @@ def test_each_layer_is_served_by_its_devices_store_and_reported_once(path, weigh
         for layer in LAYERS:
             found = down_proj(group.store_of(layer), layer, 7)
             assert (found == weights[name(layer, 7, "down_proj")]).all()
+        turns = []
+        group.stores[1].take_turns(lambda: nullcontext(turns.append("taken")))
         group.end_token()
+        assert turns == ["taken"]
         assert (group.stats()["tokens"], group.stats()["lookups"]) == (1, 2)
         assert group.waits()["disk_seconds"] == 0
         group.save_profile(tmp_path / "uses.csv")

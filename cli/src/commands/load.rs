@@ -23,7 +23,7 @@ pub struct Args {
     /// Send every expert to the device, read it back, and compare it with the file
     #[arg(long)]
     verify: bool,
-    /// Read through the page cache, which is slower from a cold disk but warms the next start
+    /// Load and read misses through the page cache: slower from a cold disk, but it warms the next start
     #[arg(long)]
     buffered_reads: bool,
     #[command(flatten)]

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// A disk is slower with shorter reads, and idles for longer while the last are copied to the trays.
-const READ: usize = 640 << 10;
+const READ: usize = 1 << 20;
 /// One huge page, which is one segment for the disk's DMA.
 const BUFFER_BYTES: usize = 2 << 20;
 
