@@ -23,6 +23,16 @@ fn a_fence_runs_only_the_work_that_it_depends_on() {
 }
 
 #[test]
+fn with_no_slow_polls_the_first_one_runs_the_work() {
+    let sim = Sim::new();
+    sim.set_slow_polls(0);
+    let (queue, device) = (sim.create_queue().unwrap(), sim.allocate_device(1).unwrap());
+    unsafe { queue.zero(device, 1) }.unwrap();
+    assert!(queue.record().unwrap().is_done().unwrap());
+    assert_eq!(sim.peek(device, 1).unwrap(), [0]);
+}
+
+#[test]
 fn the_copies_of_a_batch_have_no_order() {
     let sim = Sim::new();
     let (host, device) = (sim.allocate(2).unwrap(), sim.allocate_device(1).unwrap());

@@ -81,6 +81,7 @@ struct State {
     captures: BTreeMap<u64, Vec<Launch>>,
     policy: ChunkPolicy,
     available_ram: Option<u64>,
+    slow_polls: u32,
     queues: usize,
     violations: Vec<String>,
 }
@@ -118,6 +119,7 @@ impl Sim {
             captures: BTreeMap::new(),
             policy,
             available_ram: None,
+            slow_polls: 3,
             queues: 0,
             violations: Vec::new(),
         });
@@ -134,6 +136,12 @@ impl Sim {
     /// Reports `bytes` of available RAM from now on, whatever the host has.
     pub fn set_available_ram(&self, bytes: u64) {
         self.shared.state.lock().available_ram = Some(bytes);
+    }
+
+    /// How often a fence with work ahead of it answers "not yet" before that work runs. At first it
+    /// is three times. With none, the device never seems to lag behind the host.
+    pub fn set_slow_polls(&self, polls: u32) {
+        self.shared.state.lock().slow_polls = polls;
     }
 
     /// Whether existing memory can be registered. At first it can.

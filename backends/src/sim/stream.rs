@@ -20,9 +20,6 @@ use super::{
     work::{Checked, Op, Point},
 };
 
-/// How often a fence with work ahead of it answers "not yet" before that work runs.
-const SLOW_POLLS: u32 = 3;
-
 /// The stream of a simulated engine. Its kernels run only when a fence that covers them is driven.
 pub struct Stream {
     shared: Arc<Shared>,
@@ -152,7 +149,7 @@ unsafe impl Fence for LazyFence {
         let mut state = self.shared.enter()?;
         state.faults.enter(Call::IsDone)?;
         if !state.work.has_passed(self.point)
-            && self.polls.fetch_add(1, Ordering::Relaxed) < SLOW_POLLS
+            && self.polls.fetch_add(1, Ordering::Relaxed) < state.slow_polls
         {
             return Ok(false);
         }

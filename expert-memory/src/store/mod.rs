@@ -207,9 +207,10 @@ impl Store {
     pub fn settle(&self) -> Result<()> {
         let store = &self.shared;
         store.checked(|| {
-            store.mover()?.settle(&store.cache)?;
+            // First, since the mover chooses among the experts that RAM has.
             let is_reading = |table: &mut Table| table.promotions > 0;
             store.cache.errand_done.wait_while(&mut store.cache.table.lock(), is_reading);
+            store.mover()?.settle(&store.cache)?;
             // A step waits for no write-back, so its hits would depend on timing.
             let matters =
                 |end: &Passed| self.can_capture() && matches!(end, Passed::Written { .. });

@@ -66,6 +66,8 @@ impl Scene {
         let (sim, model) = (Sim::new(), Arc::new(Model::new(self.layers)?));
         sim.set_policy(opencl.policy());
         sim.set_mapping(false);
+        // A CPU's copies are over at once, and which experts RAM keeps depends on when they are.
+        sim.set_slow_polls(0);
         let mut real = self.engine(opencl.clone(), &model, width)?;
         let mut simulated = self.engine(sim.clone(), &model, width)?;
 
