@@ -208,6 +208,7 @@ impl Store {
         let store = &self.shared;
         store.checked(|| {
             // First, since the mover chooses among the experts that RAM has.
+            store.resolver.iter().for_each(Resolver::settle);
             let is_reading = |table: &mut Table| table.promotions > 0;
             store.cache.errand_done.wait_while(&mut store.cache.table.lock(), is_reading);
             store.mover()?.settle(&store.cache)?;

@@ -38,6 +38,8 @@ use crate::{
 /// After this long without a request, it naps between looks.
 const ATTENTION: Duration = Duration::from_millis(50);
 const NAP: Duration = Duration::from_micros(200);
+/// A read that outlasts its step by this much is waited for no longer.
+const STUCK: Duration = Duration::from_secs(1);
 
 /// Dropping it ends the thread, and waits for that, and so for a read that is under way.
 pub(super) struct Doorman {
@@ -51,6 +53,8 @@ struct Post {
     inventory: Arc<Inventory>,
     meters: Arc<Meters>,
     is_on_duty: AtomicBool,
+    /// Since it was woken. If not, a request that it still serves is an earlier step's.
+    was_asked: AtomicBool,
     is_dismissed: AtomicBool,
     /// Locked while a request is served.
     crew: Mutex<Crew<Fill>>,
@@ -66,6 +70,7 @@ impl Doorman {
             inventory: cache.inventory.clone(),
             meters: cache.meters.clone(),
             is_on_duty: AtomicBool::new(false),
+            was_asked: AtomicBool::new(false),
             is_dismissed: AtomicBool::new(false),
             crew: Mutex::new(Crew::new(config)?),
             failure: Mutex::default(),
@@ -78,6 +83,7 @@ impl Doorman {
 
     pub fn wake(&self) {
         *self.post.failure.lock() = Failure::default();
+        self.post.was_asked.store(false, Release);
         self.post.is_on_duty.store(true, Release);
         self.thread.iter().for_each(|it| it.thread().unpark());
     }
@@ -85,10 +91,15 @@ impl Doorman {
     /// Lets the thread sleep, and returns the source's failure. If the kernels got all that they
     /// asked for, it `waits` for the last request to be put away; otherwise a read may be stuck.
     pub fn rest(&self, waits: bool) -> Option<Outcome> {
-        if self.post.is_on_duty.swap(false, Release) && waits {
-            drop(self.post.crew.try_lock_for(NAP * 10));
+        if self.post.is_on_duty.swap(false, Release) && waits && self.post.was_asked.load(Acquire) {
+            drop(self.post.crew.lock());
         }
         self.post.failure.lock().lock().take()
+    }
+
+    /// Waits until the request that it serves, if any, is put away, unless that is stuck.
+    pub fn settle(&self) {
+        drop(self.post.crew.try_lock_for(STUCK));
     }
 
     pub fn is_reading(&self) -> bool {
@@ -126,6 +137,7 @@ impl Post {
 
     fn serve(&self, request: Vec<Tray>) {
         let (started, mut crew) = (Instant::now(), self.crew.lock());
+        self.was_asked.store(true, Release);
         let (mut table, failure) = (self.table.lock(), self.failure.lock().clone());
         let (mut jobs, mut cells, mut landings) = (Vec::new(), Vec::new(), Vec::new());
         let mut request = request.into_iter().peekable();

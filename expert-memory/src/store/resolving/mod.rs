@@ -114,6 +114,13 @@ impl Resolver {
         }
     }
 
+    /// Waits for the reads that outlast a failed step.
+    pub fn settle(&self) {
+        if let Way::OnDevice(on_device) = &self.way {
+            on_device.settle();
+        }
+    }
+
     /// Tries again to end a step that could not be waited for. Its engine has had that error.
     pub fn recover(&self, store: &Shared) {
         if self.has_unfinished.load(Relaxed)

@@ -98,6 +98,11 @@ impl OnDevice {
         })
     }
 
+    /// Waits for the reads that outlast a failed step.
+    pub fn settle(&self) {
+        self.doorman.settle();
+    }
+
     /// Whether a read for an earlier step has still not returned.
     pub fn is_reading(&self) -> bool {
         self.doorman.is_reading()
