@@ -85,7 +85,8 @@ impl ExpertSource for Source {
     }
 
     fn read(&self, id: ExpertId, part: usize, offset: usize, into: &mut [u8]) -> io::Result<()> {
-        self.trap.lock()(id)?;
+        let trap = *self.trap.lock();
+        trap(id)?;
         if self.reads.fetch_add(1, Relaxed) == self.failing_read.load(Relaxed) {
             return Err(io::Error::other("injected"));
         }

@@ -92,6 +92,8 @@ fn a_read_that_hangs_times_out_and_its_late_bytes_go_nowhere() {
     assert!(matches!(error, Error::Busy(cause) if cause.contains("in time")), "{error}");
     // What needs no read goes on meanwhile.
     (0..2).for_each(|_| _ = scene.decoder.token(&[&[3], &[3]]).unwrap());
+    // So does settling, whose own reads return.
+    *scene.source.trap.lock() = |_| Ok(());
     scene.store.settle().unwrap();
     HANGS.store(false, Relaxed);
     scene.end();
