@@ -169,7 +169,6 @@ impl Placer {
                 self.pinner.ladder.pass(&run);
                 continue;
             }
-            tracker.add(0)?;
             // Register behind the readers, or allocate one chunk ahead of them.
             if !readers.wait_for(if registering { run.units.end } else { previous }, tracker)? {
                 continue;

@@ -53,6 +53,7 @@ pub(super) struct Readers<'a> {
     outcomes: Receiver<Outcome>,
     out_of_turn: BTreeMap<usize, Span>,
     filled_blocks: usize,
+    counted_blocks: usize,
     /// Memory that is filled, in order, each piece as long as its allocation allows.
     pub filled: VecDeque<HostBuffer>,
 }
@@ -111,6 +112,7 @@ impl<'a> Readers<'a> {
             outcomes,
             out_of_turn: BTreeMap::new(),
             filled_blocks: 0,
+            counted_blocks: 0,
             filled: VecDeque::new(),
         })
     }
@@ -137,11 +139,18 @@ impl<'a> Readers<'a> {
     }
 
     /// Waits until the blocks before `end` are filled. False if the limit fell short of that.
+    ///
+    /// Only those count as progress, however far the readers are, since a group paces its pins by it.
     pub fn wait_for(&mut self, end: usize, tracker: &mut Tracker) -> Result<bool> {
-        while self.filled_blocks < end.min(self.limit()) {
+        loop {
+            let counted = self.counted_blocks..self.filled_blocks.min(end).max(self.counted_blocks);
+            self.counted_blocks = counted.end;
+            tracker.add(self.work.layout.bytes(counted))?;
+            if self.filled_blocks >= end.min(self.limit()) {
+                return Ok(self.filled_blocks >= end);
+            }
             let outcome = self.outcomes.recv().map_err(|_| Error::Cancelled)?;
             if let Some(span) = outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))? {
-                tracker.add(span.memory.len())?;
                 self.out_of_turn.insert(span.blocks.start, span);
             }
             while let Some(span) = self.out_of_turn.remove(&self.filled_blocks) {
@@ -153,7 +162,6 @@ impl<'a> Readers<'a> {
                 self.filled.extend(apart);
             }
         }
-        Ok(self.filled_blocks >= end)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{io, ops::ControlFlow, sync::Arc};
 
 use expert_memory::{
-    Error, Member, Profile, StoreGroup, WarningKind,
+    Complement, Error, Member, Profile, Progress, StoreGroup, WarningKind,
     hal::{Backend, DeviceInfo, DeviceKind, HostBuffer, Route},
 };
 use hostpin_backends::{
@@ -131,6 +131,22 @@ fn one_pin_limit_is_shared_in_proportion_and_leaves_one_reserve() {
         assert!(report.total.tiers.pinned.bytes >= 33 << 20, "{:?}", report.total.tiers);
         HostBuffer::allocate(&(cards[0].clone() as _), 4 * MIB).unwrap();
     }
+}
+
+#[test]
+fn a_load_has_come_only_as_far_as_its_pins_however_far_its_readers_are() {
+    let sim = sim(128 * KIB);
+    let mut config = cache_of(MIB);
+    (config.route, config.max_chunk, config.pin_reserve) =
+        (Some(Route::Register), Some(128 * KIB), Some(0));
+    let mut lead = 0;
+    let watch = |progress: Progress| {
+        lead = lead.max((progress.done_bytes as usize).saturating_sub(sim.live().pinned_bytes()));
+        ControlFlow::Continue(())
+    };
+    let source = Source::hollow(&[64 * KIB; 2], 128);
+    Complement::load_with_progress(sim.clone(), source, &config, watch).unwrap();
+    assert_eq!(lead, 128 * KIB, "one chunk");
 }
 
 #[test]
