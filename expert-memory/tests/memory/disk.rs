@@ -236,3 +236,19 @@ fn a_prefetch_waits_for_no_read_and_its_fetch_repeats_none() {
     drop((store, engine));
     assert_clean(&sim);
 }
+
+#[test]
+fn a_lone_miss_is_shared_among_threads_and_many_are_read_in_long_pieces() {
+    const LARGE: usize = 2000 * KIB;
+    for (misses, reads_of_each) in [(1, 8), (8, 2)] {
+        let source = Source::uniform(1, 8, LARGE);
+        let (sim, mut config) = (sim(LARGE), cache_of(0));
+        (config.ram_budget, config.resolve) = (Some(0), true);
+        config.ring_slots = 8.try_into().ok();
+        let store = Store::load(sim.clone(), source.clone(), &config).unwrap();
+        let mut decoder = Decoder::new(&sim, &store, 8, IdWidth::Bits32).unwrap();
+        let before = source.reads.load(Relaxed);
+        decoder.token(&[&[0, 1, 2, 3, 4, 5, 6, 7][..misses]]).unwrap();
+        assert_eq!(source.reads.load(Relaxed) - before, misses as u64 * reads_of_each);
+    }
+}

@@ -18,14 +18,22 @@ use hostpin_hal as hal;
 use super::{
     disk::Disk,
     job::{Job, Outcome},
-    read::Buffers,
+    read::{Buffers, MAX_READ},
 };
 use crate::{Config, Result};
 
 /// More threads than this add nothing to a link of 50 GB/s, and more long reads nothing to a disk.
 pub(super) const MAX_THREADS: usize = 16;
+/// The bytes of a job that only copies, and the least of one that reads.
+pub(super) const JOB: usize = 256 << 10;
 /// How long the caller stays awake for the last jobs, where it has more than one helper.
 const PATIENCE: Duration = Duration::from_micros(200);
+
+/// The most that one job reads for a request of `total` bytes. A disk is faster with long reads, but
+/// a file in RAM is read at the speed of a core, so a small request is shared among all threads.
+pub(in crate::store) fn read_size(total: usize) -> usize {
+    total.div_ceil(MAX_THREADS).clamp(JOB, MAX_READ)
+}
 
 pub(in crate::store) struct Crew<J> {
     shared: Arc<Shared<J>>,

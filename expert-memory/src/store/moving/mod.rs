@@ -20,11 +20,11 @@ mod waves;
 pub(super) use self::{
     copier::Copier,
     courier::Courier,
-    crew::Crew,
+    crew::{Crew, read_size},
     job::{Job, Outcome},
     keeper::Keeper,
     mover::{Mover, Token},
-    read::{Buffers, MAX_READ, Read},
+    read::{Buffers, Read},
     resizing::{deficit, room},
     retirement::Retirement,
     split::{rejoin, split},

@@ -14,7 +14,7 @@ use crate::{
 const BUFFER_BYTES: usize = 1 << 20;
 /// The most that one read asks for, which fits a buffer at any skew. A disk is a quarter faster
 /// with these than with reads of 128 KiB, however many of those are in flight.
-pub(in crate::store) const MAX_READ: usize = BUFFER_BYTES - DataFile::BLOCK;
+pub(super) const MAX_READ: usize = BUFFER_BYTES - DataFile::BLOCK;
 
 /// A `window` on an expert's image.
 pub(in crate::store) struct Read {

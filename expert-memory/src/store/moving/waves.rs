@@ -18,10 +18,10 @@ use hostpin_hal::{Hold, HostBuffer};
 
 use super::{
     copier::{Copier, Target, Upload},
-    crew::{Crew, MAX_THREADS},
+    crew::{Crew, JOB, read_size},
     fill::Fill,
     job::Outcome,
-    read::{MAX_READ, Read},
+    read::Read,
     split::{rejoin, split},
 };
 use crate::{
@@ -34,7 +34,6 @@ pub(super) const BUFFERS: usize = 4;
 /// A request goes in several waves, so that filling and sending overlap, but a wave smaller than
 /// this is not worth waking the threads again.
 const MIN_WAVE: usize = 4 << 20;
-const JOB: usize = 256 << 10;
 
 /// One expert to send.
 pub(super) struct Delivery<'a> {
@@ -128,7 +127,7 @@ impl Waves<'_, '_> {
         let reads_misses = self.reading != Reading::Load
             && self.deliveries.iter().any(|it| it.home.cell().is_none());
         let (job, ahead) = match reads_misses {
-            true => (total.div_ceil(MAX_THREADS).clamp(JOB, MAX_READ), BUFFERS),
+            true => (read_size(total), BUFFERS),
             false => (JOB, 1),
         };
         let room = self.staging.buffers[0].memory.len();

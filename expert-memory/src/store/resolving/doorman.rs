@@ -29,7 +29,7 @@ use crate::{
     inventory::Inventory,
     store::{
         cache::{Cache, Table},
-        moving::{Crew, Outcome, rejoin},
+        moving::{Crew, Outcome, read_size, rejoin},
         placement::{Passed, Place},
         stats::Meters,
     },
@@ -140,6 +140,7 @@ impl Post {
         self.was_asked.store(true, Release);
         let (mut table, failure) = (self.table.lock(), self.failure.lock().clone());
         let (mut jobs, mut cells, mut landings) = (Vec::new(), Vec::new(), Vec::new());
+        let read_size = read_size(request.iter().map(|tray| tray.end() - tray.offset()).sum());
         let mut request = request.into_iter().peekable();
         while let Some(expert) = request.peek().map(Tray::expert) {
             let cell = table.placement.read_cell(expert);
@@ -152,6 +153,7 @@ impl Post {
                 failure: failure.clone(),
                 expert,
                 cell: table.handles.home(cell).cell().cloned(),
+                read_size,
             };
             let first_job = jobs.len();
             jobs.extend(order.jobs(trays, memory.as_mut()));

@@ -17,7 +17,7 @@ use crate::{
     Error, Result,
     inventory::{Inventory, Reading},
     store::{
-        moving::{Buffers, Job, MAX_READ, Outcome, Read, split},
+        moving::{Buffers, Job, Outcome, Read, split},
         stats::Meters,
     },
 };
@@ -33,6 +33,8 @@ pub(super) struct Order {
     pub expert: usize,
     /// Without one, the source is read.
     pub cell: Option<Arc<HostBuffer>>,
+    /// The most that one job reads.
+    pub read_size: usize,
 }
 
 /// A tray until it is filled.
@@ -73,7 +75,8 @@ impl Order {
         let jobs = match self.cell {
             Some(_) => windows.clone(),
             None => {
-                self.inventory.reads(self.expert, 0..self.inventory.size(self.expert), MAX_READ)
+                let image = 0..self.inventory.size(self.expert);
+                self.inventory.reads(self.expert, image, self.read_size)
             }
         };
         let order = Arc::new(self);
