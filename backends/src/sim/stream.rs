@@ -15,7 +15,6 @@ use parking_lot::MutexGuard;
 
 use super::{
     Call, Shared, State,
-    kernels::Captured,
     memory::host_address,
     work::{Checked, Op, Point},
 };
@@ -23,7 +22,7 @@ use super::{
 /// The stream of a simulated engine. Its kernels run only when a fence that covers them is driven.
 pub struct Stream {
     shared: Arc<Shared>,
-    pub(super) id: u64,
+    id: u64,
 }
 
 impl Stream {
@@ -33,7 +32,7 @@ impl Stream {
     }
 
     /// Counts a call that cannot go into a graph.
-    pub(super) fn enter(&self, call: Call) -> Result<MutexGuard<'_, State>> {
+    fn enter(&self, call: Call) -> Result<MutexGuard<'_, State>> {
         let mut state = self.uncaptured()?;
         state.faults.enter(call)?;
         Ok(state)
@@ -127,6 +126,19 @@ unsafe impl Timeline for Stream {
         let launches = state.captures.remove(&self.id).ok_or("ending no capture".to_owned());
         let stream = Self { shared: self.shared.clone(), id: self.id };
         Ok(Box::new(Captured { stream, launches: state.police(launches)? }))
+    }
+}
+
+struct Captured {
+    stream: Stream,
+    launches: Vec<Launch>,
+}
+
+impl Graph for Captured {
+    unsafe fn launch(&self) -> Result<()> {
+        let mut state = self.stream.enter(Call::Launch)?;
+        self.launches.iter().for_each(|&it| state.work.push(self.stream.id, Op::Kernel(it)));
+        Ok(())
     }
 }
 

@@ -9,8 +9,8 @@ use hostpin_hal::{RawCopy, kernel::Launch};
 
 use super::{
     Shared, State,
-    kernels::Reach,
     memory::{host_address, overlap},
+    reach::Reach,
 };
 
 /// The point after the operations of one stream that are numbered up to `position`.
@@ -80,7 +80,8 @@ impl Op {
                 return Some((reader, memory.read(address, len).unwrap_or_default()));
             }
             Self::Kernel(launch) => {
-                let outcome = launch.simulate(&mut Reach { memory, work, point });
+                let check_unraced = &|at, len, writes| work.check_unraced(point, at, len, writes);
+                let outcome = launch.simulate(&mut Reach { memory, check_unraced });
                 violations.extend(outcome.err().map(|cause| format!("in a kernel, {cause}")));
             }
             Self::WaitFor(_) => {}
@@ -129,7 +130,7 @@ impl Work {
 
     /// Checks an access of the kernel at `point` against what was enqueued before it and is still
     /// pending, which is what the kernel was not ordered after.
-    pub fn check_unraced(
+    fn check_unraced(
         &self,
         point: Point,
         start: u64,

@@ -1,4 +1,4 @@
-//! Running the project's kernels, and graphs of them.
+//! The memory that the project's kernels see.
 //!
 //! A kernel runs with the simulator locked, as if its engine held a driver's lock. So a thread that
 //! calls the driver while a kernel waits for it is too late.
@@ -8,33 +8,25 @@ use std::sync::atomic::{
     Ordering::{Acquire, Release},
 };
 
-use hostpin_hal::{
-    Graph, Result,
-    kernel::{self, Launch},
-};
+use hostpin_hal::kernel;
 
-use super::{
-    Call, Stream,
-    memory::{Memory, host_address},
-    work::{Op, Point, Work},
-};
+use super::memory::{Memory, host_address};
 
-/// Memory as the kernel at `point` may use it.
 pub(super) struct Reach<'a> {
     pub memory: &'a mut Memory,
-    pub work: &'a Work,
-    pub point: Point,
+    /// Fails if pending work races with an access: its address, its length, and whether it writes.
+    pub check_unraced: &'a dyn Fn(u64, usize, bool) -> Result<(), String>,
 }
 
 impl kernel::Memory for Reach<'_> {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), String> {
         let len = into.len();
         let Some(host) = self.memory.host_behind(address, len, false)? else {
-            self.work.check_unraced(self.point, address, len, false)?;
+            (self.check_unraced)(address, len, false)?;
             self.memory.contents.read(address, into);
             return Ok(());
         };
-        self.work.check_unraced(self.point, host_address(host), len, false)?;
+        (self.check_unraced)(host_address(host), len, false)?;
         if len == 4 && host.cast::<u32>().is_aligned() {
             // SAFETY: the word is in a live chunk, and the host uses it atomically or not at all.
             let word = unsafe { AtomicU32::from_ptr(host.cast().as_ptr()) };
@@ -49,11 +41,11 @@ impl kernel::Memory for Reach<'_> {
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), String> {
         let len = bytes.len();
         let Some(host) = self.memory.host_behind(address, len, true)? else {
-            self.work.check_unraced(self.point, address, len, true)?;
+            (self.check_unraced)(address, len, true)?;
             self.memory.contents.write(address, bytes);
             return Ok(());
         };
-        self.work.check_unraced(self.point, host_address(host), len, true)?;
+        (self.check_unraced)(host_address(host), len, true)?;
         match bytes.try_into() {
             Ok(word) if host.cast::<u32>().is_aligned() => {
                 // SAFETY: as for a read.
@@ -63,19 +55,6 @@ impl kernel::Memory for Reach<'_> {
             // SAFETY: as for a read.
             _ => unsafe { host.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), len) },
         }
-        Ok(())
-    }
-}
-
-pub(super) struct Captured {
-    pub stream: Stream,
-    pub launches: Vec<Launch>,
-}
-
-impl Graph for Captured {
-    unsafe fn launch(&self) -> Result<()> {
-        let mut state = self.stream.enter(Call::Launch)?;
-        self.launches.iter().for_each(|&it| state.work.push(self.stream.id, Op::Kernel(it)));
         Ok(())
     }
 }
