@@ -96,9 +96,9 @@ impl Model {
         let path = &hub::snapshot(path)?;
         let (checkpoint, shortfall) = match read_headers(path) {
             Ok(whole) if whole.is_model() => {
-                unfinished::refuse_rivals(path)?;
-                // Some downloaders give a file its full length at once.
                 let first = whole.shards[0].path();
+                unfinished::refuse_rivals(path, first)?;
+                // Some downloaders give a file its full length at once.
                 let name = first.file_name().and_then(|name| name.to_str());
                 let path =
                     name.map_or(first.into(), |it| first.with_file_name(locate::finished(it)));

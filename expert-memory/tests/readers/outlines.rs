@@ -74,6 +74,37 @@ fn a_folder_gives_a_browser_s_download_and_never_one_of_two_at_random() {
     assert_refused(Outline::open(folder.path().join("both")), &["name one", "new.gguf.part"]);
 }
 
+#[test]
+fn a_whole_model_is_not_taken_for_one_that_arrives_beside_it_under_no_name() {
+    let [whole, other] = [2, 3].map(|layers| Gguf::default().experts(0..layers).bytes());
+    let projector = Gguf::default().key("general.type", 8, b"\x06\0\0\0\0\0\0\0mmproj").bytes();
+    let layers = |opened: Result<Outline, _>| opened.unwrap().catalog().layers().len();
+    let places = [
+        ("m", "m/Unconfirmed 12.crdownload"),
+        ("m", "m/.cache/huggingface/download/Zm9v.f00.incomplete"),
+        ("models--a--b/snapshots/abc", "models--a--b/blobs/f00.incomplete"),
+    ];
+    for (home, download) in places {
+        let folder = Folder::new();
+        let top = folder.path().join(home.split('/').next().unwrap());
+        let old = folder.put(&format!("{home}/old.gguf"), &whole);
+        let named_folder = folder.put(&format!("{home}/Q4_K_M/m.gguf"), &whole).with_file_name("");
+        for no_model in [&projector[..], b"PK\x03\x04", b""] {
+            folder.put(download, no_model);
+            assert_eq!(layers(Outline::open(&top)), 2, "{download}");
+        }
+        // Its header is cut, and then whole.
+        for len in [30, other.len() - 10] {
+            let new = folder.put(download, &other[..len]);
+            let name = new.file_name().unwrap().to_str().unwrap();
+            assert_refused(Outline::open(&top), &["name one", "old.gguf", name]);
+        }
+        assert_eq!(layers(Outline::open(folder.path().join(download))), 3, "{download}");
+        assert_eq!([old, named_folder].map(|it| layers(Outline::open(it))), [2, 2], "{download}");
+        assert!(Model::open(&top).is_ok());
+    }
+}
+
 /// Part of a model of 12 layers, where the first is dense and then every other one has experts.
 fn gguf_shard(number: u16, tensors: Range<usize>) -> Vec<u8> {
     let mut all = vec![("token_embd.weight".to_owned(), vec![8, 9])];

@@ -114,14 +114,7 @@ fn in_folder(folder: &Path, wanted: Option<&str>) -> Result<Option<Arrived>> {
     }
     let named = Vec::from_iter(models.into_values().flat_map(BTreeMap::into_values));
     let is_whole_model = |file: &PathBuf| index.is_none() && Split::of(file_name(file)).is_none();
-    let mut nameless = Vec::new();
-    if !named.iter().any(is_whole_model) {
-        // Such as Chrome's `Unconfirmed 123.crdownload`.
-        let is_nameless =
-            |it: &&String| finished(it) != *it && format_by_name(finished(it)).is_none();
-        nameless.extend(names.iter().filter(is_nameless).map(|name| folder.join(name)));
-        nameless.extend(hub::downloads(folder));
-    }
+    let nameless = if named.iter().any(is_whole_model) { vec![] } else { nameless(folder, &names) };
     let by_name = named.first().and_then(|file| format_by_name(finished(file_name(file))));
     let by_content = || {
         nameless.iter().find_map(|file| match kind(file)? {
@@ -132,6 +125,13 @@ fn in_folder(folder: &Path, wanted: Option<&str>) -> Result<Option<Arrived>> {
     };
     let format = index.as_ref().map(|_| Format::Safetensors).or(by_name).or_else(by_content);
     Ok(format.map(|format| Arrived { format, folder: folder.into(), index, named, nameless }))
+}
+
+/// Downloads that may be for `folder`, such as Chrome's `Unconfirmed 123.crdownload` among its `names`.
+pub(super) fn nameless(folder: &Path, names: &[String]) -> Vec<PathBuf> {
+    let is_nameless = |it: &&String| finished(it) != *it && format_by_name(finished(it)).is_none();
+    let inside = names.iter().filter(is_nameless).map(|name| folder.join(name));
+    inside.chain(hub::downloads(folder)).collect()
 }
 
 /// What the shards of one model have in common.

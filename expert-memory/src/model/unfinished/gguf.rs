@@ -17,6 +17,7 @@ use crate::{
         checkpoint::{Checkpoint, Format, Owner, Role, Tensor},
         gguf::{self, Header},
         limits::{MAX_FILES, MAX_LAYERS, MAX_TENSORS},
+        locate::{self, Kind},
         opened::Opened,
     },
 };
@@ -71,6 +72,14 @@ pub(super) fn open(arrived: &Arrived) -> Result<(Checkpoint, Shortfall)> {
         checkpoint.doubts.extend(shortfall.doubt(checkpoint.shards.len(), all as usize));
     }
     Ok((checkpoint, shortfall))
+}
+
+/// Whether it is GGUF, and has not said so far that it is a projector or the like.
+pub(super) fn may_be_model(path: &Path) -> bool {
+    let Ok(file) = Opened::new(path) else { return false };
+    let is_other = |it: Header| it.file_type == "mmproj" || gguf::refuse_other_types(&it).is_err();
+    matches!(locate::kind(&file), Ok(Kind::Gguf))
+        && !Header::read(file.reader()).is_ok_and(is_other)
 }
 
 /// The shards whose headers are whole, by position.

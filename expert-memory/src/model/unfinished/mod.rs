@@ -13,9 +13,13 @@ use std::path::Path;
 pub(crate) use self::shortfall::Shortfall;
 use super::{
     checkpoint::{Checkpoint, Format},
+    hub,
     locate::{finished, names_in},
 };
-use crate::Result;
+use crate::{
+    Result,
+    files::{At, fault},
+};
 
 /// `None` if `path` shows no unfinished download.
 pub(super) fn open(path: &Path) -> Result<Option<(Checkpoint, Shortfall)>> {
@@ -28,10 +32,22 @@ pub(super) fn open(path: &Path) -> Result<Option<(Checkpoint, Shortfall)>> {
     Ok((lacks_bytes || arrived.has_unfinished_name()).then_some((checkpoint, shortfall)))
 }
 
-/// Refuses a folder where another model is arriving beside a whole one.
-pub(super) fn refuse_rivals(path: &Path) -> Result<()> {
-    if names_in(path).is_ok_and(|names| names.iter().any(|name| finished(name) != name)) {
-        arrived::find(path)?;
+/// Refuses a folder where another model is arriving beside the `whole` one.
+pub(super) fn refuse_rivals(folder: &Path, whole: &Path) -> Result<()> {
+    let Ok(names) = names_in(folder) else { return Ok(()) };
+    if names.iter().any(|name| finished(name) != name) {
+        arrived::find(folder)?;
     }
-    Ok(())
+    // A cache's downloads are for the whole snapshot, so whoever names a folder in it has chosen.
+    let here = folder.canonicalize().at(folder)?;
+    let is_for_here = |file: &Path| hub::destination(file).is_none_or(|it| it == here);
+    // A repository's other safetensors files are the same model again, so only GGUF files count.
+    let mut downloads = arrived::nameless(folder, &names).into_iter();
+    match downloads.find(|file| is_for_here(file) && gguf::may_be_model(file)) {
+        Some(rival) => {
+            let (whole, rival) = (whole.display(), rival.display());
+            Err(fault!("a second model is arriving; name one: {whole}, {rival}")).at(folder)
+        }
+        None => Ok(()),
+    }
 }
