@@ -63,13 +63,13 @@ impl Checkpoint {
 
     /// Opens the files that hold experts, and says if not all of them can stay open.
     pub fn serve(&mut self) -> Result<Option<Doubt>> {
-        let mut routed = vec![Vec::new(); self.shards.len()];
+        let mut routed = vec![false; self.shards.len()];
         for tensor in self.tensors.iter().filter(|tensor| tensor.owner().is_some()) {
-            routed[tensor.extent.shard].push(tensor.extent);
+            routed[tensor.extent.shard] = true;
         }
         let mut closed = 0;
-        for (shard, tensors) in self.shards.iter_mut().zip(routed) {
-            if !tensors.is_empty() && !shard.serve(&tensors).at(shard.path())? {
+        for (shard, has_experts) in self.shards.iter_mut().zip(routed) {
+            if has_experts && !shard.serve().at(shard.path())? {
                 closed += 1;
             }
         }

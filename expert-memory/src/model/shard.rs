@@ -11,7 +11,7 @@ use std::{
 
 use hostpin_hal::os::{DataFile, DirectFile, MappedFile};
 
-use super::{extent::Extent, watch::Watch};
+use super::watch::Watch;
 
 /// Shorter reads share their pages with their neighbours, and gain from the cache.
 const MIN_DIRECT_BYTES: usize = 64 << 10;
@@ -50,13 +50,16 @@ impl Shard {
         &self.path
     }
 
-    /// Prepares, once, to serve `tensors`. Returns whether the file stays open.
-    pub fn serve(&mut self, tensors: &[Extent]) -> io::Result<bool> {
+    /// Prepares, once, to serve experts. Returns whether the file stays open.
+    pub fn serve(&mut self) -> io::Result<bool> {
         let file = DataFile::open(&self.path)?;
-        self.watch.sample(&file, tensors)?;
+        self.watch.watch_writes(&file)?;
         let most = DataFile::open_limit().map_or(usize::MAX, |limit| limit / DESCRIPTOR_SHARE);
         let take = |held| (held < most).then_some(held + 1);
         let stays_open = HELD_FILES.fetch_update(Relaxed, Relaxed, take).is_ok();
+        if stays_open {
+            self.watch.allow_renames();
+        }
         self.access = match stays_open {
             true => Access::Held(file),
             // The working folder may change, and a download cache's link may.

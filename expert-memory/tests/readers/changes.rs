@@ -48,6 +48,7 @@ fn assert_unreadable(model: &Model, cause: &str) {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows keeps writers from an open model")]
 fn no_expert_is_read_from_a_file_that_was_overwritten() {
     let folder = Folder::new();
     let (model, path, other) = models(&folder);
@@ -56,6 +57,7 @@ fn no_expert_is_read_from_a_file_that_was_overwritten() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows keeps writers from an open model")]
 fn nor_from_one_that_is_shorter_now() {
     let folder = Folder::new();
     let (model, path, other) = models(&folder);
@@ -103,6 +105,7 @@ fn half_cached() -> Config {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows keeps writers from an open model")]
 fn a_load_fails_if_the_file_is_overwritten_meanwhile() {
     let folder = Folder::new();
     let (model, path, other) = models(&folder);
@@ -117,6 +120,7 @@ fn a_load_fails_if_the_file_is_overwritten_meanwhile() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows keeps writers from an open model")]
 fn the_cache_is_not_refilled_from_an_overwritten_file_after_a_loan() {
     let folder = Folder::new();
     let (model, path, other) = models(&folder);
@@ -127,4 +131,16 @@ fn the_cache_is_not_refilled_from_an_overwritten_file_after_a_loan() {
     let loan = store.lend(BYTES as u64, &HostTimeline::shared()).unwrap();
     overwrite(&path, &other);
     assert_refused(loan.give_back(), &[CHANGED]);
+}
+
+#[cfg(windows)]
+#[test]
+fn a_writer_and_an_open_model_exclude_each_other() {
+    let folder = Folder::new();
+    let (model, path, _) = models(&folder);
+    let writer = || fs::File::options().write(true).open(&path);
+    assert!(writer().is_err());
+    drop(model);
+    let _writer = writer().unwrap();
+    assert_refused(Model::open(&path), &["m.safetensors", "open for writing"]);
 }

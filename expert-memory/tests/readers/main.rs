@@ -9,6 +9,8 @@ mod descriptors;
 mod drafts;
 mod folders;
 mod gguf;
+#[cfg(target_os = "linux")]
+mod hidden_writes;
 mod outlines;
 mod partial;
 mod profiles;

@@ -18,7 +18,7 @@ mod withheld;
 use std::ptr::NonNull;
 
 pub use claim::{create_claimed, remove_unclaimed};
-pub use disk::{DataFile, DirectFile, Finished, ReadQueue};
+pub use disk::{DataFile, DirectFile, Finished, ReadQueue, WriteWatch, Writes};
 pub(crate) use lazy_lock::lock_lazily;
 pub use mapped_file::MappedFile;
 pub(crate) use page::Page;

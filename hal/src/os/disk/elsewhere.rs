@@ -28,6 +28,33 @@ pub fn evict(_: &File) -> io::Result<()> {
     Err(Unsupported.into())
 }
 
+pub fn next_hole(_: &File, _: u64) -> Option<Range<u64>> {
+    None
+}
+
+/// Watches one file for writes, of which this system tells nothing.
+#[cfg(not(windows))]
+#[derive(Debug)]
+pub struct WriteWatch(());
+
+#[cfg(not(windows))]
+impl WriteWatch {
+    /// Begins to watch the file.
+    pub fn new(_file: &super::DataFile) -> io::Result<Self> {
+        Ok(Self(()))
+    }
+
+    /// Whether a write is known to leave all of the file's times as they are.
+    pub fn times_miss_writes(&self) -> bool {
+        false
+    }
+
+    /// What has happened to the file.
+    pub fn writes(&self, _file: &super::DataFile) -> super::Writes {
+        super::Writes::Unknown
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct DirectReads {}
 

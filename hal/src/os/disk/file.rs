@@ -3,6 +3,7 @@
 use std::{
     fs::{File, Metadata},
     io::{self, ErrorKind},
+    ops::Range,
     path::Path,
     sync::{
         OnceLock,
@@ -12,7 +13,7 @@ use std::{
 
 use super::{
     positional::{BLOCK, read_at_least},
-    sys::{DirectFile, DirectReads, Residency, evict},
+    sys::{DirectFile, DirectReads, Residency, evict, next_hole},
 };
 use crate::os::MappedFile;
 
@@ -109,6 +110,16 @@ impl DataFile {
     pub fn is_cached(&self, offset: u64) -> Option<bool> {
         let residency = self.residency.get_or_init(|| Residency::new(&self.handles[0], self.bytes));
         residency.as_ref()?.holds(offset)
+    }
+
+    /// The first hole of a sparse file from `offset` on, if the system tells. Linux only.
+    pub fn next_hole(&self, offset: u64) -> Option<Range<u64>> {
+        next_hole(&self.handles[0], offset)
+    }
+
+    #[cfg(any(windows, all(target_os = "linux", not(miri))))]
+    pub(super) fn handle(&self) -> &File {
+        &self.handles[0]
     }
 
     /// Drops the file from the page cache, so that a benchmark can read it cold. Linux only.

@@ -2,6 +2,9 @@
 
 mod file;
 mod positional;
+#[cfg(windows)]
+mod write_lock;
+mod writes;
 
 #[cfg(all(target_os = "linux", not(miri)))]
 #[path = "linux/mod.rs"]
@@ -12,4 +15,9 @@ mod sys;
 
 pub use file::DataFile;
 pub use positional::Finished;
+#[cfg(not(windows))]
+pub use sys::WriteWatch;
 pub use sys::{DirectFile, ReadQueue};
+#[cfg(windows)]
+pub use write_lock::WriteWatch;
+pub use writes::Writes;

@@ -1,8 +1,8 @@
-//! Asking what Linux's page cache holds, and emptying it.
+//! Asking Linux which bytes of a file are cached or are holes, and emptying the cache.
 
-use std::{fs::File, io, os::fd::AsRawFd, ptr};
+use std::{fs::File, io, ops::Range, os::fd::AsRawFd, ptr};
 
-use rustix::fs::Advice;
+use rustix::fs::{Advice, SeekFrom};
 
 use crate::os::page_size;
 
@@ -56,4 +56,11 @@ pub fn evict(file: &File) -> io::Result<()> {
     // Dirty pages would stay.
     file.sync_data()?;
     Ok(rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?)
+}
+
+pub fn next_hole(file: &File, from: u64) -> Option<Range<u64>> {
+    // Every read gives its own offset, so moving the descriptor's does no harm.
+    let start = rustix::fs::seek(file, SeekFrom::Hole(from)).ok()?;
+    let end = rustix::fs::seek(file, SeekFrom::Data(start)).ok();
+    Some(start..end.or_else(|| Some(file.metadata().ok()?.len()))?).filter(|it| !it.is_empty())
 }

@@ -1,0 +1,240 @@
+//! Finds the writes that a file's time of modification does not show.
+//!
+//! A writer can set that time back, which inotify shows. A store through a mapping moves the time
+//! only when it dirties a clean page, and on tmpfs perhaps never. Only a program that has the file
+//! open for writing can make such a store, which a read lease shows.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, ErrorKind},
+    mem::MaybeUninit,
+    os::fd::{AsRawFd, OwnedFd},
+    thread,
+    time::Duration,
+};
+
+use rustix::{
+    fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags},
+    io::Errno,
+};
+
+use crate::os::{DataFile, PerProcess, Process, Writes};
+
+/// The `libc` crate lacks this command.
+const F_SETSIG: libc::c_int = 10;
+
+/// The longest tick of the clock that file times come from.
+const CLOCK_TICK: Duration = Duration::from_millis(10);
+
+/// A user may have only 128 inotify instances by default, so all watches share one.
+static INOTIFY: PerProcess<Inotify> = PerProcess::new();
+
+/// Watches one file for writes by any program.
+#[derive(Debug)]
+pub struct WriteWatch {
+    file_system: FileSystem,
+    /// Its key in [`Inotify::files`], if inotify watches the file.
+    descriptor: Option<i32>,
+    /// The file's [`Events::writes`] when this watch began.
+    earlier_writes: u64,
+    process: Process,
+}
+
+impl WriteWatch {
+    /// Begins to watch `file`. The error's kind is `ResourceBusy` if a program has the file open
+    /// for writing, and its writes could not be noticed.
+    pub fn new(file: &DataFile) -> io::Result<Self> {
+        let file = file.handle();
+        let file_system = FileSystem::of(file);
+        let mut inotify = INOTIFY.lock();
+        let (descriptor, earlier_writes) = inotify.add(file, file_system).unzip();
+        let has_writer = inotify.has_writer(file, file_system);
+        drop(inotify);
+        let earlier_writes = earlier_writes.unwrap_or(0);
+        let watch = Self { file_system, descriptor, earlier_writes, process: Process::current() };
+        match (file_system, has_writer) {
+            (FileSystem::Memory, Some(true)) => return Err(ErrorKind::ResourceBusy.into()),
+            (FileSystem::Memory, _) | (_, Some(false)) => {}
+            _ => clean_pages(file),
+        }
+        Ok(watch)
+    }
+
+    /// Whether a write may leave all of the file's times as they are. If not,
+    /// [`writes`](Self::writes) need only be asked when the change time has moved.
+    pub fn times_miss_writes(&self) -> bool {
+        self.file_system == FileSystem::Memory
+    }
+
+    /// What has happened to `file`, which is the watched one.
+    pub fn writes(&self, file: &DataFile) -> Writes {
+        // A forked child would take the events that its parent needs.
+        let Some(descriptor) = self.descriptor.filter(|_| self.process.is_current()) else {
+            return Writes::Unknown;
+        };
+        let mut inotify = INOTIFY.lock();
+        // Only on tmpfs are opens watched. There every read asks, so the lease is spared.
+        if self.file_system != FileSystem::Memory || inotify.take_was_opened(descriptor) {
+            let has_writer = inotify.has_writer(file.handle(), self.file_system) == Some(true);
+            // After the lease, since a writer's close is queued before it stops counting as one.
+            inotify.read_events();
+            inotify.files.entry(descriptor).or_default().writes += u64::from(has_writer);
+        }
+        match inotify.files.get(&descriptor) {
+            Some(events) if events.writes == self.earlier_writes => Writes::None,
+            _ => Writes::Possible,
+        }
+    }
+}
+
+impl Drop for WriteWatch {
+    fn drop(&mut self) {
+        if let Some(descriptor) = self.descriptor.filter(|_| self.process.is_current()) {
+            INOTIFY.lock().remove(descriptor);
+        }
+    }
+}
+
+/// Writing a dirty page back write-protects it in every mapping, so the next store to it faults and
+/// moves the file's times.
+fn clean_pages(file: &File) {
+    // A store within the tick of the last one would set the same time.
+    let modified = file.metadata().and_then(|it| it.modified());
+    if modified.is_ok_and(|it| it.elapsed().is_ok_and(|age| age < 2 * CLOCK_TICK)) {
+        thread::sleep(2 * CLOCK_TICK);
+    }
+    // Read-only file systems refuse the call, and have no dirty pages.
+    if let Err(error) = file.sync_data() {
+        tracing::debug!(%error, "a file's pages were not written back");
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum FileSystem {
+    Disk,
+    /// tmpfs and its like, which never write a page back.
+    Memory,
+    /// A container's. A mapping holds the file beneath, so a lease does not show it.
+    Overlay,
+    /// The file may be written where this kernel does not see it, as over a network.
+    Other,
+}
+
+impl FileSystem {
+    fn of(file: &File) -> Self {
+        // The magic numbers of statfs(2).
+        match rustix::fs::fstatfs(file).map(|it| it.f_type as u32) {
+            // ext2 to ext4, XFS, Btrfs, F2FS, ZFS, bcachefs, FAT, exFAT and the two NTFS drivers.
+            Ok(
+                0xef53 | 0x5846_5342 | 0x9123_683e | 0xf2f5_2010 | 0x2fc1_2fc1 | 0xca45_1a4e
+                | 0x4d44 | 0x2011_bab0 | 0x5346_544e | 0x7366_746e,
+            ) => Self::Disk,
+            // tmpfs, ramfs and hugetlbfs.
+            Ok(0x0102_1994 | 0x8584_58f6 | 0x9584_58f6) => Self::Memory,
+            Ok(0x794c_7630) => Self::Overlay,
+            _ => Self::Other,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Inotify {
+    instance: Option<OwnedFd>,
+    /// By watch descriptor, of which the kernel gives one to each file.
+    files: BTreeMap<i32, Events>,
+}
+
+#[derive(Default)]
+struct Events {
+    watches: usize,
+    /// Grows with each sign of a write.
+    writes: u64,
+    was_opened: bool,
+}
+
+impl Inotify {
+    /// The file's watch descriptor, and its writes so far.
+    fn add(&mut self, file: &File, file_system: FileSystem) -> Option<(i32, u64)> {
+        let writes = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::MASK_ADD;
+        let flags = match file_system {
+            FileSystem::Disk | FileSystem::Overlay => writes,
+            FileSystem::Memory => writes | WatchFlags::OPEN,
+            FileSystem::Other => return None,
+        };
+        if self.instance.is_none() {
+            self.instance = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
+        }
+        self.read_events();
+        // By the descriptor, since the path may name another file by now.
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let descriptor = inotify::add_watch(self.instance.as_ref()?, path, flags).ok()?;
+        let events = self.files.entry(descriptor).or_default();
+        events.watches += 1;
+        Some((descriptor, events.writes))
+    }
+
+    fn remove(&mut self, descriptor: i32) {
+        let events = self.files.entry(descriptor).or_default();
+        events.watches = events.watches.saturating_sub(1);
+        if let (0, Some(instance)) = (events.watches, &self.instance) {
+            self.files.remove(&descriptor);
+            // The kernel has removed the watch of a deleted file already.
+            let _ = inotify::remove_watch(instance, descriptor);
+        }
+    }
+
+    /// Whether any program has opened the file since the last call.
+    fn take_was_opened(&mut self, descriptor: i32) -> bool {
+        self.read_events();
+        std::mem::take(&mut self.files.entry(descriptor).or_default().was_opened)
+    }
+
+    fn read_events(&mut self) {
+        let Some(instance) = &self.instance else { return };
+        let mut buffer = [MaybeUninit::uninit(); 1024];
+        let mut reader = inotify::Reader::new(instance, &mut buffer);
+        loop {
+            match reader.next() {
+                Ok(event) if !event.events().contains(ReadFlags::QUEUE_OVERFLOW) => {
+                    let Some(events) = self.files.get_mut(&event.wd()) else { continue };
+                    let writes = ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE;
+                    events.writes += u64::from(event.events().intersects(writes));
+                    events.was_opened |= event.events().contains(ReadFlags::OPEN);
+                }
+                Err(Errno::AGAIN) => return,
+                Err(Errno::INTR) => {}
+                // Events were lost, and any of them may have been a write.
+                lost => {
+                    for events in self.files.values_mut() {
+                        events.writes += 1;
+                    }
+                    if lost.is_err() {
+                        return;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether any program has the file open or mapped for writing. Linux tells only the file's
+    /// owner. This takes `self` for its lock: giving a lease back resets the descriptor's signal.
+    fn has_writer(&mut self, file: &File, file_system: FileSystem) -> Option<bool> {
+        if !matches!(file_system, FileSystem::Disk | FileSystem::Memory) {
+            return None;
+        }
+        let control = |command, value: libc::c_int| {
+            // SAFETY: these commands take an integer, and touch none of our memory.
+            match unsafe { libc::fcntl(file.as_raw_fd(), command, value) } {
+                -1 => Err(io::Error::last_os_error()),
+                _ => Ok(()),
+            }
+        };
+        // A writer that comes during the lease raises a signal. The usual one ends the process.
+        control(F_SETSIG, libc::SIGURG).ok()?;
+        match control(libc::F_SETLEASE, libc::F_RDLCK) {
+            Ok(()) => control(libc::F_SETLEASE, libc::F_UNLCK).ok().map(|()| false),
+            Err(error) => (error.kind() == ErrorKind::WouldBlock).then_some(true),
+        }
+    }
+}
