@@ -7,7 +7,7 @@ use std::{iter, ops::Range, ptr, sync::Arc};
 
 use hostpin_hal::os::{DataFile, DirectFile};
 
-use crate::{Config, Error, Expert, ExpertId, ExpertSource, Result, Warning};
+use crate::{Config, Error, Expert, ExpertId, ExpertSource, Model, Result, Warning};
 
 /// Each part starts on a multiple of this, as GPU kernels expect of a tensor.
 pub(crate) const PART_ALIGNMENT: usize = 256;
@@ -49,6 +49,9 @@ impl Inventory {
             !ptr::eq(model.catalog(), catalog) && model.catalog().experts() != catalog.experts()
         }) {
             return Err(Error::Invalid("the source names a model that has other experts".into()));
+        }
+        if let Some(cause) = source.model().and_then(Model::missing_content) {
+            return Err(Error::Invalid(cause.into()));
         }
         let mut sizes = vec![0; catalog.experts().len()];
         let chosen: Vec<usize> = match &config.experts {
@@ -179,13 +182,30 @@ impl Inventory {
 
     /// Where a `window` on the expert's image lies, if a miss would get it by one read from the disk.
     pub fn cold_bytes(&self, index: usize, window: Range<usize>) -> Option<ColdBytes> {
+        let (file, offset, len) = self.in_one_stretch(index, window)?;
+        Some(ColdBytes { file: self.source.model()?.open_cold(file, offset, len)?, offset, len })
+    }
+
+    /// Fails if `bytes`, read as the [`cold_bytes`](Self::cold_bytes) of `window`, may not be the
+    /// model's: the file has changed, or they have not been downloaded.
+    pub fn check_cold_bytes(&self, index: usize, window: Range<usize>, bytes: &[u8]) -> Result<()> {
+        let Some((model, (file, offset, _))) =
+            self.source.model().zip(self.in_one_stretch(index, window))
+        else {
+            return self.check_unchanged(&[index]);
+        };
+        let expert = self.expert(index).id;
+        model.check_read(file, offset, bytes).map_err(|cause| Error::Read { expert, cause })
+    }
+
+    /// The file's position, the offset there and the length, if one read gives all of `window`.
+    fn in_one_stretch(&self, index: usize, window: Range<usize>) -> Option<(usize, u64, usize)> {
         let stretches = self.stretches(index, Reading::Miss);
         let Stretch { image, in_file, .. } =
             stretches.take_while(|it| it.image.start < window.end).last()?;
         let (file, start) = in_file.filter(|_| image.contains(&window.start))?;
         let offset = (start + window.start - image.start) as u64;
-        let len = image.end.min(window.end) - window.start;
-        Some(ColdBytes { file: self.source.model()?.open_cold(file, offset, len)?, offset, len })
+        Some((file, offset, image.end.min(window.end) - window.start))
     }
 
     /// Fills `into` with the expert's memory image from `offset` on, zeroing the padding.

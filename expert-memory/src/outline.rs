@@ -48,7 +48,8 @@ impl Outline {
         self.model.warnings()
     }
 
-    /// What is still to be downloaded, the extrapolated bytes included.
+    /// What is still to be downloaded, the extrapolated bytes included. For files that got their
+    /// full length in advance it is an estimate.
     pub fn missing_bytes(&self) -> u64 {
         self.shortfall.cut_bytes.saturating_add(self.shortfall.extrapolated_bytes)
     }

@@ -35,6 +35,8 @@ pub struct Inspected {
     draft_layers: Vec<u32>,
     left_to_engine: Vec<Left>,
     warnings: Vec<Warning>,
+    /// Why a load would refuse files that have their full length.
+    missing_content: Option<String>,
 }
 
 /// The tensors that are not served for one reason.
@@ -56,7 +58,7 @@ struct SizeClass {
 }
 
 pub fn run(args: &Args) -> Result<Inspected> {
-    let model = Model::open(hub::resolve(&args.model)?)?;
+    let model = Model::inspect(hub::resolve(&args.model)?)?;
     model.warnings().iter().for_each(terminal::warn);
     Ok(Inspected::new(&model))
 }
@@ -91,6 +93,7 @@ impl Inspected {
             draft_layers: layers.filter(|&layer| catalog.is_draft(layer)).collect(),
             left_to_engine: left.into_values().collect(),
             warnings: model.warnings().into(),
+            missing_content: model.missing_content().map(Into::into),
         }
     }
 
@@ -105,6 +108,9 @@ impl Inspected {
 impl fmt::Display for Inspected {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.headline(f)?;
+        if let Some(cause) = &self.missing_content {
+            field(f, "Content", format!("is missing, so it does not load. {cause}"))?;
+        }
         if !self.draft_layers.is_empty() {
             let layers = ranges(&self.draft_layers);
             field(f, "Draft", format!("layer {layers}, for speculative decoding; ranked last"))?;

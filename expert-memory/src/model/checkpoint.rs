@@ -7,7 +7,7 @@ use std::{
 
 use serde::Serialize;
 
-use super::{declared::Declared, doubt::Doubt, extent::Extent, shard::Shard};
+use super::{declared::Declared, doubt::Doubt, extent::Extent, shard::Shard, words::is_auxiliary};
 use crate::{
     Error, ExpertId, Result,
     files::{At, printable},
@@ -117,6 +117,23 @@ impl Tensor {
             Role::Routed { owner, .. } => Some(owner),
             Role::Left(_) => None,
         }
+    }
+
+    /// The shape of one expert's share, or of all of a tensor that is not divided.
+    pub fn own_shape(&self) -> &[u64] {
+        let skip = usize::from(matches!(self.owner(), Some(Owner::Fused(_))));
+        self.shape.get(skip..).unwrap_or_default()
+    }
+
+    /// The number of experts that are stacked in it, or else 1.
+    pub fn experts(&self) -> u64 {
+        let stacked = self.shape.first().filter(|_| matches!(self.owner(), Some(Owner::Fused(_))));
+        stacked.map_or(1, |&count| count.max(1))
+    }
+
+    /// Whether it holds matrices of weights.
+    pub fn is_weights(&self) -> bool {
+        self.own_shape().len() > 1 && !is_auxiliary(&self.name)
     }
 }
 

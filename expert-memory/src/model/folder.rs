@@ -6,9 +6,10 @@ use super::{
     checkpoint::Checkpoint,
     doubt::Doubt,
     file::open_file,
-    gguf,
+    gguf, hub,
     locate::{self, INDEX_SUFFIX, first_shards},
     safetensors,
+    unfinished::{files_for, final_path},
 };
 use crate::{
     Result,
@@ -47,8 +48,9 @@ pub(super) fn open(folder: &Path) -> Result<Checkpoint> {
         return Err(fault!("this folder holds {count} models; name one: {names}")).at(folder);
     }
     let Some((_, opened)) = chosen.pop() else {
-        let partial = names.iter().find(|name| locate::finished(name) != *name);
-        return Err(match partial {
+        let mut files = files_for(folder).into_iter();
+        let partial = files.find(|it| final_path(it) != *it).or(hub::downloads(folder).pop());
+        return Err(match partial.as_deref().map(locate::file_name) {
             Some(name) => fault!("this folder holds only a partial download, {name}"),
             None => fault!("this folder holds no GGUF or safetensors model"),
         })

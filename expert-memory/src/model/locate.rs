@@ -11,10 +11,6 @@ use crate::files::{is_printable, refuse};
 pub(super) const SUFFIX: &str = ".safetensors";
 pub(super) const INDEX_SUFFIX: &str = ".safetensors.index.json";
 
-/// What downloaders add to a name until they are done.
-const UNFINISHED: [&str; 5] =
-    [".part", ".partial", ".incomplete", ".crdownload", ".downloadInProgress"];
-
 pub(super) enum Kind {
     Gguf,
     Safetensors,
@@ -88,11 +84,6 @@ impl<'a> Split<'a> {
 
 pub(super) fn file_name(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
-}
-
-/// The name that a file has once its download is over.
-pub(super) fn finished(name: &str) -> &str {
-    UNFINISHED.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name)
 }
 
 /// Whether the name is that of a projector or an importance matrix.

@@ -2,12 +2,13 @@
 //!
 //! `gguf` or `safetensors` makes a `checkpoint` of a model's files, in which every tensor has a
 //! role, and `folder` chooses among several. `experts` cuts the routed tensors into each expert's
-//! parts, `audit` looks for what is missing, and `shard` reads. `unfinished` makes a checkpoint of
-//! a download that is not over.
+//! parts, `audit` looks for missing tensors and `content` for missing bytes, and `shard` reads.
+//! `unfinished` makes a checkpoint of a download that is not over.
 
 mod attention;
 mod audit;
 mod checkpoint;
+mod content;
 mod declared;
 mod doubt;
 mod experts;
@@ -24,6 +25,7 @@ mod shard;
 mod unfinished;
 mod watch;
 mod words;
+mod zeros;
 
 use std::{collections::BTreeSet, fmt, io, ops::Range, path::Path};
 
@@ -42,6 +44,11 @@ pub(crate) use self::{file::is_safetensors, unfinished::Shortfall};
 use crate::{
     Catalog, Error, ExpertId, ExpertSource, Result, Warning, WarningKind, files::printable,
 };
+
+/// How often experts that are pinned in place are probed for missing content, unless the probes
+/// would then lie further apart than half of a downloader's usual piece.
+const IN_PLACE_PROBES: u64 = 16_384;
+const MAX_PROBE_STRIDE: u64 = 512 << 10;
 
 /// Where a part of an expert begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,29 +86,49 @@ pub struct Model {
     extents: Vec<Vec<Extent>>,
     other_tensors: Vec<OtherTensor>,
     direct_reads: bool,
+    /// Why no byte may be read.
+    missing_content: Option<String>,
     pub(crate) experts_per_token: Option<u32>,
     pub(crate) attention: Attention,
 }
 
 impl Model {
     /// Opens a GGUF file, a safetensors file, any shard of either, a safetensors index, or a
-    /// folder that holds one model, such as a Hugging Face cache's `models--` folder. Only the
-    /// headers are read.
+    /// folder that holds one model, such as a Hugging Face cache's `models--` folder.
+    ///
+    /// A download that is not over is refused, even if its files have their full length. For that
+    /// a few hundred places are read beside the headers, and all of a file that still has a
+    /// downloader's mark. A smaller gap of zeros fails the read that meets it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::new(read_headers(&hub::snapshot(path.as_ref())?)?, true)
+        let mut checkpoint = read_headers(&hub::snapshot(path.as_ref())?)?;
+        let experts = cut(&mut checkpoint)?;
+        check_content(&mut checkpoint)?;
+        let closed = checkpoint.serve()?;
+        Ok(Self::new(checkpoint, experts, closed))
+    }
+
+    /// Like [`open`](Self::open), but also opens files that have their full length and lack
+    /// content, to show what their headers say. Then [`missing_content`](Self::missing_content)
+    /// gives the cause, and every read and load fails.
+    pub fn inspect(path: impl AsRef<Path>) -> Result<Self> {
+        let mut checkpoint = read_headers(&hub::snapshot(path.as_ref())?)?;
+        let experts = cut(&mut checkpoint)?;
+        let (closed, missing_content) = match check_content(&mut checkpoint) {
+            Ok(()) => (checkpoint.serve()?, None),
+            Err(refusal @ Error::Format { .. }) => (None, Some(refusal.to_string())),
+            Err(error) => return Err(error),
+        };
+        Ok(Self { missing_content, ..Self::new(checkpoint, experts, closed) })
     }
 
     /// A model that must never be read, since its bytes may not be there.
     pub(crate) fn outline(path: &Path) -> Result<(Self, Shortfall)> {
         let path = &hub::snapshot(path)?;
-        let (checkpoint, shortfall) = match read_headers(path) {
+        let (mut checkpoint, mut shortfall) = match read_headers(path) {
             Ok(whole) if whole.is_model() => {
                 let first = whole.shards[0].path();
                 unfinished::refuse_rivals(path, first)?;
-                // Some downloaders give a file its full length at once.
-                let name = first.file_name().and_then(|name| name.to_str());
-                let path =
-                    name.map_or(first.into(), |it| first.with_file_name(locate::finished(it)));
+                let path = hub::final_path(first).unwrap_or_else(|| unfinished::final_path(first));
                 (whole, Shortfall { path, ..Shortfall::default() })
             }
             // A folder's only whole file may be a projector.
@@ -110,16 +137,17 @@ impl Model {
                 None => (opened?, Shortfall { path: path.clone(), ..Shortfall::default() }),
             },
         };
-        Ok((Self::new(checkpoint, false)?, shortfall))
+        let experts = cut(&mut checkpoint)?;
+        let has_full_length = shortfall.cut_bytes == 0 && shortfall.extrapolated_bytes == 0;
+        if has_full_length && content::check(&mut checkpoint).is_err() {
+            shortfall.cut_bytes = content::estimate_missing(&checkpoint);
+        }
+        Ok((Self::new(checkpoint, experts, None), shortfall))
     }
 
-    fn new(mut checkpoint: Checkpoint, is_read: bool) -> Result<Self> {
-        let (mut catalog, extents) =
-            experts::catalog(&mut checkpoint).map_err(|cause| checkpoint.refusal(cause))?;
-        let mut doubts = audit::audit(&checkpoint, &catalog);
-        if is_read {
-            doubts.extend(checkpoint.serve()?);
-        }
+    /// `closed` is the warning that not all files stay open.
+    fn new(checkpoint: Checkpoint, (mut catalog, extents): Experts, closed: Option<Doubt>) -> Self {
+        let doubts = audit::audit(&checkpoint, &catalog).into_iter().chain(closed);
         let raise = |Doubt { message, remedy }| {
             Warning::raise(WarningKind::Input, printable(&message), remedy)
         };
@@ -136,16 +164,17 @@ impl Model {
         });
         let (format, shards) = (checkpoint.format, checkpoint.shards);
         let other_tensors = other_tensors.collect();
-        Ok(Self {
+        Self {
             format,
             shards,
             catalog,
             extents,
             other_tensors,
             direct_reads: true,
+            missing_content: None,
             experts_per_token: checkpoint.declared.experts_per_token,
             attention: checkpoint.declared.attention,
-        })
+        }
     }
 
     /// Sets whether a load, and a store's misses, read around the page cache what they do not find
@@ -185,6 +214,11 @@ impl Model {
     /// What was doubtful about the files. These were logged, and are in the report of a load.
     pub fn warnings(&self) -> &[Warning] {
         &self.catalog.warnings
+    }
+
+    /// Why [`open`](Self::open) refuses a model that [`inspect`](Self::inspect) opened, if it does.
+    pub fn missing_content(&self) -> Option<&str> {
+        self.missing_content.as_deref()
     }
 
     /// Where part number `part` of `expert` lies.
@@ -227,6 +261,41 @@ impl Model {
         Ok(())
     }
 
+    /// Checks `bytes` that were read at `offset` from the file of [`open_cold`](Self::open_cold).
+    pub(crate) fn check_read(&self, file: usize, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.shards[file].check_read(offset, bytes)
+    }
+
+    /// Probes for missing content the catalog's experts at `indexes`, which only a device will read.
+    pub(crate) fn check_in_place(&self, indexes: &[usize]) -> Result<()> {
+        let stride = (self.catalog.bytes() / IN_PLACE_PROBES).clamp(zeros::PAGE, MAX_PROBE_STRIDE);
+        for &index in indexes {
+            let expert = self.catalog.experts()[index].id;
+            for extent in &self.extents[index] {
+                let probed = extent.offset.next_multiple_of(stride)..extent.range().end;
+                if !probed.is_empty() {
+                    let checked = self.shards[extent.shard].check_samples(probed, stride);
+                    checked.map_err(|cause| Error::Read { expert, cause })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn find_to_read(
+        &self,
+        id: ExpertId,
+        part: usize,
+        offset: usize,
+        len: usize,
+    ) -> io::Result<(&Shard, u64)> {
+        if let Some(cause) = self.missing_content() {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+        }
+        let found = self.find(id, part, offset, len);
+        found.map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error))
+    }
+
     fn find(&self, id: ExpertId, part: usize, offset: usize, len: usize) -> Result<(&Shard, u64)> {
         match self.extents[self.catalog.index_of(id)?].get(part) {
             Some(extent) if offset.checked_add(len).is_some_and(|end| end <= extent.bytes) => {
@@ -247,7 +316,7 @@ impl ExpertSource for Model {
     }
 
     fn read(&self, id: ExpertId, part: usize, offset: usize, into: &mut [u8]) -> io::Result<()> {
-        let (shard, offset) = self.find(id, part, offset, into.len()).map_err(invalid_input)?;
+        let (shard, offset) = self.find_to_read(id, part, offset, into.len())?;
         shard.read(offset, into)
     }
 
@@ -258,7 +327,7 @@ impl ExpertSource for Model {
         offset: usize,
         into: &mut [u8],
     ) -> io::Result<()> {
-        let (shard, offset) = self.find(id, part, offset, into.len()).map_err(invalid_input)?;
+        let (shard, offset) = self.find_to_read(id, part, offset, into.len())?;
         if self.direct_reads { shard.read_once(offset, into) } else { shard.read(offset, into) }
     }
 
@@ -276,8 +345,18 @@ impl fmt::Debug for Model {
     }
 }
 
-fn invalid_input(error: Error) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, error)
+/// The catalog, and for each of its experts the extents of the parts.
+type Experts = (Catalog, Vec<Vec<Extent>>);
+
+fn cut(checkpoint: &mut Checkpoint) -> Result<Experts> {
+    experts::catalog(checkpoint).map_err(|cause| checkpoint.refusal(cause))
+}
+
+fn check_content(checkpoint: &mut Checkpoint) -> Result<()> {
+    content::check(checkpoint)?;
+    let stale_marks = content::check_marked(checkpoint)?;
+    checkpoint.doubts.extend(stale_marks);
+    Ok(())
 }
 
 fn read_headers(path: &Path) -> Result<Checkpoint> {

@@ -5,13 +5,14 @@ use std::{
         self,
         ErrorKind::{InvalidInput, NotFound, PermissionDenied, Unsupported},
     },
+    ops::Range,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use hostpin_hal::os::{DataFile, DirectFile, MappedFile};
 
-use super::watch::Watch;
+use super::{watch::Watch, zeros::Zeros};
 
 /// Shorter reads share their pages with their neighbours, and gain from the cache.
 const MIN_DIRECT_BYTES: usize = 64 << 10;
@@ -29,6 +30,7 @@ pub(super) struct Shard {
     path: PathBuf,
     access: Access,
     watch: Watch,
+    pub zeros: Zeros,
     direct_works: AtomicBool,
     warm_streak: AtomicUsize,
 }
@@ -43,11 +45,16 @@ enum Access {
 impl Shard {
     pub fn new(path: PathBuf, watch: Watch) -> Self {
         let access = Access::ByPath(path.clone());
-        Self { path, access, watch, direct_works: true.into(), warm_streak: 0.into() }
+        let zeros = Zeros::default();
+        Self { path, access, watch, zeros, direct_works: true.into(), warm_streak: 0.into() }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.watch.bytes()
     }
 
     /// Prepares, once, to serve experts. Returns whether the file stays open.
@@ -69,7 +76,10 @@ impl Shard {
     }
 
     pub fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.checked(offset, |file| file.read(offset, into))
+        self.checked(offset, |file| {
+            file.read(offset, into)?;
+            self.zeros.check_read(file, offset, into)
+        })
     }
 
     /// Reads from the page cache what seems to be there, and otherwise around it.
@@ -83,7 +93,7 @@ impl Shard {
         self.read_around(offset, into, |file, middle| file.is_cached(middle) != Some(true))
     }
 
-    /// For a miss that the caller reads by itself, and [checks](Self::check) afterwards. A file that
+    /// For a miss that the caller reads by itself, and [checks](Self::check_read) afterwards. A file that
     /// does not stay open is left to [`read_miss`](Self::read_miss), to spare descriptors.
     pub fn open_cold(&self, offset: u64, len: usize) -> Option<DirectFile> {
         let Access::Held(file) = &self.access else { return None };
@@ -102,7 +112,9 @@ impl Shard {
     ) -> io::Result<()> {
         self.checked(offset, |file| {
             if self.direct_works.load(Relaxed) && is_cold(file, offset + into.len() as u64 / 2) {
-                let Err(error) = file.read_direct(offset, into) else { return Ok(()) };
+                let Err(error) = file.read_direct(offset, into) else {
+                    return self.zeros.check_read(file, offset, into);
+                };
                 // If the fault is the file's and not the method's, the plain read reports it.
                 tracing::debug!(path = %self.path.display(), %error, "a direct read failed");
                 // A process that is out of descriptors or memory may have some the next time.
@@ -111,13 +123,24 @@ impl Shard {
                     self.direct_works.store(false, Relaxed);
                 }
             }
-            file.read(offset, into)
+            file.read(offset, into)?;
+            self.zeros.check_read(file, offset, into)
         })
     }
 
     /// Fails if the file is no longer the one that was opened.
     pub fn check(&self) -> io::Result<()> {
         self.checked(0, |_| Ok(()))
+    }
+
+    /// Fails if `bytes`, which the caller read at `offset`, may not be the model's.
+    pub fn check_read(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.checked(offset, |file| self.zeros.check_read(file, offset, bytes))
+    }
+
+    /// Fails if a probe at every `stride` bytes of `range` finds that content is missing.
+    pub fn check_samples(&self, range: Range<u64>, stride: u64) -> io::Result<()> {
+        self.checked(range.start, |file| self.zeros.check_samples(file, range, stride))
     }
 
     pub fn map(&self, huge_pages: bool) -> io::Result<MappedFile> {

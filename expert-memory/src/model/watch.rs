@@ -49,6 +49,11 @@ impl Watch {
         })
     }
 
+    /// The length that the file had.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// Begins to notice the writes that leave the time of modification as it is.
     pub fn watch_writes(&mut self, file: &DataFile) -> io::Result<()> {
         let explain = |error: io::Error| match error.kind() {

@@ -25,6 +25,12 @@ pub(super) fn stem(name: &str) -> &str {
     }
 }
 
+/// Whether a tensor goes with a matrix, as its bias, scales or zero points do, and is not the matrix.
+pub(super) fn is_auxiliary(name: &str) -> bool {
+    let starts = ["bias", "scale", "zero", "qzero", "idx", "absmax", "quant", "mask"];
+    words(name).any(|word| starts.iter().any(|start| word.starts_with(start)))
+}
+
 pub(super) fn without_digits(name: &str) -> String {
     name.replace(|c: char| c.is_ascii_digit(), "")
 }

@@ -7,19 +7,13 @@ use std::{
         unix::fs::{FileExt, PermissionsExt},
     },
     path::{Path, PathBuf},
-    ptr,
-    sync::Arc,
-    thread,
+    ptr, thread,
     time::Duration,
 };
 
-use expert_memory::{
-    Config, ExpertSource, IdWidth, Model, Result, Store, SyntheticModel,
-    hal::{Backend, HostTimeline, Queue, Route, kernel::Arrays},
-};
-use hostpin_backends::sim::Sim;
+use expert_memory::{ExpertSource, Model, SyntheticModel};
 
-use crate::support::*;
+use crate::{scene::Scene, support::*};
 
 const BYTES: usize = 100_000;
 const CHANGED: [&str; 2] = ["m.safetensors", "changed after it was opened"];
@@ -75,51 +69,12 @@ impl Drop for MappedByte {
     }
 }
 
-/// A store whose experts are all on disk or all pinned in place, and one way to ask it.
-struct Scene {
-    store: Store,
-    sim: Arc<Sim>,
-    resolves: bool,
-}
-
-impl Scene {
-    /// Whether the experts are in place, and whether they are resolved.
-    const ALL: [(bool, bool); 4] = [(false, false), (false, true), (true, false), (true, true)];
-
-    fn load(path: &Path, (is_in_place, resolves): (bool, bool)) -> Self {
-        let (sim, mut config) = (Sim::new(), Config::default());
-        (config.vram_budget, config.resolve) = (Some(0), resolves);
-        match is_in_place {
-            true => config.route = Some(Route::InPlace),
-            false => config.ram_budget = Some(0),
-        }
-        let store =
-            Store::load(sim.clone(), Arc::new(Model::open(path).unwrap()), &config).unwrap();
-        assert_eq!(store.report().ram.in_place_bytes > 0, is_in_place);
-        Self { store, sim, resolves }
-    }
-
-    fn ask(&self, expert: u32) -> Result<()> {
-        if !self.resolves {
-            return self.store.fetch(&[id(1, expert)], &HostTimeline::shared()).map(drop);
-        }
-        let stream = Queue::new(&(self.sim.clone() as Arc<dyn Backend>))?;
-        let mut arrays = Arrays::new(&stream, 1, IdWidth::Bits32)?;
-        arrays.set(&[expert.into()])?;
-        // SAFETY: the arrays wait for their stream.
-        let routing = unsafe { arrays.routing(0..1) }?;
-        let step = self.store.begin_step(stream.timeline())?;
-        self.store.resolve(1, &routing, stream.timeline())?;
-        step.finish().map(drop)
-    }
-}
-
 #[test]
 fn one_byte_that_is_written_under_the_old_time_fails_a_fetch_and_a_step() {
     for way in Scene::ALL {
         let folder = Folder::new();
         let (path, offset) = write_model(folder.path());
-        let scene = Scene::load(&path, way);
+        let scene = Scene::load(&path, way).unwrap();
         scene.ask(0).unwrap();
         write_and_restore_the_time(&path, offset);
         // What is harmless alone does not hide the write.
@@ -137,7 +92,7 @@ fn a_store_through_a_mapping_from_before_the_load_fails_a_fetch_and_a_step() {
         let byte = MappedByte::new(&path, offset);
         // The page is dirty from here on, so that another store to it would not fault.
         byte.flip();
-        let (scene, before) = (Scene::load(&path, way), path.metadata().unwrap());
+        let (scene, before) = (Scene::load(&path, way).unwrap(), path.metadata().unwrap());
         scene.ask(0).unwrap();
         byte.flip();
         if restores_the_time {

@@ -59,7 +59,7 @@ fn gguf_headers_give_the_offsets_that_python_reads() {
     for files in [&["g-Q4_K_M.gguf".to_owned()][..], &split] {
         let (folder, expected, mut checked) = (Folder::new(), json("expected.json"), 0);
         files.iter().for_each(|file| drop(restore(&folder, file, ".header.gz")));
-        let model = Model::open(folder.path()).unwrap();
+        let model = Model::inspect(folder.path()).unwrap();
         for file in files {
             for tensor in expected[file]["expert_tensors"].as_array().unwrap() {
                 let [start, bytes] =
@@ -78,7 +78,7 @@ fn gguf_headers_give_the_offsets_that_python_reads() {
 #[ignore = "needs HOSTPIN_TEST_DATA"]
 fn the_safetensors_header_gives_every_expert() {
     let (folder, file) = (Folder::new(), "model.safetensors");
-    let model = Model::open(restore(&folder, file, ".header")).unwrap();
+    let model = Model::inspect(restore(&folder, file, ".header")).unwrap();
     assert_eq!((model.catalog().experts().len(), model.catalog().bytes()), (768, 768 * 3_145_728));
     let header = bytes("model.safetensors.header");
     let tensors: Value = serde_json::from_slice(&header[8..]).unwrap();

@@ -84,7 +84,7 @@ impl<R: Read> Fields<R> {
 
         let mut header = Header { alignment: 32, ..Header::default() };
         for _ in 0..keys {
-            let (key, kind) = (self.string(MAX_KEY_BYTES)?, self.u32()?);
+            let (key, kind) = (self.name(MAX_KEY_BYTES)?, self.u32()?);
             header.has_target |= key.ends_with(".target_layers");
             match key.as_str() {
                 "general.alignment" => header.alignment = self.integer(&key, kind)?,
@@ -133,7 +133,7 @@ impl<R: Read> Fields<R> {
     }
 
     fn tensor(&mut self) -> io::Result<Tensor> {
-        let (name, dimensions) = (self.string(MAX_NAME_BYTES)?, self.u32()?);
+        let (name, dimensions) = (self.name(MAX_NAME_BYTES)?, self.u32()?);
         if dimensions as usize > MAX_DIMENSIONS {
             refuse!("{name} has {dimensions} dimensions; the limit is {MAX_DIMENSIONS}");
         }
@@ -188,6 +188,14 @@ impl<R: Read> Fields<R> {
         let mut bytes = [0; 8];
         self.0.read_exact(&mut bytes[..width])?;
         Ok(u64::from_le_bytes(bytes))
+    }
+
+    fn name(&mut self, limit: usize) -> io::Result<String> {
+        let name = self.string(limit)?;
+        if name.is_empty() {
+            refuse!("the header has zeros in place of a name; it may be a partial download");
+        }
+        Ok(name)
     }
 
     fn string(&mut self, limit: usize) -> io::Result<String> {

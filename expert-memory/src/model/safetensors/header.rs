@@ -78,6 +78,9 @@ fn header(file: &Opened) -> io::Result<(Metadata, u64)> {
     }
     let mut text = vec![0; length as usize];
     reader.read_exact(&mut text)?;
+    if text.contains(&0) {
+        refuse!("the header has zeros in place of text; it may be a partial download");
+    }
     let header: Metadata = serde_json::from_slice(&text)
         .map_err(|error| fault!("the safetensors header is not valid: {error}"))?;
     Ok((header, data))

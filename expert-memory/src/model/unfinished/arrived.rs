@@ -1,17 +1,19 @@
 //! Finds the files of a download, whatever they are called so far.
 
 use std::{
+    cmp::Reverse,
     collections::BTreeMap,
     path::{Path, PathBuf},
 };
 
+use super::names::{files_for, final_path, is_placeholder};
 use crate::{
     Result,
     files::{At, fault},
     model::{
         checkpoint::Format,
         hub,
-        locate::{self, INDEX_SUFFIX, Kind, SUFFIX, Split, file_name, finished, names_in},
+        locate::{self, INDEX_SUFFIX, Kind, SUFFIX, Split, file_name},
         opened::Opened,
         safetensors::Index,
     },
@@ -30,7 +32,7 @@ pub(super) struct Arrived {
 
 impl Arrived {
     pub fn has_unfinished_name(&self) -> bool {
-        self.files().map(|file| file_name(file)).any(|name| finished(name) != name)
+        self.files().any(|file| final_path(file) != *file)
     }
 
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
@@ -39,8 +41,8 @@ impl Arrived {
 
     /// Where the shard at `position` is to be, as far as names tell.
     pub fn shard(&self, position: usize) -> Option<PathBuf> {
-        let known = self.named.first()?;
-        let name = Some(finished(file_name(known))).filter(|it| format_by_name(it).is_some())?;
+        let known = &final_path(self.named.first()?);
+        let name = Some(file_name(known)).filter(|it| format_by_name(it).is_some())?;
         let names = Split::of(name).map_or(vec![name.into()], |split| split.names(known));
         Some(known.with_file_name(names.get(position)?))
     }
@@ -50,7 +52,8 @@ pub(super) fn find(path: &Path) -> Result<Option<Arrived>> {
     if path.is_dir() {
         return in_folder(path, None);
     }
-    let (name, folder) = (finished(file_name(path)), path.parent().unwrap_or(path));
+    let finished = final_path(path);
+    let (name, folder) = (file_name(&finished), finished.parent().unwrap_or(&finished));
     let format = match (kind(path), format_by_name(name)) {
         (Some(Kind::Index), _) => return in_folder(folder, None),
         (Some(Kind::Gguf), _) => Format::Gguf,
@@ -63,7 +66,7 @@ pub(super) fn find(path: &Path) -> Result<Option<Arrived>> {
         Some(folder) if format == Format::Safetensors => return in_folder(&folder, None),
         Some(folder) => {
             let mut others = hub::downloads(&folder);
-            others.retain(|other| other.file_name() != path.file_name());
+            others.retain(|other| !hub::is_same_download(other, path));
             (folder, vec![path.into()], others)
         }
         None if format_by_name(name).is_some()
@@ -80,21 +83,26 @@ pub(super) fn find(path: &Path) -> Result<Option<Arrived>> {
 
 /// The one model in `folder`, or the one that has the file `wanted`.
 fn in_folder(folder: &Path, wanted: Option<&str>) -> Result<Option<Arrived>> {
-    let mut names = names_in(folder).at(folder)?;
-    names.retain(|name| !is_placeholder(&folder.join(name)));
-    let is_index = |name: &&String| name.ends_with(INDEX_SUFFIX);
-    let read = |name| Opened::new(&folder.join(name)).and_then(|file| Index::read(&file)).ok();
-    let mut indexes = Vec::from_iter(names.iter().filter(is_index).filter_map(read));
+    let mut files = files_for(folder);
+    files.retain(|file| !is_placeholder(file));
+    let is_index = |file: &&PathBuf| file_name(file).ends_with(INDEX_SUFFIX);
+    let read = |file: &PathBuf| Opened::new(file).and_then(|file| Index::read(&file)).ok();
+    let mut indexes = Vec::from_iter(files.iter().filter(is_index).filter_map(read));
     indexes.retain(|index| wanted.is_none_or(|name| index.files().contains(name)));
     // The one that transformers loads comes last, and is taken.
     indexes.sort_by_key(|index| file_name(&index.path).strip_suffix(INDEX_SUFFIX) == Some("model"));
     let index = indexes.pop();
     let listed = index.as_ref().map(Index::files);
 
-    // By model, and then by the finished name, which sorts before the unfinished one.
+    // Of the files for one name, a finished one counts, or else the longest attempt.
+    files.sort_by_cached_key(|it| {
+        (final_path(it) != *it, Reverse(it.metadata().map_or(0, |it| it.len())))
+    });
+    let finished = Vec::from_iter(files.iter().map(|file| final_path(file)));
+    // By model, and then by the finished name.
     let mut models = BTreeMap::<_, BTreeMap<&str, PathBuf>>::new();
-    for name in &names {
-        let whole = finished(name);
+    for (file, finished) in files.iter().zip(&finished) {
+        let whole = file_name(finished);
         let belongs = match (&listed, wanted) {
             (Some(listed), _) => listed.contains(whole),
             (None, Some(wanted)) => model_of(wanted) == model_of(whole),
@@ -102,7 +110,7 @@ fn in_folder(folder: &Path, wanted: Option<&str>) -> Result<Option<Arrived>> {
         };
         if belongs && format_by_name(whole).is_some() {
             let model = models.entry(listed.is_none().then(|| model_of(whole))).or_default();
-            model.entry(whole).or_insert_with(|| folder.join(name));
+            model.entry(whole).or_insert_with(|| file.clone());
         }
     }
     if models.len() > 1 {
@@ -113,9 +121,10 @@ fn in_folder(folder: &Path, wanted: Option<&str>) -> Result<Option<Arrived>> {
         return Err(fault!("this folder holds {count} models; name one: {names}")).at(folder);
     }
     let named = Vec::from_iter(models.into_values().flat_map(BTreeMap::into_values));
-    let is_whole_model = |file: &PathBuf| index.is_none() && Split::of(file_name(file)).is_none();
-    let nameless = if named.iter().any(is_whole_model) { vec![] } else { nameless(folder, &names) };
-    let by_name = named.first().and_then(|file| format_by_name(finished(file_name(file))));
+    let is_whole_model =
+        |file: &PathBuf| index.is_none() && Split::of(file_name(&final_path(file))).is_none();
+    let nameless = if named.iter().any(is_whole_model) { vec![] } else { nameless(folder, &files) };
+    let by_name = named.first().and_then(|file| format_by_name(file_name(&final_path(file))));
     let by_content = || {
         nameless.iter().find_map(|file| match kind(file)? {
             Kind::Gguf => Some(Format::Gguf),
@@ -127,22 +136,19 @@ fn in_folder(folder: &Path, wanted: Option<&str>) -> Result<Option<Arrived>> {
     Ok(format.map(|format| Arrived { format, folder: folder.into(), index, named, nameless }))
 }
 
-/// Downloads that may be for `folder`, such as Chrome's `Unconfirmed 123.crdownload` among its `names`.
-pub(super) fn nameless(folder: &Path, names: &[String]) -> Vec<PathBuf> {
-    let is_nameless = |it: &&String| finished(it) != *it && format_by_name(finished(it)).is_none();
-    let inside = names.iter().filter(is_nameless).map(|name| folder.join(name));
-    inside.chain(hub::downloads(folder)).collect()
+/// Downloads that may be for `folder`, such as Chrome's `Unconfirmed 123.crdownload` among its `files`.
+pub(super) fn nameless(folder: &Path, files: &[PathBuf]) -> Vec<PathBuf> {
+    let is_nameless = |file: &&PathBuf| {
+        let finished = final_path(file);
+        finished != **file && format_by_name(file_name(&finished)).is_none()
+    };
+    files.iter().filter(is_nameless).cloned().chain(hub::downloads(folder)).collect()
 }
 
 /// What the shards of one model have in common.
 fn model_of(name: &str) -> (&str, usize, bool) {
     let (stem, count) = Split::of(name).map_or((name, 0), |split| (split.stem, split.count));
     (stem, count, format_by_name(name) == Some(Format::Gguf))
-}
-
-/// Firefox keeps the final name with an empty file.
-fn is_placeholder(path: &Path) -> bool {
-    path.metadata().is_ok_and(|it| it.is_file() && it.len() == 0)
 }
 
 fn format_by_name(name: &str) -> Option<Format> {

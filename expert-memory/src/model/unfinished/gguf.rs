@@ -16,6 +16,7 @@ use crate::{
     model::{
         checkpoint::{Checkpoint, Format, Owner, Role, Tensor},
         gguf::{self, Header},
+        hub,
         limits::{MAX_FILES, MAX_LAYERS, MAX_TENSORS},
         locate::{self, Kind},
         opened::Opened,
@@ -36,7 +37,8 @@ pub(super) fn open(arrived: &Arrived) -> Result<(Checkpoint, Shortfall)> {
     let Some((first_file, first)) = shards.get(&0) else {
         return Err(needs_header(&path_of(0), "only it describes the model", FIRST_HEADER));
     };
-    let path = arrived.shard(0).unwrap_or_else(|| first_file.path().into());
+    let path = arrived.shard(0).or_else(|| hub::final_path(first_file.path()));
+    let path = path.unwrap_or_else(|| first_file.path().into());
     let mut checkpoint = Checkpoint::new(&path, Format::Gguf, gguf::declared(first));
     let (all, expected) = (first.split_count.clamp(1, MAX_FILES as u64), first.split_tensors);
     let blocks = first.architecture.as_ref().map(|it| format!("{it}.block_count"));

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     arrived::Arrived,
+    names::final_path,
     shortfall::{Shortfall, needs_header},
 };
 use crate::{
@@ -13,7 +14,7 @@ use crate::{
     model::{
         checkpoint::{Checkpoint, Tensor},
         limits::{MAX_FILE_BYTES, MAX_TENSORS},
-        locate::{Split, file_name, finished},
+        locate::{Split, file_name},
         opened::Opened,
         safetensors::{File, Index, assemble},
         words::{has_word, is_draft},
@@ -36,8 +37,9 @@ pub(super) fn open(arrived: &Arrived) -> Result<(Checkpoint, Shortfall)> {
                     continue;
                 }
             };
+        let finished = final_path(path);
         let name = match &arrived.index {
-            _ if arrived.named.contains(path) => Some(finished(file_name(path))),
+            _ if arrived.named.contains(path) => Some(file_name(&finished)),
             Some(index) => file.tensors.iter().find_map(|it| Some(&**index.map.get(&it.name)?)),
             None => (arrived.named.is_empty() && arrived.nameless.len() == 1)
                 .then_some("model.safetensors"),
