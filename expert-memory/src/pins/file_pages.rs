@@ -131,6 +131,7 @@ impl Placer {
         self.pinner.policy.route = Route::InPlace;
         // The pages are pinned now, so what they hold is known to be this file's.
         inventory.check_unchanged(chosen)?;
+        model.check_in_place(chosen)?;
         Ok(Ok(InPlace { images, bytes: self.spent, copied_bytes }))
     }
 

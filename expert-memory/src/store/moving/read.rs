@@ -72,7 +72,7 @@ impl Read {
             Some(Arrival { len, buffer }) => {
                 buffer.iter().for_each(|it| into[..len].copy_from_slice(&it.as_ref()[..len]));
                 into[len..].fill(0);
-                self.inventory.check_unchanged(&[self.expert])
+                self.inventory.check_cold_bytes(self.expert, self.window.clone(), &into[..len])
             }
         }
     }
