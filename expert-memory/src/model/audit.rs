@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{
     checkpoint::{Checkpoint, Owner, Reason, Role, Tensor},
     doubt::Doubt,
+    matrices::absent_from_all,
     words::{is_attention, is_feed_forward, stem, without_digits},
 };
 use crate::{Catalog, warning::human};
@@ -16,14 +17,7 @@ const COMPLETE_IT: &str = "Put all of the model's files in one folder, and open 
 
 pub(super) fn audit(checkpoint: &Checkpoint, catalog: &Catalog) -> Vec<Doubt> {
     let path = checkpoint.path.display();
-    let findings = [
-        absent_layers(checkpoint, catalog),
-        idle_routers(checkpoint, catalog),
-        hollow_layers(checkpoint, catalog),
-        absent_experts(checkpoint, catalog),
-        absent_parts(checkpoint),
-    ];
-    let partial = findings.into_iter().flatten().map(|finding| Doubt {
+    let partial = signs_of_a_part(checkpoint, catalog).map(|finding| Doubt {
         message: format!("{path} may be only part of a model: {finding}."),
         remedy: COMPLETE_IT,
     });
@@ -38,6 +32,22 @@ pub(super) fn audit(checkpoint: &Checkpoint, catalog: &Catalog) -> Vec<Doubt> {
         })
     });
     partial.chain(unserved).collect()
+}
+
+/// Each sign that the files are only part of a model.
+pub(super) fn signs_of_a_part(
+    checkpoint: &Checkpoint,
+    catalog: &Catalog,
+) -> impl Iterator<Item = String> {
+    let findings = [
+        absent_layers(checkpoint, catalog),
+        idle_routers(checkpoint, catalog),
+        hollow_layers(checkpoint, catalog),
+        absent_experts(checkpoint, catalog),
+        absent_parts(checkpoint),
+        absent_from_all(checkpoint),
+    ];
+    findings.into_iter().flatten()
 }
 
 fn left(checkpoint: &Checkpoint, reason: Reason) -> impl Iterator<Item = &Tensor> {

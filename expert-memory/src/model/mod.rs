@@ -2,13 +2,15 @@
 //!
 //! `gguf` or `safetensors` makes a `checkpoint` of a model's files, in which every tensor has a
 //! role, and `folder` chooses among several. `experts` cuts the routed tensors into each expert's
-//! parts, `audit` looks for missing tensors and `content` for missing bytes, and `shard` reads.
-//! `unfinished` makes a checkpoint of a download that is not over.
+//! parts, and `shard` reads them. `audit` looks for missing tensors, `contradictions` for foreign
+//! ones and `content` for missing bytes. `unfinished` makes a checkpoint of a download that is
+//! not over.
 
 mod attention;
 mod audit;
 mod checkpoint;
 mod content;
+mod contradictions;
 mod declared;
 mod doubt;
 mod experts;
@@ -19,6 +21,7 @@ pub(crate) mod gguf;
 mod hub;
 mod limits;
 mod locate;
+mod matrices;
 mod opened;
 mod safetensors;
 mod shard;
@@ -147,7 +150,9 @@ impl Model {
 
     /// `closed` is the warning that not all files stay open.
     fn new(checkpoint: Checkpoint, (mut catalog, extents): Experts, closed: Option<Doubt>) -> Self {
-        let doubts = audit::audit(&checkpoint, &catalog).into_iter().chain(closed);
+        let doubts = audit::audit(&checkpoint, &catalog).into_iter();
+        let doubts =
+            doubts.chain(contradictions::contradictions(&checkpoint, &catalog)).chain(closed);
         let raise = |Doubt { message, remedy }| {
             Warning::raise(WarningKind::Input, printable(&message), remedy)
         };

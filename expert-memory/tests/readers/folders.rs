@@ -202,3 +202,41 @@ fn a_broken_file_beside_the_model_is_named_and_a_second_model_is_refused() {
     folder.put("dense.safetensors", dense());
     assert_refused(Model::open(folder.path()), &["2 models; name one: q4.gguf, q8.gguf"]);
 }
+
+#[test]
+fn a_borrowed_shard_brings_no_experts_that_a_complete_index_leaves_out() {
+    let table = ("model.layers.1.table.weight".to_owned(), &[8, 2][..]);
+    let foreign: &[(_, &[_])] = &[
+        ("model.layers.{L}.mlp.experts.{E}.up.qweight", &[1, 2]),
+        ("model.layers.{L}.mlp.experts.{E}.up.scales", &[1, 1]),
+    ];
+    // The other release's experts are in a layer of this model, or in one that it does not have.
+    for (borrowed, layers) in [("model-00001-of-00131", 1..2), ("extra", 2..3)] {
+        let (folder, borrowed) = (Folder::new(), format!("{borrowed}.safetensors"));
+        let mut map = json!({&table.0: borrowed});
+        for layer in 0..2 {
+            let name = format!("model-0000{}-of-00002.safetensors", layer + 1);
+            folder.put(&name, numbered(layer..layer + 1, 0..4));
+            for (tensor, _) in expand(NUMBERED, layer..layer + 1, 0..4) {
+                map[tensor] = name.clone().into();
+            }
+        }
+        folder.put(
+            &borrowed,
+            safetensors(&[expand(foreign, layers, 0..4), vec![table.clone()]].concat()),
+        );
+        folder.put(INDEX, json!({"weight_map": map}).to_string());
+        for name in ["", INDEX, &borrowed] {
+            let model = open_warned(folder.path().join(name), &[]);
+            assert_eq!(geometry(&model), TWO_LAYERS);
+            assert_eq!(Vec::from_iter(model.other_tensors().iter().map(|it| &it.name)), [&table.0]);
+        }
+
+        // An index that has forgotten a tensor is not complete, and decides nothing.
+        map.as_object_mut().unwrap().remove(UP);
+        folder.put(INDEX, json!({"weight_map": map}).to_string());
+        let model = Model::open(folder.path()).unwrap();
+        assert!(model.expert_tensors().contains(UP));
+        assert!(model.warnings()[0].message.contains("leaves out tensors that are served"));
+    }
+}

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
 mod changes;
+mod contradictions;
 mod damage;
 #[cfg(unix)]
 mod descriptors;

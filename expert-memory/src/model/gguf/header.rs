@@ -14,6 +14,8 @@ const MAX_KEYS: u64 = 1 << 16;
 /// The format's own limit.
 const MAX_KEY_BYTES: usize = 65_535;
 const MAX_NESTING: usize = 8;
+/// Parts of the keys whose arrays are kept.
+const BY_LAYER: [&str; 2] = [".attention.head_count", "feed_forward_length"];
 /// The most arrays that are kept.
 const MAX_BY_LAYER: usize = 8;
 
@@ -29,7 +31,7 @@ pub(crate) struct Header {
     pub has_target: bool,
     /// The other keys whose value is one integer.
     pub integers: BTreeMap<String, u64>,
-    /// Those of the counts of heads that are given for each layer.
+    /// The counts of heads and the feed-forward widths that are given for each layer.
     pub by_layer: BTreeMap<String, Vec<u64>>,
     pub split_number: u64,
     pub split_count: u64,
@@ -97,7 +99,7 @@ impl<R: Read> Fields<R> {
                 "general.architecture" if kind == STRING => {
                     header.architecture = Some(self.string(MAX_KEY_BYTES)?);
                 }
-                _ if kind == ARRAY && key.contains(".attention.head_count") => {
+                _ if kind == ARRAY && BY_LAYER.iter().any(|it| key.contains(it)) => {
                     let (kind, count) = (self.u32()?, self.u64()?);
                     if is_integer(kind)
                         && count <= MAX_LAYERS

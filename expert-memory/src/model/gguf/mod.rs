@@ -13,7 +13,7 @@ use self::{routing::Routing, types::Type};
 use super::{
     attention::Attention,
     checkpoint::{self, Checkpoint, Format, Role},
-    declared::Declared,
+    declared::{Declared, is_gated, is_latent_size},
     extent::Extent,
     limits::{MAX_FILES, MAX_TENSORS},
     locate::{Split, file_name},
@@ -57,6 +57,7 @@ pub(super) fn open(file: Opened) -> Result<Checkpoint> {
         fault!("this is one of {count} shards, but its name is not NAME-NNNNN-of-{count:05}.gguf")
     };
     let names = split.ok_or_else(renamed).at(&path)?.names(&path);
+    let mut first = None;
     for (number, name) in names.iter().enumerate() {
         let path = path.with_file_name(name);
         let file = Opened::one_of(names.len(), &path)?;
@@ -68,10 +69,14 @@ pub(super) fn open(file: Opened) -> Result<Checkpoint> {
             let cause = fault!("it and {name} count different tensors: they are a mixed set");
             return Err(cause).at(&checkpoint.path);
         } else if number == 0 {
-            // Only the first shard has the model's keys.
+            // Usually only the first shard has the model's keys.
             checkpoint.declared = declared(&its);
+        } else if let Some(key) = first.as_ref().and_then(|first| other_key(first, &its)) {
+            let cause = fault!("it and {name} differ in {key}: they are a mixed set");
+            return Err(cause).at(&checkpoint.path.with_file_name(&names[0]));
         }
         add(&mut checkpoint, file, &its).at(&path)?;
+        first.get_or_insert(its);
     }
     let tensors = checkpoint.tensors.len();
     match header.split_tensors.filter(|&expected| expected != tensors as u64) {
@@ -81,6 +86,17 @@ pub(super) fn open(file: Opened) -> Result<Checkpoint> {
         }
         None => Ok(checkpoint),
     }
+}
+
+/// A key of the architecture that two shards both have, with different values.
+fn other_key<'a>(first: &'a Header, other: &Header) -> Option<&'a str> {
+    let architecture = first.architecture.as_ref()?;
+    if other.architecture.as_ref().is_some_and(|it| it != architecture) {
+        return Some("general.architecture");
+    }
+    let mut keys = first.integers.iter().filter(|(key, _)| key.starts_with(architecture));
+    keys.find(|(key, value)| other.integers.get(*key).is_some_and(|it| it != *value))
+        .map(|it| &**it.0)
 }
 
 pub(super) fn declared(header: &Header) -> Declared {
@@ -96,7 +112,28 @@ pub(super) fn declared(header: &Header) -> Declared {
     let drafts = number("nextn_predict_layers").unwrap_or(0);
     let layers = number("block_count").map(|all| all.saturating_sub(drafts));
     let passes = number("metis.pass_count").unwrap_or(1).max(1);
+    let is_width = |key: &String| key.ends_with("feed_forward_length");
+    let lists =
+        Vec::from_iter(header.by_layer.iter().filter(|it| is_width(it.0)).flat_map(|it| it.1));
+    let widths = header.integers.iter().filter(|it| is_width(it.0)).map(|it| it.1);
+    // Without a key for the experts, llama.cpp shares the dense width among those of a token.
+    let share = number("feed_forward_length").zip(number("expert_used_count"));
+    let share = share.filter(|_| number("expert_feed_forward_length").is_none());
+    let share = share.and_then(|(width, used)| width.checked_div(used)).map(u64::from);
     Declared {
+        all_layers: number("block_count"),
+        hidden_size: number("embedding_length").map(u64::from),
+        latent_sizes: header
+            .integers
+            .iter()
+            .filter(|it| is_latent_size(it.0))
+            .map(|it| *it.1)
+            .collect(),
+        identity_experts: 0,
+        has_lists: !lists.is_empty(),
+        widths: widths.chain(lists).copied().chain(share).filter(|&it| it > 0).collect(),
+        is_gated: header.architecture.as_deref().is_some_and(is_gated),
+        has_scales: false,
         source: "its header",
         architecture: header.architecture.clone(),
         experts: number("expert_count").filter(|&it| it > 1).map(u64::from).into_iter().collect(),

@@ -52,7 +52,14 @@ impl Index {
             listed.entry(file).or_default().insert(tensor);
         }
         let mut names: BTreeSet<String> = listed.keys().map(|&name| name.into()).collect();
-        if let Some(split) = listed.keys().find_map(|name| Split::of(name)) {
+        // A shard that is borrowed from another release is of that release's set.
+        let mut sets = BTreeMap::new();
+        for (name, tensors) in &listed {
+            if let Some(split) = Split::of(name) {
+                sets.entry((split.stem, split.count)).or_insert((split, 0)).1 += tensors.len();
+            }
+        }
+        if let Some((split, _)) = sets.into_values().max_by_key(|&(_, tensors)| tensors) {
             let others = split.names(&self.path).into_iter();
             names.extend(others.filter(|name| self.path.with_file_name(name).exists()));
         }

@@ -4,6 +4,7 @@ mod assembly;
 mod header;
 mod index;
 mod layer;
+pub(super) mod leftovers;
 mod loose;
 mod name;
 mod routing;
@@ -13,8 +14,10 @@ use std::{collections::BTreeSet, path::Path};
 use self::loose::Loose;
 pub(super) use self::{assembly::assemble, header::File, index::Index};
 use super::{
+    audit,
     checkpoint::Checkpoint,
     doubt::Doubt,
+    experts,
     locate::{self, INDEX_SUFFIX, SUFFIX, Split, file_name, first_shards},
     opened::Opened,
 };
@@ -72,7 +75,7 @@ fn open_split(path: &Path, split: &Split) -> Result<Checkpoint> {
 fn open_indexed(index: &Index, shard: Option<&str>) -> Result<Checkpoint> {
     let path = &index.path;
     let error = match index.open() {
-        Ok(files) => return assemble(path, files).map(|it| note_unlisted(it, index)),
+        Ok(files) => return assemble_indexed(index, files),
         Err(error) if file_name(path).ends_with(INDEX_SUFFIX) => error,
         Err(error) => return Err(error),
     };
@@ -102,6 +105,19 @@ fn open_indexed(index: &Index, shard: Option<&str>) -> Result<Checkpoint> {
     };
     checkpoint.doubts.push(stale_index(path, &cause));
     Ok(checkpoint)
+}
+
+/// Where the tensors that `index` lists are a whole model, those that are left over do not count.
+fn assemble_indexed(index: &Index, mut files: Vec<File>) -> Result<Checkpoint> {
+    if files.len() == index.files().len() && leftovers::remove(index, &mut files) {
+        let mut listed = assemble(&index.path, files)?;
+        let catalog = experts::catalog(&mut listed).map(|(catalog, _)| catalog);
+        if catalog.is_ok_and(|it| audit::signs_of_a_part(&listed, &it).next().is_none()) {
+            return Ok(listed);
+        }
+        files = index.open()?;
+    }
+    assemble(&index.path, files).map(|it| note_unlisted(it, index))
 }
 
 const REPLACE_INDEX: &str = "Delete the index, or download the one that belongs to these files.";

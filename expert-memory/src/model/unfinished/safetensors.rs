@@ -16,7 +16,7 @@ use crate::{
         limits::{MAX_FILE_BYTES, MAX_TENSORS},
         locate::{Split, file_name},
         opened::Opened,
-        safetensors::{File, Index, assemble},
+        safetensors::{File, Index, assemble, leftovers},
         words::{has_word, is_draft},
     },
     warning::human,
@@ -79,7 +79,11 @@ pub(super) fn open(arrived: &Arrived) -> Result<(Checkpoint, Shortfall)> {
     };
     shortfall.path = arrived.folder.join(first);
     let doubt = shortfall.doubt(files.len(), names.len());
-    let mut checkpoint = assemble(&shortfall.path, files.into_values().collect())?;
+    let mut files = Vec::from_iter(files.into_values());
+    if let Some(index) = &arrived.index {
+        leftovers::remove(index, &mut files);
+    }
+    let mut checkpoint = assemble(&shortfall.path, files)?;
     checkpoint.doubts.extend(doubt);
     Ok((checkpoint, shortfall))
 }
