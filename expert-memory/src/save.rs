@@ -1,10 +1,12 @@
 //! Writing a file so that nothing is lost: not the old one in a crash, nor one of another kind.
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, BufWriter, Write},
     path::{self, Path, PathBuf},
 };
 
+use flate2::{Compression, write::GzEncoder};
 use hostpin_hal::os;
 use tempfile::NamedTempFile;
 
@@ -13,17 +15,25 @@ use crate::{Result, files::At};
 const TEMPORARY_PREFIX: &str = ".hostpin-";
 const TEMPORARY_SUFFIX: &str = ".saving";
 
+/// The extensions of formats that no save writes.
+const FOREIGN_EXTENSIONS: [&str; 11] =
+    ["7z", "bz2", "lz4", "ods", "parquet", "tgz", "xls", "xlsx", "xz", "zip", "zst"];
+
 /// A kind of file that this crate writes.
 pub(crate) struct Kind {
     /// As in "this is not ...".
     pub name: &'static str,
-    /// Whether the file at a path is one, by its content.
+    /// Whether the file at a path is one, and holds nothing that a new one would lack.
     pub is_at: fn(&Path) -> io::Result<bool>,
 }
 
 impl Kind {
     /// The file that a save to `path` would write, unless one of another kind is there.
     pub fn target(&self, path: &Path) -> io::Result<PathBuf> {
+        if let Some(extension) = FOREIGN_EXTENSIONS.iter().find(|it| has_extension(path, it)) {
+            let cause = format!("hostpin writes no .{extension} file; choose another name");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+        }
         // A rename would replace a link and not its target, and a device with a file.
         let target = path.canonicalize().or_else(|_| path::absolute(path))?;
         let Ok(old) = target.metadata() else { return Ok(target) };
@@ -63,6 +73,33 @@ impl Kind {
         }
         file.persist(&target).map(drop).map_err(|failure| failure.error).at(path)
     }
+
+    /// Saves the text that `write` writes, gzipped if the name ends in `.gz`.
+    pub fn save_text(
+        &self,
+        path: &Path,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<()> {
+        let buffered = |to: &mut dyn Write| {
+            let mut to = BufWriter::new(to);
+            write(&mut to)?;
+            to.flush()
+        };
+        self.save(path, |file| {
+            if has_extension(path, "gz") {
+                let mut gzip = GzEncoder::new(file.as_file(), Compression::default());
+                buffered(&mut gzip)?;
+                gzip.finish()?;
+            } else {
+                buffered(&mut file.as_file())?;
+            }
+            file.as_file().sync_all()
+        })
+    }
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|it| it.eq_ignore_ascii_case(extension))
 }
 
 /// A file that cannot be cleared is no reason to fail this save.

@@ -4,11 +4,7 @@ mod imatrix;
 mod strata;
 mod table;
 
-use std::{
-    collections::BTreeMap,
-    io::{self, BufWriter},
-    path::Path,
-};
+use std::{collections::BTreeMap, io, path::Path};
 
 use crate::{
     Catalog, Error, ExpertId, Result, Trace, Warning, WarningKind,
@@ -18,9 +14,9 @@ use crate::{
 };
 
 const TABLE: Kind = Kind {
-    name: "a table of layer, expert and count",
+    name: "just a table of layer, expert and count",
     is_at: |path| match input::open(path)? {
-        (Form::Table, text) => table::is_table(text),
+        (Form::Table, text) => table::is_bare_table(text),
         _ => Ok(false),
     },
 };
@@ -70,14 +66,12 @@ impl Profile {
         Ok(profile)
     }
 
-    /// Writes a table from which [`open`](Self::open) reads exactly this profile. The file is
-    /// replaced in one step, so a crash leaves the old profile or the new. A file that is not such
-    /// a table is never replaced.
+    /// Writes a table from which [`open`](Self::open) reads exactly this profile, gzipped if the
+    /// name ends in `.gz`. The file is replaced in one step, so a crash leaves the old profile or
+    /// the new. A file that holds anything but such a table, such as a title or another column, is
+    /// never replaced.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        TABLE.save(path.as_ref(), |file| {
-            table::write(self, BufWriter::new(file.as_file()))?;
-            file.as_file().sync_all()
-        })
+        TABLE.save_text(path.as_ref(), |to| table::write(self, to))
     }
 
     /// Fails if [`save`](Self::save) would refuse to replace what is at `path`. Asking first

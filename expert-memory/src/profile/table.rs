@@ -26,21 +26,20 @@ pub(super) fn write(profile: &Profile, mut to: impl Write) -> io::Result<()> {
             _ => writeln!(to, "{},{},{count:e}", id.layer, id.expert)?,
         }
     }
-    to.flush()
+    Ok(())
 }
 
-/// Whether `text` is such a table, of any model.
-pub(super) fn is_table(text: impl Read) -> io::Result<bool> {
+/// Whether `text` is such a table, of any model, with no title, comment, formula or other column.
+pub(super) fn is_bare_table(text: impl Read) -> io::Result<bool> {
     let text = whole_text(text)?;
-    let Ok((separator, (line, header), columns)) = find_header(&text) else { return Ok(false) };
-    // Notes or a script may name the columns too, but then go on with something else.
-    let is_entry = |row: &StringRecord| {
-        let is_number = |cell: &str| unquoted(cell).starts_with(|c: char| c.is_ascii_digit());
-        row.get(columns[0]).is_some_and(is_number) || positions(row) == Some(columns)
-    };
-    let mut entries = rows(&text, separator).filter(|row| row.0 > line).peekable();
-    let is_sentence = entries.peek().is_none() && header.len() > COLUMNS.len();
-    Ok(!is_sentence && entries.all(|(_, row)| is_entry(&row)))
+    let Ok((separator, _, columns)) = find_header(&text) else { return Ok(false) };
+    let is_number = |cell: &str| number(cell, '.', ',').or(number(cell, ',', '.')).is_some();
+    Ok(records(&text, separator).all(|row| {
+        let is_header = positions(&row) == Some(columns);
+        let is_ours = |column, cell| columns.contains(&column) && (is_header || is_number(cell));
+        let mut cells = row.iter().map(unquoted).enumerate();
+        cells.all(|(column, cell)| cell.is_empty() || is_ours(column, cell))
+    }))
 }
 
 fn whole_text(text: impl Read) -> io::Result<String> {
@@ -123,13 +122,16 @@ fn unquoted(cell: &str) -> &str {
     cell.trim_matches('"')
 }
 
-/// The rows that are neither empty nor comments.
-fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
+fn records(text: &str, separator: u8) -> impl Iterator<Item = StringRecord> {
     let mut reader = ReaderBuilder::new();
     reader.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All);
     // Reading valid UTF-8 from memory, in rows of any length, cannot fail.
-    let records = reader.from_reader(text.as_bytes()).into_records().flatten();
-    records.filter_map(move |row| {
+    reader.from_reader(text.as_bytes()).into_records().flatten()
+}
+
+/// The rows that are neither empty nor comments.
+fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
+    records(text, separator).filter_map(move |row| {
         // A row's position is that of the blank lines before it.
         let start = row.position()?;
         let blank = text.bytes().skip(start.byte() as usize).take_while(|&it| it == b'\n').count();

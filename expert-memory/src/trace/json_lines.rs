@@ -97,3 +97,24 @@ pub(super) fn write(trace: &Trace, mut to: impl Write) -> io::Result<()> {
     }
     Ok(())
 }
+
+/// Whether `text` has no word that [`write`] could not write, as a comment or another key would be.
+pub(super) fn has_only_our_words(text: impl BufRead) -> io::Result<bool> {
+    const WORDS: [&[u8]; 5] = [b"", b"experts", b"same_pass", b"true", b"false"];
+    let mut word = Vec::new();
+    for byte in text.bytes().chain([Ok(b' ')]) {
+        let byte = byte?;
+        if byte.is_ascii_digit() || byte.is_ascii_whitespace() || b"{}[],:.\"".contains(&byte) {
+            if !WORDS.contains(&&word[..]) {
+                return Ok(false);
+            }
+            word.clear();
+        } else {
+            word.push(byte.to_ascii_lowercase());
+            if !WORDS.iter().any(|it| it.starts_with(&word)) {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(true)
+}

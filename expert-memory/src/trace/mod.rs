@@ -5,12 +5,10 @@ mod json_lines;
 mod strata;
 
 use std::{
-    io::{self, BufRead, BufWriter, Write},
+    io::{self, BufRead},
     iter,
     path::Path,
 };
-
-use flate2::{Compression, write::GzEncoder};
 
 use crate::{
     Catalog, Error, ExpertId, Profile, Result,
@@ -19,7 +17,7 @@ use crate::{
     save::Kind,
 };
 
-const JSON: Kind = Kind { name: "a trace in JSON", is_at: is_json_trace };
+const JSON: Kind = Kind { name: "just a trace in JSON", is_at: is_json_trace };
 
 /// The most routed experts of a trace, which then takes 2 GiB, and the most layers of all tokens.
 const MAX_LOOKUPS: usize = 1 << 28;
@@ -112,24 +110,9 @@ impl Trace {
     }
 
     /// Writes JSON Lines, gzipped if the name ends in `.gz`. The file is replaced in one step.
-    /// One that is not a trace in JSON is never replaced.
+    /// One that holds anything but a trace in JSON, such as other keys or comments, is never replaced.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        let write = |to: &mut dyn Write| {
-            let mut to = BufWriter::new(to);
-            json_lines::write(self, &mut to)?;
-            to.flush()
-        };
-        JSON.save(path, |file| {
-            if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz")) {
-                let mut gzip = GzEncoder::new(file.as_file(), Compression::default());
-                write(&mut gzip)?;
-                gzip.finish()?;
-            } else {
-                write(&mut file.as_file())?;
-            }
-            file.as_file().sync_all()
-        })
+        JSON.save_text(path.as_ref(), |to| json_lines::write(self, to))
     }
 
     pub(crate) fn read(form: Form, bytes: impl BufRead, catalog: &Catalog) -> io::Result<Self> {
@@ -166,7 +149,7 @@ impl Trace {
     }
 }
 
-/// Judges by the first token, since the trace may be long, or of another model.
+/// Parses only the first token, since the trace may be long, or of another model.
 fn is_json_trace(path: &Path) -> io::Result<bool> {
     let mut has_token = false;
     let stop = |_| {
@@ -179,5 +162,5 @@ fn is_json_trace(path: &Path) -> io::Result<bool> {
         Ok((Form::Json, text)) => json::read(text, stop),
         _ => return input::is_empty_gzip(path),
     };
-    Ok(has_token || read.is_ok())
+    Ok((has_token || read.is_ok()) && json_lines::has_only_our_words(input::open(path)?.1)?)
 }

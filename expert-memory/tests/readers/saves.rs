@@ -20,7 +20,7 @@ fn save(kind: &str, path: &Path) -> Result<()> {
 fn a_save_replaces_its_own_kind_and_no_other() {
     let files: [(_, Vec<u8>); 17] = [
         ("profile", "layer,expert,count\n99,99,1\n".into()),
-        ("profile", gzip("Hot experts\nExpert;Layer;Count\n")),
+        ("profile", gzip("Expert;Layer;Count\r\n\r\n1;2;3,5\r\n")),
         ("trace", TOKEN.into()),
         ("trace", gzip(format!("[{TOKEN}]"))),
         ("trace", gzip("")),
@@ -75,4 +75,40 @@ fn saves_that_race_in_one_folder_all_succeed() {
         }
     });
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), files);
+}
+
+#[test]
+fn a_save_replaces_no_file_that_holds_more_than_it_would_write() {
+    let files = [
+        ("profile", "Hot experts\nlayer,expert,count\n0,1,2\n"),
+        ("profile", "layer,expert,count,share\n0,1,2,0.5\n"),
+        ("profile", "layer,expert,count\n0,1,2,the hottest\n"),
+        ("profile", "layer,expert,count\n# From Monday's run\n0,1,2\n"),
+        ("profile", "layer,expert,count\n0,1,=2*3\n"),
+        ("trace", "{\"experts\": [[7]]}\n{\"experts\": [[7]], \"weights\": [[0.5]]}\n"),
+        ("trace", "# Monday's run\n{\"experts\": [[7]]}\n"),
+    ];
+    for (kind, text) in files {
+        let folder = Folder::new();
+        let path = folder.put("the-file", text);
+        assert_refused(save(kind, &path), &["the-file", "would replace"]);
+        assert_refused(Profile::check_save(&path), &["the-file", "would replace"]);
+        assert_eq!(fs::read_to_string(path).unwrap(), text);
+    }
+}
+
+#[test]
+fn a_save_writes_what_the_name_says_or_nothing() {
+    let folder = Folder::new();
+    let profile = Profile::from_counts([(id(0, 1), 2.5), (id(0, 2), 1e-9)]).unwrap();
+    let path = folder.path().join("p.csv.gz");
+    for _ in 0..2 {
+        profile.save(&path).unwrap();
+        assert!(fs::read(&path).unwrap().starts_with(&[0x1f, 0x8b]));
+        assert_eq!(Profile::open(&path, &catalog(&[0], 4)).unwrap(), profile);
+    }
+    for (kind, name) in [("profile", "p.xlsx"), ("trace", "t.jsonl.zst"), ("model", "m.zip")] {
+        assert_refused(save(kind, &folder.path().join(name)), &[name, "writes no"]);
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
