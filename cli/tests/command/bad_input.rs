@@ -121,3 +121,17 @@ fn an_output_that_cannot_be_a_file_is_refused_before_the_work() {
     assert_has(&error, &["/proc/new.jsonl: writing in /proc"]);
     assert_eq!(folder.files(), 3);
 }
+
+#[test]
+fn a_preallocated_download_is_planned_and_inspected_but_never_verified() {
+    let folder = Folder::new();
+    let mut file = folder.read("model.safetensors");
+    let arrived = file.len() / 4;
+    file[arrived..].fill(0);
+    folder.write("model.safetensors", file);
+    let error = folder.fails("load . --backend host --verify", 1);
+    assert_has(&error, &["model.safetensors", "zeros", "partial download"]);
+    let missing = number(&folder.json("plan . --vram 2GiB")["model"]["missing_bytes"]) as usize;
+    assert!(missing.abs_diff(3 * arrived) < arrived / 10, "{missing}");
+    assert_has(folder.json("inspect .")["missing_content"].as_str().unwrap(), &["zeros"]);
+}

@@ -1,9 +1,9 @@
 //! Valid files, cut short or overwritten anywhere.
 
-use std::collections::BTreeMap;
+use std::{cell::Cell, collections::BTreeMap};
 
 use expert_memory::{Model, Outline, Profile, Trace};
-use proptest::{prelude::*, sample::Index};
+use proptest::{prelude::*, sample::Index, test_runner::TestRunner};
 
 use crate::support::*;
 
@@ -60,59 +60,92 @@ fn a_model_cut_anywhere_is_called_a_partial_download() {
     }
 }
 
-proptest! {
-    #![proptest_config(seeded(256))]
+/// Runs `opens`, which checks one input and says whether it opened, on 256 of `inputs`. A reader
+/// that refused them all would pass every check, so at least `least` must open.
+#[track_caller]
+fn assert_some_open<S: Strategy>(inputs: S, least: usize, opens: impl Fn(S::Value) -> bool) {
+    let opened = Cell::new(0);
+    let check = |input| {
+        opened.set(opened.get() + usize::from(opens(input)));
+        Ok(())
+    };
+    TestRunner::new(seeded(256)).run(&inputs, check).unwrap();
+    assert!((least..256).contains(&opened.get()), "{} of 256 opened", opened.get());
+}
 
-    #[test]
-    fn a_damaged_model_is_refused_or_wholly_readable(file in damaged(models().into())) {
+#[test]
+fn a_damaged_model_is_refused_or_wholly_readable() {
+    assert_some_open(damaged(models().into()), 30, |file| {
         let folder = Folder::new();
         let Ok(model) = Model::open(folder.put("the-file", &file)) else {
             assert_no_model(&file, ": ");
-            return Ok(());
+            return false;
         };
-        prop_assert!(model.catalog().bytes() <= file.len() as u64);
+        assert!(model.catalog().bytes() <= file.len() as u64);
         for expert in model.catalog().experts() {
             for (index, part) in expert.parts.iter().enumerate() {
                 let offset = model.location(expert.id, index).unwrap().offset as usize;
-                prop_assert_eq!(read_part(&model, expert.id, index), &file[offset..][..part.bytes]);
+                assert_eq!(read_part(&model, expert.id, index), &file[offset..][..part.bytes]);
             }
         }
-    }
+        true
+    });
+}
 
-    #[test]
-    fn a_damaged_model_s_outline_is_refused_or_owns_up_to_what_is_missing(file in damaged(models().into())) {
-        match Outline::open(Folder::new().put("the-file", &file)) {
-            Ok(it) => prop_assert!(it.catalog().bytes() <= file.len() as u64 + it.missing_bytes()),
-            refused => assert_refused(refused, &[": "]),
-        }
-    }
+#[test]
+fn a_damaged_model_s_outline_is_refused_or_owns_up_to_what_is_missing() {
+    assert_some_open(damaged(models().into()), 30, |file| {
+        let opened = Outline::open(Folder::new().put("the-file", &file));
+        let Ok(outline) = opened else {
+            assert_refused(opened, &[": "]);
+            return false;
+        };
+        assert!(outline.catalog().bytes() <= file.len() as u64 + outline.missing_bytes());
+        true
+    });
+}
 
-    #[test]
-    fn whatever_the_names_each_byte_is_served_or_left_once(tensors in jumbles()) {
+#[test]
+fn whatever_the_names_each_byte_is_served_or_left_once() {
+    assert_some_open(jumbles(), 60, |tensors| {
         let listed: Vec<_> = tensors.iter().map(|(name, shape)| (name, &shape[..])).collect();
         let file = safetensors(&listed);
         let Ok(model) = Model::open(Folder::new().put("the-file", &file)) else {
             assert_no_model(&file, ": ");
-            return Ok(());
+            return false;
         };
         let left = model.other_tensors();
-        prop_assert_eq!(model.expert_tensors().len() + left.len(), tensors.len());
+        assert_eq!(model.expert_tensors().len() + left.len(), tensors.len());
         let bytes: usize = tensors.values().map(|shape| 2 * shape.iter().product::<usize>()).sum();
         let left_bytes: u64 = left.iter().map(|tensor| tensor.bytes).sum();
-        prop_assert_eq!(model.catalog().bytes() + left_bytes, bytes as u64);
-    }
+        assert_eq!(model.catalog().bytes() + left_bytes, bytes as u64);
+        true
+    });
+}
 
-    #[test]
-    fn a_damaged_profile_or_trace_is_refused_or_fits_the_model(file in damaged(profiles().into())) {
-        let (folder, catalog) = (Folder::new(), catalog(&[0, 1], 4));
-        let path = folder.put("the-file", file);
-        match Profile::open(&path, &catalog) {
-            Ok(profile) => prop_assert_eq!(profile.rank(&catalog).unwrap().len(), 8),
-            refusal => assert_refused(refusal, &["the-file"]),
-        }
-        match Trace::open(&path, &catalog) {
-            Ok(trace) => prop_assert!(trace.tokens().all(|token| token.len() == 2)),
-            refusal => assert_refused(refusal, &["the-file"]),
-        }
-    }
+#[test]
+fn a_damaged_profile_is_refused_or_fits_the_model() {
+    assert_some_open(damaged(profiles().into()), 25, |file| {
+        let catalog = catalog(&[0, 1], 4);
+        let opened = Profile::open(Folder::new().put("the-file", file), &catalog);
+        let Ok(profile) = opened else {
+            assert_refused(opened, &["the-file"]);
+            return false;
+        };
+        assert_eq!(profile.rank(&catalog).unwrap().len(), 8);
+        true
+    });
+}
+
+#[test]
+fn a_damaged_trace_is_refused_or_fits_the_model() {
+    assert_some_open(damaged(profiles().into()), 4, |file| {
+        let opened = Trace::open(Folder::new().put("the-file", file), &catalog(&[0, 1], 4));
+        let Ok(trace) = opened else {
+            assert_refused(opened, &["the-file"]);
+            return false;
+        };
+        assert!(trace.tokens().all(|token| token.len() == 2));
+        true
+    });
 }

@@ -18,6 +18,8 @@ mod partial;
 mod preallocated;
 mod profiles;
 mod published;
+#[cfg(target_os = "linux")]
+mod read_counts;
 mod reads;
 mod safetensors;
 mod saves;

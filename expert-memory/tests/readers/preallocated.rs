@@ -1,8 +1,11 @@
 //! Files that have their full length and not all of their content.
 
-use std::{fs, ops::Range, path::Path};
+use std::{fs, ops::Range, path::Path, sync::Arc};
 
-use expert_memory::{ExpertSource, Model, Outline, SyntheticModel, hal::os::DataFile};
+use expert_memory::{
+    Config, ExpertSource, Model, Outline, Store, SyntheticModel, hal::os::DataFile,
+};
+use hostpin_backends::sim::Sim;
 
 use crate::{scene::Scene, support::*};
 
@@ -211,4 +214,16 @@ fn a_missing_piece_that_fits_the_rows_is_known_by_its_place() {
         Gguf::default().aligned(4096).f32("blk.0.ffn_up_exps.weight", &[64, 1000, 2]).bytes();
     assert_no_model(zeroed(file.clone(), 65_536..98_304), PARTIAL);
     open_warned(Folder::new().put("m", zeroed(file, 65_792..98_560)), &[]);
+}
+
+#[test]
+fn an_inspected_model_that_lacks_content_gives_no_byte() {
+    let (folder, file) = (Folder::new(), whole());
+    assert_eq!(Model::inspect(folder.put("whole", &file)).unwrap().missing_content(), None);
+    let path = folder.put("m.gguf", zeroed(file.clone(), file.len() / 2..file.len()));
+    let model = Model::inspect(path).unwrap();
+    assert!(model.missing_content().unwrap().contains(PARTIAL));
+    assert!(model.read(id(0, 0), 0, 0, &mut [0]).is_err());
+    let loaded = Store::load(Sim::new(), Arc::new(model), &Config::default());
+    assert_refused(loaded, &["m.gguf", PARTIAL]);
 }

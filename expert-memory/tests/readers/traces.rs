@@ -145,6 +145,7 @@ fn passes_are_kept_and_a_field_of_that_name_with_another_value_is_no_mark() {
     let trace = Trace::open(&path, model.catalog()).unwrap();
     assert_eq!(trace.passes().collect::<Vec<_>>(), [2, 1, 3, 1]);
 
+    let path = folder.path().join("saved.jsonl");
     trace.save(&path).unwrap();
     assert_eq!(Trace::open(&path, model.catalog()).unwrap(), trace);
     let saved = std::fs::read_to_string(&path).unwrap();
