@@ -139,7 +139,7 @@ fn nobody_waits_for_the_device_to_fill_a_landing_cell_but_a_loan_of_its_slot() {
 }
 
 #[test]
-fn parts_that_are_neighbours_in_the_file_are_read_as_one_and_padding_stays_zero() {
+fn padding_stays_zero_between_parts_that_are_neighbours_in_the_file() {
     let (folder, sizes) = (tempfile::tempdir().unwrap(), [153_600, 70_001, 4096, 512]);
     let name = |expert, part| format!("model.layers.0.mlp.experts.{expert}.w{part}.weight");
     let parts = (0..4).flat_map(|expert| (0..4).map(move |part| (expert, part)));

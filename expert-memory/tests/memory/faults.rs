@@ -103,6 +103,7 @@ fn any_one_failed_read_ends_in_the_right_bytes_or_a_clear_error() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows keeps writers from an open model")]
 fn a_model_file_that_shrinks_is_named_and_the_rest_is_still_served() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model");

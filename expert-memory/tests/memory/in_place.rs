@@ -203,6 +203,7 @@ fn where_it_cannot_be_done_another_route_is_taken_with_a_warning() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows keeps writers from an open model")]
 fn a_file_that_changes_or_shrinks_fails_a_fetch_and_spoils_no_cached_expert() {
     for shrinks in [false, true] {
         let scene = scene();
@@ -222,6 +223,7 @@ fn a_file_that_changes_or_shrinks_fails_a_fetch_and_spoils_no_cached_expert() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows keeps writers from an open model")]
 fn a_file_that_changes_or_shrinks_during_a_step_fails_it_and_none_of_its_misses_stays() {
     for shrinks in [false, true] {
         let mut scene = scene();
@@ -239,6 +241,7 @@ fn a_file_that_changes_or_shrinks_during_a_step_fails_it_and_none_of_its_misses_
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "Windows keeps writers from an open model")]
 fn with_no_device_a_file_that_shrinks_is_an_error_too() {
     let scene = scene();
     let store = Store::load(Host::new(), scene.model.clone(), &scene.config).unwrap();
