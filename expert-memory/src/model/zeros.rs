@@ -125,7 +125,7 @@ impl Zeros {
     /// Whether [`is_gap`](Self::is_gap) is worth its reads for a run inside the file.
     fn may_be_gap(&self, run: &Range<u64>) -> bool {
         let cuts_row = || self.cuts_row(run, Edge::Start) || self.cuts_row(run, Edge::End);
-        run.end - run.start >= PAGE && (is_pieces(run) || cuts_row())
+        run.end - run.start >= PAGE && (is_pieces(run) || cuts_row() || self.outgrows_matrix(run))
     }
 
     fn is_gap(&self, file: &DataFile, run: &Range<u64>) -> io::Result<bool> {
@@ -139,14 +139,14 @@ impl Zeros {
         let ends_in_row = ends_in_matrix && self.cuts_row(run, Edge::End);
         if run.end == file.bytes() {
             // Padding would end with its matrix.
-            let weights = self.weights_at(run.start);
-            let is_longer = weights.is_some_and(|it| len > it.matrix_bytes);
-            return Ok(starts_in_row || (starts_in_matrix && is_longer));
+            return Ok(starts_in_row || (starts_in_matrix && self.outgrows_matrix(run)));
         }
         let is_long = len >= LONG_RUN;
         Ok((starts_in_row && (ends_in_row || is_long || Edge::Start.is_at_multiple(run, PAGE)))
             || (ends_in_row && (is_long || Edge::End.is_at_multiple(run, PAGE)))
-            || (starts_in_matrix && ends_in_matrix && is_pieces(run)))
+            || (starts_in_matrix
+                && ends_in_matrix
+                && (is_pieces(run) || self.outgrows_matrix(run))))
     }
 
     /// Whether this edge of `run` is inside a matrix, and the weights beside it are not sparse.
@@ -164,6 +164,11 @@ impl Zeros {
         };
         let bytes = read(file, beside)?;
         Ok(bytes.len() > CHANCE_ZEROS && !bytes.windows(CHANCE_ZEROS).any(is_zero))
+    }
+
+    /// Whether `run` is longer than the matrix in which it begins.
+    fn outgrows_matrix(&self, run: &Range<u64>) -> bool {
+        self.weights_at(run.start).is_some_and(|it| run.end - run.start > it.matrix_bytes)
     }
 
     fn cuts_row(&self, run: &Range<u64>, edge: Edge) -> bool {

@@ -213,6 +213,8 @@ fn a_missing_piece_that_fits_the_rows_is_known_by_its_place() {
     let file =
         Gguf::default().aligned(4096).f32("blk.0.ffn_up_exps.weight", &[64, 1000, 2]).bytes();
     assert_no_model(zeroed(file.clone(), 65_536..98_304), PARTIAL);
+    // From the middle of one expert to the middle of the next.
+    assert_no_model(zeroed(file.clone(), 65_792..398_592), PARTIAL);
     open_warned(Folder::new().put("m", zeroed(file, 65_792..98_560)), &[]);
 }
 
