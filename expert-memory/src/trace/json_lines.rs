@@ -98,7 +98,7 @@ pub(super) fn write(trace: &Trace, mut to: impl Write) -> io::Result<()> {
     Ok(())
 }
 
-/// Whether `text` has no word that [`write`] could not write, as a comment or another key would be.
+/// Whether `text` has no word that [`write()`] could not write, as a comment or another key would be.
 pub(super) fn has_only_our_words(text: impl BufRead) -> io::Result<bool> {
     const WORDS: [&[u8]; 5] = [b"", b"experts", b"same_pass", b"true", b"false"];
     let mut word = Vec::new();
