@@ -108,6 +108,8 @@ pub fn write_model(path: &Path, layers: &[Vec<usize>], per_layer: u32) -> Arc<Mo
                 .copy_from_slice(&part_bytes(expert.id, number, part.bytes));
         }
     }
+    // Windows lets nobody write to a model that is open.
+    drop(model);
     fs::write(path, bytes).unwrap();
     Arc::new(Model::open(path).unwrap())
 }

@@ -49,6 +49,8 @@ impl Noise {
                 bytes[offset..][..len].copy_from_slice(&self.part(*id, number)[..len]);
             }
         }
+        // Windows lets nobody write to a model that is open.
+        drop(model);
         fs::write(path, bytes)?;
         Ok(Model::open(path)?)
     }
