@@ -63,9 +63,6 @@ enum Command {
     Bench(bench::Args),
     /// Write a model of random bytes, and optionally a routing trace for it
     Synthesize(synthesize::Args),
-    /// The old name of `synthesize`: writes a model of random bytes, and generates no text
-    #[command(hide = true)]
-    Generate(synthesize::Args),
     /// Print where the llama.cpp plug-in is, for GGML_BACKEND_PATH
     Plugin,
     /// Print a completion script for a shell
@@ -85,7 +82,6 @@ impl Cli {
             Command::Replay(args) => terminal::print(&replay::run(&args)?, json),
             Command::Bench(args) => bench::run(&args, json),
             Command::Synthesize(args) => terminal::print(&synthesize::run(&args)?, json),
-            Command::Generate(args) => terminal::print(&synthesize::run_as_generate(&args)?, json),
             Command::Plugin => terminal::print(&plugin::run()?, json),
             Command::Completions(args) => terminal::print(&completions::run(&args)?, json),
         }

@@ -29,9 +29,6 @@ pub struct Args {
     /// The most to pin at one time [default: the RAM budget, which it never exceeds]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     up_to: Option<u64>,
-    /// Lower the RAM budget [default: what is available, less a safety margin]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    ram_budget: Option<u64>,
     /// Whether the driver allocates pinned RAM, or pins (registers) RAM that hostpin has
     #[arg(long, default_value = "auto", ignore_case = true, value_parser = flags::route())]
     route: Auto<Route>,
@@ -64,7 +61,7 @@ pub fn run(args: &Args) -> Result<Probed> {
     interrupt::catch()?;
     let (probe, budget) = Probe::like_a_load(backend.clone(), args.route.0)?;
     let driver_limit = backend.policy().max_total.map(|bytes| bytes as u64);
-    let limits = [args.up_to, args.ram_budget, driver_limit];
+    let limits = [args.up_to, driver_limit];
     let up_to_bytes = limits.into_iter().flatten().fold(budget, u64::min);
     let available_ram_bytes = backend.available_ram()?;
     let (largest_bytes, largest_refusal) = probe.largest(up_to_bytes)?;

@@ -1,4 +1,4 @@
-//! `hostpin synthesize`, which was released as `generate`.
+//! `hostpin synthesize`.
 
 use std::{
     fmt,
@@ -14,7 +14,7 @@ use super::inspect::Inspected;
 use crate::{
     flags::positive_size,
     scratch::{self, ScratchModel},
-    terminal::{self, field},
+    terminal::field,
 };
 
 /// Above this, a model has more experts than the readers take.
@@ -24,9 +24,9 @@ const MAX_BYTES: u64 = 256 << 30;
 pub struct Args {
     /// The safetensors file to write
     model: PathBuf,
-    /// The bytes of all experts, rounded up to the same number in each of 48 layers [default: 1GiB]
-    #[arg(long, value_name = "SIZE", value_parser = model_size)]
-    size: Option<u64>,
+    /// The bytes of all experts, rounded up to the same number in each of 48 layers
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = model_size)]
+    size: u64,
     /// Write a routing trace too, as JSON Lines, gzipped if the name ends in .gz
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -38,9 +38,9 @@ pub struct Args {
     #[arg(long, value_name = "K", default_value_t = 10, requires = "trace")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::from(1..=32))]
     top_k: usize,
-    /// The same seed gives the same files [default: 0]
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
+    /// The same seed gives the same files
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
     /// Replace files that exist
     #[arg(long)]
     force: bool,
@@ -59,24 +59,6 @@ pub fn model_size(text: &str) -> Result<u64> {
     Ok(bytes)
 }
 
-/// In other tools `generate` takes a prompt, which must not become the name of a large file.
-pub fn run_as_generate(args: &Args) -> Result<Synthesized> {
-    const WHAT: &str = "`generate` is the old name of `hostpin synthesize`, which writes a model of \
-                        random bytes for tests. It generates no text";
-    let is_safetensors =
-        args.model.extension().is_some_and(|it| it.eq_ignore_ascii_case("safetensors"));
-    let has_flags =
-        args.size.is_some() || args.trace.is_some() || args.seed.is_some() || args.force;
-    ensure!(
-        is_safetensors || has_flags,
-        "{WHAT}: `hostpin plan MODEL` says how to run a model. To write one to \"{}\", use the new name",
-        args.model.display()
-    );
-    let written = run(args)?;
-    terminal::to_stderr(&format!("note: {WHAT}."));
-    Ok(written)
-}
-
 pub fn run(args: &Args) -> Result<Synthesized> {
     if args.model.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) {
         bail!(
@@ -93,12 +75,11 @@ pub fn run(args: &Args) -> Result<Synthesized> {
     {
         bail!("{}: the model and the trace need a file each", trace.display());
     }
-    let seed = args.seed.unwrap_or(0);
-    let model = SyntheticModel::iq2_xs(args.size.unwrap_or(1 << 30)).seed(seed);
+    let model = SyntheticModel::iq2_xs(args.size).seed(args.seed);
     ScratchModel::write(model, scratch::folder_for(&args.model)?)?.keep(&args.model)?;
     let model = Model::open(&args.model)?;
     if let Some(path) = &args.trace {
-        Trace::synthetic(model.catalog(), args.tokens, args.top_k, seed)?.save(path)?;
+        Trace::synthetic(model.catalog(), args.tokens, args.top_k, args.seed)?.save(path)?;
     }
     let trace = args.trace.as_ref().map(|path| path.display().to_string());
     Ok(Synthesized { model: Inspected::new(&model), trace })

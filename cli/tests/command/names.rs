@@ -3,20 +3,6 @@
 use super::*;
 
 #[test]
-fn generate_takes_no_prompt_for_a_file_and_still_serves_scripts() {
-    let folder = Folder::new();
-    for prompt in ["Tell me a joke", "Hello"] {
-        let refused = folder.command("generate").arg(prompt).assert().code(1);
-        assert_has(&stderr(&refused), &["hostpin synthesize", "no text", prompt]);
-    }
-    assert_eq!(folder.files(), 2);
-    assert_has(&stderr(&folder.run("generate old --size 1").success()), &["hostpin synthesize"]);
-    folder.json("synthesize new --size 1");
-    assert!(folder.read("old") == folder.read("new"));
-    assert!(!stdout(&folder.run("--help")).contains("generate"));
-}
-
-#[test]
 fn a_hub_name_opens_from_the_cache_or_says_how_to_download_it() {
     let folder = Folder::new();
     let snapshot = "home/hub/models--owner--moe-1.5b/snapshots/abc";
