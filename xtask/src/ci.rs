@@ -1,11 +1,6 @@
 //! Every check, with one summary. A failed step does not stop the later ones.
 
-use std::{
-    env::{self, consts::EXE_SUFFIX},
-    path::Path,
-    thread,
-    time::Instant,
-};
+use std::{env, path::Path, thread, time::Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use hostpin_hal::os::ReadQueue;
@@ -13,8 +8,11 @@ use hostpin_hal::os::ReadQueue;
 use crate::{
     dist::{self, Profile},
     kernels, matrix, package,
-    shell::{self, Outcome, cargo, check, command, output, root, target, works},
+    shell::{self, Outcome, cargo, check, command, output, root, works},
 };
+
+/// Version 0.1.0, whose manual must stay true.
+const RELEASED_COMMIT: &str = "273f97d53c60c0076368fd679d791189a4042584";
 
 type Step = fn() -> Result<Outcome>;
 
@@ -28,13 +26,13 @@ const STEPS: &[(&str, Step)] = &[
     ("doc", || check(cargo("doc --workspace --lib --no-deps").env("RUSTDOCFLAGS", "-D warnings"))),
     ("miri", miri),
     ("matrix", || matrix::run(&[]).map(Outcome::PassedExcept)),
-    ("released", released),
     ("abi", || script(".ci/abi")),
     ("kernels", kernels::run),
     ("cudarc", || script(".ci/cudarc")),
     ("c", || script(".ci/c")),
     ("python", || beside(".ci/python", &[&dist::wheel(Profile::Debug)?])),
     ("llama", llama),
+    ("released", released),
     ("package", || package::run(Profile::Debug).map(Outcome::PassedExcept)),
 ];
 
@@ -50,8 +48,9 @@ pub fn run(chosen: &[String]) -> Result<()> {
     };
     let steps =
         STEPS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|it| it == name));
-    // Packaging takes what the other steps have built and installed.
-    let (last, steps): (Vec<_>, Vec<_>) = steps.copied().partition(|(name, _)| *name == "package");
+    // These two steps take what the other steps have built and installed.
+    let (last, steps): (Vec<_>, Vec<_>) =
+        steps.copied().partition(|(name, _)| ["released", "package"].contains(name));
     // The longest steps mostly download or run on one core, so they go beside the others.
     let (beside, in_turn): (Vec<_>, Vec<_>) =
         steps.into_iter().partition(|(name, _)| ["python", "llama"].contains(name));
@@ -135,11 +134,15 @@ fn miri() -> Result<Outcome> {
     check(miri.env("MIRIFLAGS", "-Zmiri-ignore-leaks -Zmiri-permissive-provenance"))
 }
 
-/// Building the workspace compiles the program that is written against the released Rust API.
+/// Runs the released manual's programs and commands against today's code.
 fn released() -> Result<Outcome> {
-    shell::run(&mut cargo(matrix::BUILD))?;
-    let built = |name: &str| target().join(format!("debug/{name}{EXE_SUFFIX}"));
-    check(command(built("hostpin-released")).arg(built("hostpin")))
+    if !works(command("git").args(["cat-file", "-e", RELEASED_COMMIT])) {
+        let reason = format!("needs git, and a clone that has commit {RELEASED_COMMIT}");
+        return Ok(Outcome::Skipped(reason));
+    }
+    let mut script = command(root().join(".ci/released"));
+    script.arg(RELEASED_COMMIT).arg(dist::wheel(Profile::Debug)?);
+    shell::skipped_parts(&mut script).map(Outcome::PassedExcept)
 }
 
 fn script(path: &str) -> Result<Outcome> {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::{
     dist::{self, LINUX, Profile, WINDOWS},
-    shell::{command, output, root, target},
+    shell::{command, root, skipped_parts, target},
     wine,
 };
 
@@ -28,7 +28,5 @@ pub fn run(profile: Profile) -> Result<Vec<String>> {
 fn check(script: &str, file: &Path) -> Result<Vec<String>> {
     let mut script = command(root().join(script));
     script.arg(file).env("HOSTPIN_TEST_LLAMA", target().join("tools/llama"));
-    let log = output(wine::inside(&mut script))?;
-    print!("{log}");
-    Ok(log.lines().filter_map(|line| line.strip_prefix("skipped: ")).map(Into::into).collect())
+    skipped_parts(wine::inside(&mut script))
 }

@@ -82,6 +82,13 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(text)
 }
 
+/// Runs a script, and returns the parts that it reported in lines that begin with `skipped: `.
+pub fn skipped_parts(script: &mut Command) -> Result<Vec<String>> {
+    let log = output(script)?;
+    print!("{log}");
+    Ok(log.lines().filter_map(|line| line.strip_prefix("skipped: ")).map(Into::into).collect())
+}
+
 /// Whether a command exists and succeeds.
 pub fn works(command: &mut Command) -> bool {
     command.stdout(Stdio::null()).stderr(Stdio::null()).status().is_ok_and(|it| it.success())

@@ -660,7 +660,7 @@ typedef struct {
 extern "C" {
 #endif // __cplusplus
 
-// The library's version, such as "0.1.0".
+// The library's version, such as "0.2.0".
 const char *hostpin_version(void);
 
 // The `HOSTPIN_API_VERSION` that the library was built with.

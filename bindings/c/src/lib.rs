@@ -6,8 +6,8 @@
 //! function here, and "the header's rules" in each `SAFETY` comment.
 //!
 //! The interface only grows: a new function, a new enumerator, or a field at the end of a sized
-//! struct whose zero means what the library did before. `tests/frozen.c` and
-//! `tests/released.h` hold what is promised.
+//! struct whose zero means what the library did before. `tests/frozen.c` holds the layouts
+//! that compiled programs rely on.
 
 #![allow(clippy::missing_safety_doc, reason = "the header states one contract for all functions")]
 

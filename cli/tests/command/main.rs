@@ -12,6 +12,7 @@ mod plan_agrees;
 mod process;
 mod real;
 mod replay;
+mod stored;
 mod tools;
 
 use std::{fs, path::Path, process::Command};
