@@ -5,11 +5,12 @@ use std::{ptr::NonNull, sync::Arc};
 use anyhow::{Context, Result, bail};
 use crc32fast::Hasher;
 use expert_memory::{Expert, ExpertId, ExpertSource, ExpertView, Lease, Part};
-use hostpin_hal::{Backend, CopyQueue, Hold, HostBuffer, RawCopy};
-use rayon::prelude::*;
+use hostpin_hal::{Backend, CopyQueue, Hold, HostBuffer, RawCopy, threads};
 
 /// Enough to keep every core comparing, and little enough not to change what a load can pin.
 const BUFFER_BYTES: u64 = 32 << 20;
+/// Fewer bytes than this are not worth starting a thread to compare them.
+const BYTES_PER_THREAD: usize = 1 << 20;
 
 pub struct Readback {
     source: Arc<dyn ExpertSource>,
@@ -65,11 +66,13 @@ impl Readback {
 
     fn check_batch(&mut self, pieces: &[Piece]) -> Result<Hasher> {
         self.download(pieces)?;
-        let compare = |room: &mut Vec<u8>, piece: &Piece| self.compare(piece, room);
-        pieces.par_iter().map_init(Vec::new, compare).try_reduce(Hasher::new, |mut left, right| {
-            left.combine(&right);
-            Ok(left)
-        })
+        let bytes: usize = pieces.iter().map(|piece| piece.part.bytes).sum();
+        let threads = threads::cores().min(bytes.div_ceil(BYTES_PER_THREAD));
+        let mut crc = Hasher::new();
+        for part_crc in threads::try_map(threads, pieces, |piece| self.compare(piece))? {
+            crc.combine(&part_crc);
+        }
+        Ok(crc)
     }
 
     fn download(&mut self, pieces: &[Piece]) -> Result<()> {
@@ -90,17 +93,14 @@ impl Readback {
         Ok(enqueued.and(landed)?)
     }
 
-    fn compare(&self, piece: &Piece, room: &mut Vec<u8>) -> Result<Hasher> {
+    fn compare(&self, piece: &Piece) -> Result<Hasher> {
         let Piece { expert, number, part, offset, .. } = *piece;
         let actual = &self.buffer[offset..][..part.bytes];
-        if room.len() < part.bytes {
-            *room = vec![0; part.bytes];
-        }
-        let expected = &mut room[..part.bytes];
-        let read = self.source.read(expert, number, 0, expected);
+        let mut expected = vec![0; part.bytes];
+        let read = self.source.read(expert, number, 0, &mut expected);
         read.with_context(|| format!("reading {expert}"))?;
         if actual != expected {
-            let at = actual.iter().zip(&*expected).take_while(|(a, b)| a == b).count();
+            let at = actual.iter().zip(&expected).take_while(|(a, b)| a == b).count();
             bail!(
                 "{expert} is wrong on the device: byte {at} of {} is {:#04x}, and the file has {:#04x}",
                 part.name,

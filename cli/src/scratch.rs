@@ -43,7 +43,8 @@ impl ScratchModel {
         let bar = terminal::progress("Writing", Counting::Steps, 1)?;
         // The write cannot be cancelled, so it gets a thread that an interrupt can leave behind.
         let (path, bytes, (done, outcome)) = (scratch.path(), model.bytes(), mpsc::channel());
-        thread::Builder::new().spawn(move || done.send(model.write(path).map(drop)))?;
+        let write = move || done.send(model.write(path).map(drop));
+        thread::Builder::new().spawn(write).context("starting a thread to write the model")?;
         loop {
             let elapsed = bar.elapsed().as_secs();
             bar.set_message(format!("a model of {}, {elapsed} s", terminal::size(bytes)));

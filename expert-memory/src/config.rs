@@ -1,8 +1,8 @@
 //! Settings for a load.
 
-use std::{num::NonZeroUsize, thread};
+use std::num::NonZeroUsize;
 
-use hostpin_hal::{ChunkPolicy, Route};
+use hostpin_hal::{ChunkPolicy, Route, threads};
 
 use crate::{Error, ExpertId, Profile, Result};
 
@@ -149,8 +149,7 @@ impl Config {
     }
 
     pub(crate) fn threads(&self) -> usize {
-        let cores = || thread::available_parallelism().map_or(1, |cores| cores.get().min(32));
-        self.threads.map_or_else(cores, NonZeroUsize::get)
+        self.threads.map_or_else(|| threads::cores().min(32), NonZeroUsize::get)
     }
 
     /// The backend's policy with these settings laid over it, for memory that is ours.

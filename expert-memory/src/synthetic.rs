@@ -5,7 +5,7 @@ use std::{
     path::Path,
 };
 
-use rayon::prelude::*;
+use hostpin_hal::threads;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -82,10 +82,11 @@ impl SyntheticModel {
             file.as_file().write_all(&header)?;
             file.as_file().set_len(header.len() as u64 + bytes)?;
             // In order, so that the file system extends one region and not one for each thread.
-            let spans = (0..bytes).step_by(SPAN_BYTES as usize);
-            spans.par_bridge().try_for_each(|start| {
+            let starts = (0..bytes).step_by(SPAN_BYTES as usize);
+            let write = |start| {
                 self.write_span(file, header.len() as u64, start, SPAN_BYTES.min(bytes - start))
-            })
+            };
+            threads::try_map(threads::cores(), starts, write).map(drop)
         })?;
         Model::open(path)
     }

@@ -33,6 +33,7 @@ mod pcie;
 mod policy;
 mod queue;
 pub mod resolve;
+pub mod threads;
 mod timeline;
 mod transfer;
 

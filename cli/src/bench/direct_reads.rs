@@ -1,12 +1,12 @@
 //! The disk with nothing of hostpin's in between: a queue of direct reads that never runs dry.
 
-use std::{collections::HashMap, fs::File, path::Path, sync::Mutex, thread};
+use std::{collections::HashMap, fs::File, path::Path, sync::Mutex};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use expert_memory::{ExpertId, Model};
 use hostpin_hal::{HostBuffer, os::DataFile};
 
-use super::race::rate;
+use super::race::{on_threads, rate};
 
 /// A longer part is read in pieces of this size.
 const MAX_READ: u64 = 16 << 20;
@@ -51,15 +51,7 @@ impl<'a> DirectReads<'a> {
             }
             Ok(())
         };
-        rate(bytes, || {
-            thread::scope(|scope| {
-                let readers =
-                    Vec::from_iter(self.buffers.iter_mut().map(|it| scope.spawn(|| work(it))));
-                readers
-                    .into_iter()
-                    .try_for_each(|it| it.join().map_err(|_| anyhow!("a reader panicked"))?)
-            })
-        })
+        rate(bytes, || on_threads(self.buffers.iter_mut().map(|buffer| || work(buffer))))
     }
 }
 

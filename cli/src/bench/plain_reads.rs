@@ -1,12 +1,12 @@
 //! Reading a model's experts with no layout and no bookkeeping: long runs, on many threads.
 
-use std::{io, ops::Range, sync::Mutex, thread};
+use std::{io, ops::Range, sync::Mutex};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use expert_memory::Model;
 use hostpin_hal::{HostBuffer, os::DataFile};
 
-use super::Skipped;
+use super::{Skipped, race::on_threads};
 use crate::interrupt;
 
 /// How much of a file may be in the wrong state for it to count as warm, or as cold.
@@ -63,12 +63,7 @@ impl PlainReads {
             }
             Ok(())
         };
-        thread::scope(|scope| {
-            let readers: Vec<_> = (0..self.threads).map(|_| scope.spawn(work)).collect();
-            readers
-                .into_iter()
-                .try_for_each(|it| it.join().map_err(|_| anyhow!("a reader panicked"))?)
-        })?;
+        on_threads((0..self.threads).map(|_| work))?;
         Ok(memory)
     }
 

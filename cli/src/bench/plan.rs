@@ -1,6 +1,6 @@
 //! What one run measures on: the backend, the sizes and the model file.
 
-use std::{cell::OnceCell, env, path::PathBuf, sync::Arc, thread};
+use std::{cell::OnceCell, env, path::PathBuf, sync::Arc};
 
 use anyhow::{Result, ensure};
 use expert_memory::{Config, Model, SyntheticModel};
@@ -52,7 +52,7 @@ impl Plan {
 
         let mut config = args.pinning.config();
         (config.vram_budget, config.require_pinned) = (Some(0), true);
-        let cores = thread::available_parallelism()?.get().min(32);
+        let cores = hostpin_hal::threads::cores().min(32);
         Ok(Self {
             backend,
             threads: config.threads.map_or(cores, Into::into),

@@ -1,6 +1,6 @@
 //! Sampling contenders in turn, so that drift hits them all alike.
 
-use std::time::Instant;
+use std::{panic, thread, time::Instant};
 
 use anyhow::{Context, Result};
 use hostpin_hal::Error;
@@ -88,6 +88,22 @@ pub fn seconds<T>(work: impl FnOnce() -> Result<T>) -> Result<f64> {
     let started = Instant::now();
     let _held = work()?;
     Ok(started.elapsed().as_secs_f64())
+}
+
+/// Runs each of `workers` on a thread of its own. Fewer threads would measure something else, so a
+/// thread that cannot start is an error.
+pub fn on_threads(workers: impl Iterator<Item = impl FnOnce() -> Result<()> + Send>) -> Result<()> {
+    thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for worker in workers {
+            let started = thread::Builder::new().spawn_scoped(scope, worker);
+            threads.push(started.context("starting a reader thread")?);
+        }
+        for thread in threads {
+            thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))?;
+        }
+        Ok(())
+    })
 }
 
 /// The GB/s at which `work` moves `bytes`.

@@ -13,6 +13,8 @@ mod process;
 mod real;
 mod replay;
 mod stored;
+#[cfg(target_os = "linux")]
+mod thread_limit;
 mod tools;
 
 use std::{fs, path::Path, process::Command};

@@ -3,10 +3,10 @@
 //! Either way a tensor that is not pinned stays in the file's mapping, as it would without us. So a
 //! model that is larger than RAM still runs.
 
-use std::{num::NonZeroUsize, ptr::NonNull, slice, sync::Arc, thread};
+use std::{ptr::NonNull, slice, sync::Arc};
 
 use expert_memory::{Block, Config, Pins, Report, Result, Stop, Tier, WarningKind};
-use hostpin_hal::{Access, Backend, Region, Route};
+use hostpin_hal::{Access, Backend, Region, Route, threads};
 
 use crate::{
     choice::Launch,
@@ -153,11 +153,8 @@ fn keep(tensor: &mut Tensor, block: Block) {
 }
 
 fn copy_on_all_cores(from: &[u8], to: &mut [u8]) {
-    let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-    let share = from.len().div_ceil(cores).max(MIN_SHARE);
-    thread::scope(|scope| {
-        for (from, to) in from.chunks(share).zip(to.chunks_mut(share)) {
-            scope.spawn(|| to.copy_from_slice(from));
-        }
-    });
+    let cores = threads::cores();
+    let share_bytes = from.len().div_ceil(cores).max(MIN_SHARE);
+    let shares = from.chunks(share_bytes).zip(to.chunks_mut(share_bytes));
+    threads::for_each(cores, shares, |(from, to)| to.copy_from_slice(from));
 }

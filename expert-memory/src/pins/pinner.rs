@@ -1,6 +1,6 @@
 //! Asking the driver for pins: the route, the reserve and the ladder.
 
-use std::{sync::Arc, thread};
+use std::sync::Arc;
 
 use hostpin_hal::{
     self as hal, Access, ChunkPolicy, HostBuffer, HostPinAllocator, Region, Registration, Route, os,
@@ -234,15 +234,10 @@ pub(super) fn cannot_register(
 /// pin waits.
 pub(super) fn touch(fresh: &mut [u8], threads: usize) {
     let page = os::page_size();
-    let touch = move |share: &mut [u8]| share.iter_mut().step_by(page).for_each(|byte| *byte = 0);
-    let share = fresh.len().div_ceil(threads).next_multiple_of(MIN_TOUCH);
-    let mut shares = fresh.chunks_mut(share.max(1));
-    thread::scope(|scope| {
-        let own = shares.next();
-        for share in shares {
-            // What a thread that did not start leaves, the driver faults in.
-            let _ = thread::Builder::new().spawn_scoped(scope, move || touch(share));
+    let share_bytes = fresh.len().div_ceil(threads).next_multiple_of(MIN_TOUCH).max(1);
+    hal::threads::for_each(threads, fresh.chunks_mut(share_bytes), |share| {
+        for byte in share.iter_mut().step_by(page) {
+            *byte = 0;
         }
-        own.map(touch);
     });
 }

@@ -90,7 +90,7 @@ impl<'a> Readers<'a> {
         let (to_fill, spans) = mpsc::channel();
         let (report, outcomes) = mpsc::channel();
         let spans = Arc::new(Mutex::new(spans));
-        for _ in 0..threads.min(lens.len()) {
+        for started in 0..threads.min(lens.len()) {
             let (spans, report) = (spans.clone(), report.clone());
             let next = move || spans.lock().recv();
             let read = move || {
@@ -101,9 +101,16 @@ impl<'a> Readers<'a> {
                     }
                 }
             };
-            let spawned =
-                thread::Builder::new().name("hostpin-read".into()).spawn_scoped(scope, read);
-            spawned.map_err(|cause| hal::Error::Os { call: "starting a reader thread", cause })?;
+            match thread::Builder::new().name("hostpin-read".into()).spawn_scoped(scope, read) {
+                Ok(_) => {}
+                Err(cause) if started == 0 => {
+                    return Err(hal::Error::Os { call: "starting a reader thread", cause }.into());
+                }
+                Err(cause) => {
+                    tracing::info!(started, threads, %cause, "reading with fewer threads");
+                    break;
+                }
+            }
         }
         Ok(Self {
             work,

@@ -10,7 +10,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::rig::{Rig, Verdict, ensure, pattern, same};
+use super::{
+    Outcome,
+    rig::{Rig, Stop, Verdict, ensure, pattern, same},
+};
 use crate::{CopyOp, DeviceBuffer, Fence, Hold, Queue, RawCopy, Result, Transfer};
 
 /// Long enough that a real copy is still running when the next call is made.
@@ -112,7 +115,15 @@ pub(super) fn threads(rig: &Rig) -> Verdict {
         })
     };
     thread::scope(|scope| {
-        let threads = [0, 1, 2, 3].map(|thread| scope.spawn(move || work(thread)));
-        threads.into_iter().try_for_each(|it| it.join().unwrap_or_else(|p| panic::resume_unwind(p)))
+        let mut threads = Vec::new();
+        for number in 0..4 {
+            let started = thread::Builder::new().spawn_scoped(scope, move || work(number));
+            let skip = |cause| Stop(Outcome::Skipped(format!("a thread cannot start: {cause}")));
+            threads.push(started.map_err(skip)?);
+        }
+        for thread in threads {
+            thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))?;
+        }
+        Ok(())
     })
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use expert_memory::{Config, Member, Outline, Rehearsal, Report, Stats, Trace};
-use rayon::prelude::*;
+use hostpin_hal::threads;
 use serde::Serialize;
 
 use super::{computer, rates::Rates};
@@ -79,8 +79,8 @@ pub fn curve(
         (config.require_pinned, config.vram_reserve) = (false, 0);
         play(&Rehearsal::load(&[Member::new(computer::unlimited())], outline, &config)?)
     };
-    let sizes = Vec::from_iter([None].into_iter().chain(SIXTEENTHS.map(Some)));
-    let mut points = sizes.into_par_iter().map(point).collect::<Result<Vec<_>>>()?;
+    let sizes = [None].into_iter().chain(SIXTEENTHS.map(Some));
+    let mut points = threads::try_map(threads::cores(), sizes, point)?;
     points.sort_by_key(|point| point.cache_bytes);
     points.dedup_by_key(|point| point.cache_bytes);
     Ok(points)
