@@ -3,7 +3,8 @@
 use std::{array, cell::Cell, num::NonZeroUsize, sync::Arc};
 
 use anyhow::{Result, ensure};
-use expert_memory::{Bank, ExpertId, ExpertSource, IdWidth, Stats, Store, Trace};
+use expert_memory::{ExpertId, ExpertSource, IdWidth, Stats, Store, Trace};
+use hostpin_decoder::{PADDING, Program, SlotArray, slot_arrays};
 use hostpin_hal::{CopyOp, DeviceBuffer, Error, HostBuffer, Queue, Transfer, kernel::Arrays};
 
 use super::{
@@ -17,7 +18,6 @@ use super::{
     },
 };
 use crate::{
-    captured::{self, Call, Program, entries},
     engine::Engine,
     flags::routed_trace,
     memory_source::MemorySource,
@@ -44,15 +44,6 @@ struct Model<'a> {
     stream: Queue,
     /// One layer's experts, which stand for every layer's in the resident step.
     resident: Transfer<DeviceBuffer>,
-}
-
-/// A stand-in for an engine's step: at each layer some small kernels, and one that reads all of the
-/// routed experts.
-struct Decoder {
-    /// First, because dropping it waits for the stream.
-    arrays: Arrays,
-    _bank: Option<Bank>,
-    program: Program,
 }
 
 pub fn rows(plan: &Plan) -> Result<Vec<Row>> {
@@ -92,16 +83,19 @@ impl Model<'_> {
         ensure!(ids.len() == LAYERS * TOP_K, "the cache lacks {TOP_K} experts of some layer");
 
         let bank = store.bank(0)?;
-        let (mut resolving, mut plain) =
-            (self.decoder(Some(&bank), Some(&store))?, self.decoder(Some(&bank), None)?);
-        resolving.arrays.set(&ids)?;
-        plain.arrays.set(&slots)?;
+        // SAFETY: `bank` outlives both programs, and the ids of `plain` are slots of cached experts.
+        let (mut resolving, mut plain) = unsafe {
+            let arrays = slot_arrays(&bank);
+            (self.program(&arrays, Some(&store))?, self.program(&arrays, None)?)
+        };
+        resolving.set_ids(&ids)?;
+        plain.set_ids(&slots)?;
         let (before, resident_seconds) = (store.stats(), Cell::new(0.0));
         // The microseconds that `step` adds to a layer, when the two take turns.
         let added = |step: &dyn Fn() -> Result<f64>| {
             let (mut ours, mut resident) = (0.0, 0.0);
             for _ in 0..steps {
-                resident += seconds(|| self.run_and_wait(&plain.program))?;
+                resident += seconds(|| self.run_and_wait(&plain))?;
                 ours += step()?;
             }
             resident_seconds.set(resident / steps as f64);
@@ -110,10 +104,10 @@ impl Model<'_> {
         let inside = || {
             let step = store.begin_step(self.stream.timeline())?;
             self.wait()?;
-            let seconds = seconds(|| self.run_and_wait(&resolving.program))?;
+            let seconds = seconds(|| self.run_and_wait(&resolving))?;
             Ok(step.finish().map(|()| seconds)?)
         };
-        let whole = || seconds(|| self.step(&store, &resolving.program));
+        let whole = || seconds(|| self.step(&store, &resolving));
         let contenders = vec![
             Hostpin.by("hostpin", || added(&inside)),
             Baseline.by("with the calls between steps", || added(&whole)),
@@ -138,7 +132,7 @@ impl Model<'_> {
         let is_narrow = trace.tokens().flatten().all(|experts| experts.len() <= TOP_K);
         ensure!(is_narrow, "the trace has more than {TOP_K} experts in a layer");
         let padded = |experts: &[ExpertId]| -> [i64; TOP_K] {
-            array::from_fn(|at| experts.get(at).map_or(-1, |id| id.expert.into()))
+            array::from_fn(|at| experts.get(at).map_or(PADDING, |id| id.expert.into()))
         };
         let tokens: Vec<Vec<i64>> =
             trace.tokens().map(|it| it.flat_map(padded).collect()).collect();
@@ -149,20 +143,25 @@ impl Model<'_> {
         // Each sample starts afresh, so it pays for warming the cache.
         let resolve = || {
             let store = self.load(true)?;
-            let mut decoder = self.decoder(Some(&store.bank(0)?), Some(&store))?;
+            let bank = store.bank(0)?;
+            // SAFETY: `bank` is the store's, and outlives the program.
+            let mut program = unsafe { self.program(&slot_arrays(&bank), Some(&store)) }?;
             let mut decode = |ids: &Vec<i64>| {
-                decoder.arrays.set(ids)?;
-                self.step(&store, &decoder.program)
+                program.set_ids(ids)?;
+                self.step(&store, &program)
             };
             let seconds = seconds(|| tokens.iter().try_for_each(&mut decode))?;
             resolved.set(store.stats());
             Ok(per_token(seconds))
         };
         let bound = || {
-            let mut decoder = self.decoder(None, None)?;
+            let (address, bytes) = (self.resident.address(), self.expert_bytes);
+            // SAFETY: the model keeps `resident`, which has a slot for each id of a layer.
+            let mut program =
+                unsafe { self.program(&[SlotArray { address, stride: bytes, bytes }], None) }?;
             let mut decode = |ids: &Vec<i64>| {
-                decoder.arrays.set(ids)?;
-                self.run_and_wait(&decoder.program)
+                program.set_ids(ids)?;
+                self.run_and_wait(&program)
             };
             resident_ms.set(per_token(seconds(|| tokens.iter().try_for_each(&mut decode))?));
             link_speed.set(link::speed(plan)?);
@@ -192,19 +191,20 @@ impl Model<'_> {
     fn fetch(&self, trace: &Trace, has_graphs: bool, stats: &Cell<Stats>) -> Result<f64> {
         let (store, timeline) = (self.load(false)?, self.stream.timeline());
         let bank = store.bank(0)?;
-        let mut arrays = self.arrays(TOP_K)?;
-        let mut calls = vec![Call::Kernel(captured::digest(&arrays, 0..TOP_K, &bank)?)];
-        calls.extend(self.small_kernels()?);
-        // SAFETY: the arrays wait for the stream, before the bank goes.
-        let layer = unsafe { Program::new(timeline, calls) };
-        let layer = if has_graphs { layer.captured()? } else { layer };
+        let mut layer = Program::new(&self.stream, TOP_K, IdWidth::Bits32)?;
+        // SAFETY: `bank` outlives the program, whose ids are the slots of a lease.
+        unsafe { layer.push_sums(&slot_arrays(&bank), 0..TOP_K) }?;
+        self.push_small_kernels(&mut layer)?;
+        if has_graphs {
+            layer.capture()?;
+        }
         let ids = Arc::new(DeviceBuffer::allocate(&self.plan.backend, TOP_K * size_of::<i32>())?);
         let on_host = HostBuffer::allocate(&(self.plan.backend.clone() as _), ids.len())?;
         let mut on_host = Transfer::new(on_host);
         let mut decode = |experts: &[ExpertId]| {
             let lease = store.fetch(experts, timeline)?;
-            arrays.set(&Vec::from_iter(lease.slots().flatten().map(i64::from)))?;
-            layer.run()?;
+            layer.set_ids(&Vec::from_iter(lease.slots().flatten().map(i64::from)))?;
+            layer.enqueue()?;
             drop(lease);
             store.advance()?;
             self.stream.download([CopyOp::new(&ids, &mut on_host)])?;
@@ -238,47 +238,46 @@ impl Model<'_> {
         Ok(store)
     }
 
-    /// A step that reads `bank`, or else the resident experts, after it resolves in `store`, if
-    /// any.
-    fn decoder(&self, bank: Option<&Bank>, store: Option<&Store>) -> Result<Decoder> {
-        let arrays = self.arrays(LAYERS * TOP_K)?;
-        let (address, stride) = bank.map_or((self.resident.address(), self.expert_bytes), |bank| {
-            (bank.address(), bank.stride())
-        });
-        let mut calls = Vec::new();
+    /// A stand-in for an engine's step: at each layer some small kernels, then a resolve in `store`
+    /// if there is one, and a kernel that reads all of the routed experts in `arrays`.
+    ///
+    /// # Safety
+    ///
+    /// - `arrays` stay allocated until the program is dropped.
+    /// - With a `store` they are its bank. Without one, the program's ids are slots of theirs.
+    unsafe fn program(&self, arrays: &[SlotArray], store: Option<&Store>) -> Result<Program> {
+        let mut program = Program::new(&self.stream, LAYERS * TOP_K, IdWidth::Bits32)?;
         for layer in 0..LAYERS {
-            let part = entries(layer, TOP_K);
-            calls.extend(self.small_kernels()?);
+            let entries = layer * TOP_K..(layer + 1) * TOP_K;
+            self.push_small_kernels(&mut program)?;
             if let Some(store) = store {
-                // SAFETY: it runs only in steps of this stream, which are waited for.
-                let routing = unsafe { arrays.routing(part.clone()) }?;
-                calls.push(Call::Resolve(store.clone(), layer as u32, routing));
+                program.push_resolve(store, layer as u32, entries.clone())?;
             }
-            calls.push(Call::Kernel(arrays.digest(part, address, stride, self.expert_bytes)?));
+            // SAFETY: the caller's promise.
+            unsafe { program.push_sums(arrays, entries) }?;
         }
-        // SAFETY: the decoder keeps the arrays and the bank, and the model outlives it.
-        let program = unsafe { Program::new(self.stream.timeline(), calls) }.captured()?;
-        Ok(Decoder { arrays, _bank: bank.cloned(), program })
+        program.capture()?;
+        Ok(program)
     }
 
-    fn arrays(&self, len: usize) -> Result<Arrays> {
-        Ok(Arrays::new(&self.stream, len, IdWidth::Bits32)?)
-    }
-
-    fn small_kernels(&self) -> Result<impl Iterator<Item = Call>> {
+    fn push_small_kernels(&self, program: &mut Program) -> Result<()> {
         let launch =
             self.small.digest(0..TOP_K, self.resident.address(), self.expert_bytes, SMALL_BYTES)?;
-        Ok((0..SMALL_KERNELS).map(move |_| Call::Kernel(launch)))
+        for _ in 0..SMALL_KERNELS {
+            // SAFETY: no program outlives the model, which keeps `small` and `resident`.
+            unsafe { program.push_kernel(launch) };
+        }
+        Ok(())
     }
 
     fn step(&self, store: &Store, program: &Program) -> Result<()> {
         let step = store.begin_step(self.stream.timeline())?;
-        program.run()?;
+        program.enqueue()?;
         Ok(step.finish()?)
     }
 
     fn run_and_wait(&self, program: &Program) -> Result<()> {
-        program.run()?;
+        program.enqueue()?;
         self.wait()
     }
 

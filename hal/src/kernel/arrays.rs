@@ -1,4 +1,4 @@
-//! A stand-in for an engine, for tests and benchmarks.
+//! The arrays that an engine would give to `resolve`, for self-tests, tests and benchmarks.
 
 use std::{iter, ops::Range, sync::Arc};
 

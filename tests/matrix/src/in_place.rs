@@ -12,7 +12,7 @@ use hostpin_hal::{
 
 use crate::{
     cases::note,
-    decoder::{Decoder, Ids},
+    decoder::{self, Ids, Way},
     replay::{self, EXPERTS, Engine, Noise},
     resolve::expected_way,
     rig::Rig,
@@ -55,11 +55,12 @@ pub fn serve(rig: &mut Rig) -> Result<()> {
     (config.resolve, config.ring_slots) = (true, 8.try_into().ok());
     let mut engine = Engine::new(&backend)?;
     let store = Store::load(backend.clone(), Arc::new(noise.write(&path)?), &config)?;
-    let mut decoder = Decoder::new(&backend, &store, &noise)?;
-    ensure!(decoder.way() == expected_way(rig), "it ran {}", decoder.way());
+    let mut decoder = decoder::new(&backend, &store)?;
+    let way = Way::of(&decoder, &store);
+    ensure!(way == expected_way(rig), "it ran {way}");
     engine.replay(&store, &noise)?;
     for first in (0..EXPERTS).step_by(2) {
-        decoder.step(&run_from(first))??;
+        decoder::step(&mut decoder, &noise, &run_from(first))?;
     }
 
     let (report, stats) = (store.report(), store.stats());
@@ -79,10 +80,13 @@ pub fn serve(rig: &mut Rig) -> Result<()> {
             BackendKind::Host => shrink(),
             _ => copy_after(shrink, &backend, &path),
         }?;
-        let errors = (0..EXPERTS).step_by(5).map(|first| decoder.step(&run_from(first)));
-        let mut errors = errors.collect::<Result<Vec<_>>>()?.into_iter().filter_map(Result::err);
+        let mut first_error = None;
+        for first in (0..EXPERTS).step_by(5) {
+            let error = decoder::try_step(&mut decoder, &noise, &run_from(first))?;
+            first_error = first_error.or(error);
+        }
         let fetch = |it| store.fetch(&[ExpertId::new(0, it)], &HostTimeline::shared()).err();
-        for error in [errors.next(), (0..EXPERTS).find_map(fetch)] {
+        for error in [first_error, (0..EXPERTS).find_map(fetch)] {
             let says_so = |it: &Error| it.to_string().contains("the file shrank");
             ensure!(error.as_ref().is_some_and(says_so), "{error:?}");
         }

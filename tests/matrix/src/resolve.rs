@@ -14,12 +14,13 @@ use anyhow::{Context, Result, bail, ensure};
 use expert_memory::{Catalog, Config, Error, ExpertId, ExpertSource, Store, WarningKind};
 use fastrand::Rng;
 use hostpin_backends::{BackendKind, machine::Machine};
+use hostpin_decoder::Decoder;
 use hostpin_hal::{Backend, HostBuffer, Timeline};
 
 use crate::{
     capture,
     cases::{note, skip_check},
-    decoder::{Decoder, Ids, WIDTH, Way},
+    decoder::{self, Ids, WIDTH, Way},
     replay::{self, EXPERTS, LAYERS, Noise},
     rig::Rig,
 };
@@ -97,9 +98,10 @@ impl Scene {
         let (noise, fails, stalls) = (Noise::new()?, false.into(), false.into());
         let source = Arc::new(Flaky { noise, fails, stalls });
         let store = Store::load(backend.clone(), source.clone(), &config)?;
-        let decoder = Decoder::new(&backend, &store, &source.noise)?;
+        let decoder = decoder::new(&backend, &store)?;
 
-        let (way, expected, report) = (decoder.way(), expected_way(rig), store.report());
+        let (way, expected, report) =
+            (Way::of(&decoder, &store), expected_way(rig), store.report());
         let warning = report.warnings.iter().find(|it| it.kind == WarningKind::GraphsOff);
         let cause = warning.map_or("There is no warning.", |warning| &warning.message);
         ensure!(way == expected, "it ran {way}, and not {expected}. {cause}");
@@ -124,24 +126,32 @@ impl Scene {
         })
     }
 
+    fn step(&mut self, ids: &Ids) -> Result<()> {
+        decoder::step(&mut self.decoder, &self.source.noise, ids)
+    }
+
+    fn try_step(&mut self, ids: &Ids) -> Result<Option<Error>> {
+        decoder::try_step(&mut self.decoder, &self.source.noise, ids)
+    }
+
     fn decode(&mut self, steps: usize) -> Result<()> {
         for _ in 0..steps {
             let ids = self.route();
-            self.decoder.step(&ids)??;
+            self.step(&ids)?;
         }
         Ok(())
     }
 
     fn check_every_expert(&mut self) -> Result<()> {
         for experts in Vec::from_iter(0..EXPERTS.into()).chunks(RING_SLOTS) {
-            self.decoder.step(&[only(experts)[0]; LAYERS as usize])??;
+            self.step(&[only(experts)[0]; LAYERS as usize])?;
         }
         Ok(())
     }
 
     /// The error of a step that must fail.
     fn failure(&mut self, ids: &[i64]) -> Result<Error> {
-        self.decoder.step(&only(ids))?.err().with_context(|| format!("{ids:?} did not fail"))
+        self.try_step(&only(ids))?.with_context(|| format!("{ids:?} did not fail"))
     }
 
     /// Runs `steps` in each of five phases: at first, during and after a loan, small, and large.
@@ -165,7 +175,7 @@ impl Scene {
                 // Such a bank moves, so the engine lets go of it and captures again.
                 drop(self.decoder);
                 self.store.resize(bytes)?;
-                self.decoder = Decoder::new(&self.backend, &self.store, &self.source.noise)?;
+                self.decoder = decoder::new(&self.backend, &self.store)?;
             }
             self.decode(steps)?;
             let after = self.store.report().tiers.vram.experts;
@@ -208,7 +218,7 @@ pub fn bad_input(rig: &mut Rig) -> Result<()> {
     let error = scene.failure(&cold)?;
     let is_named = matches!(error, Error::RingTooSmall { misses: WIDTH, slots: RING_SLOTS, .. });
     ensure!(is_named, "too many misses gave: {error}");
-    scene.decoder.step(&only(&cold[1..]))??;
+    scene.step(&only(&cold[1..]))?;
 
     scene.source.fails.store(true, Relaxed);
     let error = scene.failure(&[0, ON_FILE]);
@@ -216,7 +226,7 @@ pub fn bad_input(rig: &mut Rig) -> Result<()> {
     let (error, unread) = (error?, ExpertId::new(0, ON_FILE as u32));
     let is_named = matches!(error, Error::Read { expert, .. } if expert == unread);
     ensure!(is_named, "a failed read gave: {error}");
-    scene.decoder.step(&only(&[0, ON_FILE]))??;
+    scene.step(&only(&[0, ON_FILE]))?;
 
     for bad in [EXPERTS.into(), -2, 1 << 32, i64::MIN] {
         let error = scene.failure(&[0, bad, ON_FILE])?.to_string();
@@ -228,36 +238,38 @@ pub fn bad_input(rig: &mut Rig) -> Result<()> {
 
 pub fn stalled_read(rig: &mut Rig) -> Result<()> {
     let mut scene = Scene::open(rig, replay::config())?;
-    // With many trays, many blocks wait.
+    // With many bounce buffers, many blocks wait.
     let on_file: [i64; RING_SLOTS] = array::from_fn(|at| ON_FILE - at as i64);
     scene.source.stalls.store(true, Relaxed);
     let started = Instant::now();
     // Every layer asks, and only the first may wait.
-    let outcome = scene.decoder.step(&[only(&on_file)[0]; LAYERS as usize]);
+    let outcome = scene.try_step(&[only(&on_file)[0]; LAYERS as usize]);
     let waited = started.elapsed();
     scene.source.stalls.store(false, Relaxed);
     match outcome? {
-        Err(Error::Busy(cause)) if cause.contains("in time") => {}
+        Some(Error::Busy(cause)) if cause.contains("in time") => {}
         other => bail!("after {waited:.2?} the step ended with {other:?}"),
     }
     ensure!(!rig.hardware || waited < WATCHDOG, "the kernel waited for {waited:.2?}");
     note(format!("gave up after {waited:.2?}"));
-    scene.decoder.step(&only(&[0, ON_FILE]))??;
+    scene.step(&only(&[0, ON_FILE]))?;
     scene.decode(2)
 }
 
 pub fn second_stream(rig: &mut Rig) -> Result<()> {
     let mut scene = Scene::open(rig, replay::config())?;
-    if scene.decoder.way() == Way::Host {
+    if Way::of(&scene.decoder, &scene.store) == Way::Host {
         // With no kernels, only an engine's own stream can be told from another.
         let stream = capture::Stream::new(rig, &scene.backend)?;
-        // SAFETY: the timeline is gone by the end of this statement.
-        is_refused(&mut scene.decoder, &scene.store, &unsafe { stream.adopt(&scene.backend) }?)?;
+        // SAFETY: the timeline is dropped before the stream is destroyed.
+        let timeline = unsafe { stream.adopt(&scene.backend) }?;
+        is_refused(&mut scene, &timeline)?;
+        drop(timeline);
         return stream.destroy();
     }
-    let mut other = Decoder::new(&scene.backend, &scene.store, &scene.source.noise)?;
-    is_refused(&mut scene.decoder, &scene.store, other.timeline())?;
-    match other.way() {
+    let mut other = decoder::new(&scene.backend, &scene.store)?;
+    is_refused(&mut scene, other.timeline())?;
+    match Way::of(&other, &scene.store) {
         Way::Graph => race(&mut scene, &mut other, if rig.hardware { 1000 } else { 4 })?,
         _ if rig.hardware => skip_check("two graphs at once: the backend captures none"),
         _ => {}
@@ -265,16 +277,19 @@ pub fn second_stream(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
-fn is_refused(decoder: &mut Decoder, store: &Store, other: &Arc<dyn Timeline>) -> Result<()> {
-    decoder.set(&only(&[ON_FILE]))?;
+fn is_refused(scene: &mut Scene, other: &Arc<dyn Timeline>) -> Result<()> {
+    let Scene { decoder, store, .. } = scene;
+    decoder.set_ids(&only(&[ON_FILE]))?;
     let step = store.begin_step(decoder.timeline())?;
     let second = store.begin_step(other).map(drop);
     ensure!(matches!(second, Err(Error::Busy(_))), "a second step gave {second:?}");
-    let resolved = store.resolve(0, &decoder.routing(0)?, other).map_err(|it| it.to_string());
+    // SAFETY: the decoder keeps the arrays and the store, and the step is waited for.
+    let routing = unsafe { decoder.routing(0) }?;
+    let resolved = store.resolve(0, &routing, other).map_err(|it| it.to_string());
     let is_clear = resolved.as_ref().is_err_and(|error| error.contains("that step's stream"));
     ensure!(is_clear, "a resolve on another stream gave {resolved:?}");
     step.finish()?;
-    Ok(decoder.step(&only(&[0, ON_FILE]))??)
+    scene.step(&only(&[0, ON_FILE]))
 }
 
 /// Breaks the rule that a step has one stream, where no call can refuse that. Such a step may fail
@@ -285,10 +300,10 @@ fn race(scene: &mut Scene, other: &mut Decoder, most: usize) -> Result<()> {
     while rounds < most && started.elapsed() < Duration::from_secs(5) {
         rounds += 1;
         let ids = [scene.route(), scene.route()];
-        scene.decoder.set(&ids[0])?;
-        other.set(&ids[1])?;
-        let (first, second) = (scene.decoder.timeline(), other.timeline());
-        let step = scene.store.begin_step(first)?;
+        scene.decoder.set_ids(&ids[0])?;
+        other.set_ids(&ids[1])?;
+        let (first, second) = (scene.decoder.timeline().clone(), other.timeline().clone());
+        let step = scene.store.begin_step(&first)?;
         // Both graphs lie within the step, so all memory that they name is held.
         second.wait_for(&first.record()?)?;
         let launched = scene.decoder.enqueue().and_then(|()| other.enqueue());
@@ -301,8 +316,7 @@ fn race(scene: &mut Scene, other: &mut Decoder, most: usize) -> Result<()> {
         }
         // The experts that were contended are the likeliest to be cached wrongly.
         for ids in &ids {
-            let after = scene.decoder.step(ids).and_then(|step| Ok(step?));
-            after.with_context(|| format!("after race {rounds}"))?;
+            scene.step(ids).with_context(|| format!("after race {rounds}"))?;
         }
     }
     note(format!("{failed} of {rounds} steps with two graphs failed"));

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use expert_memory::{Config, Error, ExpertId, IdWidth};
 use fastrand::Rng;
 use hostpin_backends::{machine::Machine, sim::Sim};
+use hostpin_decoder::Decoder;
 use hostpin_hal::Backend;
 
 use crate::{
@@ -49,7 +50,7 @@ pub const SCENES: &[Scene] = &[
         steps: 24,
     },
     Scene {
-        name: "experts of several trays",
+        name: "experts of several bounce buffers",
         layers: &[(32, 600_016)],
         count: 5,
         ring_slots: 3,
@@ -77,7 +78,7 @@ impl Scene {
             let unreadable = self.spoil(number, &mut ids, width, &mut rng);
             let step = |engine: &mut Engine| {
                 *model.unreadable.lock() = unreadable;
-                let seen = engine.step(&ids);
+                let seen = engine.step(&Vec::from_iter(ids.chunks(self.count)));
                 *model.unreadable.lock() = None;
                 // What has landed by the next step must not depend on time.
                 engine.store.settle()?;
@@ -85,7 +86,8 @@ impl Scene {
                 seen
             };
             let (found, expected) = (step(&mut real)?, step(&mut simulated)?);
-            self.agree(&found, &expected, &ids, &model).context(format!("step {number}"))?;
+            agree(&found, &expected, &mut real.decoder, &model)
+                .context(format!("step {number}"))?;
             endings.insert(match found.outcome {
                 Ok(()) => "right",
                 Err(Error::UnknownExpert(_) | Error::Invalid(_)) => "a bad id",
@@ -114,7 +116,7 @@ impl Scene {
         config.threads = 1.try_into().ok();
         let limit = format!("format = 1\npins.regions = ['{} KiB']", self.pins_kib);
         let backend = Machine::parse("few pins", &limit)?.lay_over(on);
-        Engine::new(&backend, model, &config, self.count * self.layers.len(), width)
+        Engine::new(&backend, model, &config, self.count, width)
     }
 
     /// Ids with repeats and padding, skewed towards a window that drifts. In every eighth step they
@@ -154,20 +156,22 @@ impl Scene {
         }
         None
     }
+}
 
-    fn agree(&self, found: &Seen, expected: &Seen, ids: &[i64], model: &Model) -> Result<()> {
-        let outcome = |seen: &Seen| [seen.outcome.as_ref().map_err(ToString::to_string).copied()];
-        same("outcome", &outcome(found), &outcome(expected))?;
-        same("slot", &found.slots, &expected.slots)?;
-        same("statistics", &[found.stats], &[expected.stats])?;
-        // What the slots of a failed step hold is not specified.
-        if found.outcome.is_ok() {
-            same("digest", &found.digests, &expected.digests)?;
-            let right = ids.iter().enumerate().map(|(at, &id)| model.digest(at / self.count, id));
-            ensure!(right.eq(found.digests.iter().copied()), "both have the same wrong bytes");
+fn agree(found: &Seen, expected: &Seen, decoder: &mut Decoder, model: &Model) -> Result<()> {
+    let outcome = |seen: &Seen| [seen.outcome.as_ref().map_err(ToString::to_string).copied()];
+    let slots = |seen: &Seen| Vec::from_iter(seen.lookups.iter().map(|lookup| lookup.slot));
+    same("outcome", &outcome(found), &outcome(expected))?;
+    same("slot", &slots(found), &slots(expected))?;
+    same("statistics", &[found.stats], &[expected.stats])?;
+    // What the slots of a failed step hold is not specified.
+    if found.outcome.is_ok() {
+        same("lookup", &found.lookups, &expected.lookups)?;
+        for lookup in &found.lookups {
+            decoder.check(lookup, model).context("both have the same wrong bytes")?;
         }
-        Ok(())
     }
+    Ok(())
 }
 
 fn same<T: PartialEq + Debug>(what: &str, found: &[T], expected: &[T]) -> Result<()> {

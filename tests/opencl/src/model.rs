@@ -4,7 +4,6 @@ use std::io;
 
 use anyhow::Result;
 use expert_memory::{Catalog, Expert, ExpertId, ExpertSource, Part};
-use hostpin_hal::kernel;
 use parking_lot::Mutex;
 
 /// A layer's experts, and the bytes of each.
@@ -28,11 +27,6 @@ impl Model {
             bytes.push(contents);
         }
         Ok(Self { catalog: Catalog::new(experts)?, bytes, unreadable: Mutex::default() })
-    }
-
-    /// What the digest kernel must give for an id. Padding adds nothing.
-    pub fn digest(&self, layer: usize, id: i64) -> u32 {
-        usize::try_from(id).map_or(0, |id| kernel::digest(&self.bytes[layer][id], 0))
     }
 }
 

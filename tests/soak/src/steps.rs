@@ -2,7 +2,6 @@
 //! kernel sums up every expert that is resolved, where it lies on the device.
 
 use std::{
-    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -12,12 +11,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use expert_memory::{Bank, Error, ExpertId, ExpertSource, IdWidth, Loan, Store};
+use expert_memory::{Error, ExpertId, IdWidth, Loan, Store};
 use fastrand::Rng;
-use hostpin_hal::{
-    Backend, CopyQueue, Graph, Queue,
-    kernel::{self, Arrays},
-};
+use hostpin_decoder::{Decoder, Options, PADDING};
+use hostpin_hal::{Backend, CopyQueue, Queue};
 
 use crate::{EXPERTS, LAYERS, Setting, Source, load, reader, unless_busy};
 
@@ -25,16 +22,11 @@ use crate::{EXPERTS, LAYERS, Setting, Source, load, reader, unless_busy};
 const WIDTH: usize = 24;
 
 struct Steps {
-    /// First, because dropping it waits for the stream.
-    arrays: Arrays,
-    graph: Box<dyn Graph>,
-    stream: Queue,
+    decoder: Decoder,
     /// For a borrower, whose work is not ordered with the steps.
     other_stream: Arc<dyn CopyQueue>,
     store: Store,
-    _banks: Vec<Bank>,
-    /// By layer and expert.
-    sums: Vec<u32>,
+    source: Arc<Source>,
     rng: Rng,
     loan: Option<Loan>,
     checked: u64,
@@ -42,7 +34,7 @@ struct Steps {
     bad_steps: u64,
 }
 
-/// Checks at least so many resolved `experts`.
+/// Runs until at least `experts` resolved experts have been checked.
 pub fn run(backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
     let (mut steps, started) = (Steps::new(backend)?, Instant::now());
     let (store, is_over, resizes) =
@@ -53,7 +45,7 @@ pub fn run(backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
     };
     thread::scope(|scope| {
         // Another thread tries too, and is refused unless it comes between two steps.
-        let meddler = scope.spawn(|| {
+        let resizer = scope.spawn(|| {
             let mut rng = Rng::with_seed(2);
             while !is_over.load(Relaxed) {
                 thread::sleep(Duration::from_millis(10));
@@ -73,7 +65,7 @@ pub fn run(backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
         };
         let decoded = decode();
         is_over.store(true, Relaxed);
-        decoded.and(meddler.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        decoded.and(resizer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })?;
 
     let (stats, resizes) = (store.stats(), resizes.into_inner());
@@ -92,40 +84,20 @@ pub fn run(backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
     Ok(())
 }
 
-fn entries(layer: u32) -> Range<usize> {
-    layer as usize * WIDTH..(layer as usize + 1) * WIDTH
-}
-
 impl Steps {
     fn new(backend: &Arc<dyn Backend>) -> Result<Self> {
         let (stream, other_stream) = (Queue::for_kernels(backend)?, backend.create_queue()?);
         let source = Arc::new(Source::new()?);
         let store = load(backend, &source, WIDTH, Setting::Resolve)?;
-        let banks: Vec<Bank> = (0..LAYERS).map(|it| store.bank(it)).collect::<Result<_, _>>()?;
-        let arrays = Arrays::new(&stream, LAYERS as usize * WIDTH, IdWidth::Bits64)?;
-
-        let timeline = stream.timeline();
-        timeline.begin_capture()?;
-        for (layer, bank) in (0..).zip(&banks) {
-            let size = bank.parts()[0].bytes;
-            let digest = arrays.digest(entries(layer), bank.address(), bank.stride(), size)?;
-            // SAFETY: the graph is launched only in steps of this stream, and is kept beside the
-            // arrays, the banks and the store.
-            unsafe {
-                store.resolve(layer, &arrays.routing(entries(layer))?, timeline)?;
-                timeline.launch(&digest)?;
-            }
-        }
-        let graph = timeline.end_capture()?;
-        let experts = source.catalog().experts().iter();
+        let mut decoder =
+            Decoder::new(&store, &stream, Options::new(&store, WIDTH, IdWidth::Bits64))?;
+        decoder.capture()?;
+        ensure!(decoder.is_graph(), "no graph was captured: {:?}", store.report().warnings);
         Ok(Self {
-            sums: experts.map(|it| kernel::digest(source.bytes(it.id), 0)).collect(),
-            arrays,
-            graph,
-            stream,
+            decoder,
             other_stream,
             store,
-            _banks: banks,
+            source,
             rng: Rng::with_seed(1),
             loan: None,
             checked: 0,
@@ -138,17 +110,16 @@ impl Steps {
         // Skewed towards a window that drifts, so that swaps never stop.
         let (drift, rng) = ((self.checked / 2000) as u32, &mut self.rng);
         let mut route = || match rng.u8(..16) {
-            0 => -1,
+            0 => PADDING,
             _ => ((drift + (rng.f32().powi(4) * EXPERTS as f32) as u32) % EXPERTS).into(),
         };
         let mut ids: Vec<i64> = (0..LAYERS as usize * WIDTH).map(|_| route()).collect();
         let bad = (rng.u8(..64) == 0).then(|| (rng.usize(..ids.len()), rng.u32(EXPERTS..)));
-        bad.into_iter().for_each(|(at, id)| ids[at] = id.into());
+        if let Some((at, id)) = bad {
+            ids[at] = id.into();
+        }
 
-        self.arrays.set(&ids)?;
-        let step = self.store.begin_step(self.stream.timeline())?;
-        // SAFETY: as at the capture.
-        unsafe { self.graph.launch() }?;
+        let step = self.decoder.start_step(&Vec::from_iter(ids.chunks(WIDTH)))?;
         match (step.finish(), bad) {
             (Err(Error::UnknownExpert(found)), Some((at, id))) => {
                 ensure!(found == ExpertId::new((at / WIDTH) as u32, id), "{found} was blamed");
@@ -156,10 +127,9 @@ impl Steps {
             }
             (finished, _) => ensure!(finished.map(|()| bad.is_none())?, "a bad id went unnoticed"),
         }
-        for (at, (id, sum)) in ids.into_iter().zip(self.arrays.results()?.1).enumerate() {
-            if (0..EXPERTS.into()).contains(&id) {
-                let (layer, expected) = (at / WIDTH, at / WIDTH * EXPERTS as usize + id as usize);
-                ensure!(sum == self.sums[expected], "wrong bytes in expert {id} of layer {layer}");
+        for lookup in self.decoder.lookups()? {
+            if (0..EXPERTS.into()).contains(&lookup.id) {
+                self.decoder.check(&lookup, &*self.source)?;
                 self.checked += 1;
             }
         }
@@ -168,14 +138,21 @@ impl Steps {
 
     /// A loan lasts for some steps.
     fn lend_or_take_back(&mut self) -> Result<()> {
-        if self.rng.u8(..if self.loan.is_some() { 4 } else { 32 }) > 0 || self.loan.take().is_some()
-        {
+        let mean_steps = if self.loan.is_some() { 4 } else { 32 };
+        if self.rng.u8(..mean_steps) > 0 {
+            return Ok(());
+        }
+        if self.loan.is_some() {
+            self.loan = None;
             return Ok(());
         }
         let bytes = self.rng.u64(1..1 << 20);
         self.loan = unless_busy(self.store.lend(bytes, &(self.other_stream.clone() as _)))?;
-        self.loans += u64::from(self.loan.is_some());
-        self.loan.iter().try_for_each(|loan| reader::overwrite(&*self.other_stream, loan))
+        if let Some(loan) = &self.loan {
+            self.loans += 1;
+            reader::overwrite(&*self.other_stream, loan)?;
+        }
+        Ok(())
     }
 }
 
