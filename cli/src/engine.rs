@@ -1,11 +1,12 @@
 //! The part of an inference engine that hostpin sees: a stream on each device, and a loop over layers.
 
-use std::{collections::BTreeSet, sync::Arc, time::Instant};
+use std::{mem, sync::Arc, time::Instant};
 
 use anyhow::Result;
 use crc32fast::Hasher;
 use expert_memory::{
-    Config, Expert, ExpertId, ExpertSource, Member, Progress, Stats, Store, StoreGroup, Trace,
+    Config, Expert, ExpertId, ExpertSource, Member, Progress, Replay, Stats, Store, StoreGroup,
+    Trace,
 };
 use hostpin_hal::{self as hal, Backend, Queue, Timeline};
 use serde::Serialize;
@@ -17,10 +18,9 @@ use crate::{
     terminal::{self, Counting},
 };
 
-/// A pass of more tokens than this evicts nothing.
-const SMALL_BATCH: usize = 16;
-
 pub struct Engine {
+    /// During a replay through `resolve`, the decoder of each store. Otherwise empty.
+    captured: Vec<Captured>,
     pub group: StoreGroup,
     /// Fetches of at most this many experts never overflow a ring.
     pub ring_slots: usize,
@@ -99,7 +99,7 @@ impl Engine {
             interrupt::flow()
         })?;
         let ring_slots = group.report().total.vram.map_or(1, |vram| vram.ring_slots);
-        Ok(Self { group, ring_slots, lanes })
+        Ok(Self { captured: Vec::new(), group, ring_slots, lanes })
     }
 
     /// The store and the timeline of the first device.
@@ -130,35 +130,7 @@ impl Engine {
         Ok(crc)
     }
 
-    /// Waits for everything that was fetched.
-    pub fn wait(&self) -> Result<()> {
-        self.lanes.iter().try_for_each(|lane| Ok(lane.timeline.record()?.wait()?))
-    }
-
-    /// Fetches one token's experts layer by layer, and waits as an engine does to sample it.
-    pub fn decode<'a>(&mut self, layers: impl Iterator<Item = &'a [ExpertId]>) -> Result<()> {
-        for experts in layers {
-            interrupt::check()?;
-            self.fetch(experts)?;
-            self.group.advance()?;
-        }
-        self.wait()?;
-        Ok(self.group.end_token()?)
-    }
-
-    /// Decodes the tokens of one pass, fetching each layer's experts once for all of them.
-    fn decode_together<'a>(
-        &mut self,
-        tokens: impl ExactSizeIterator<Item = impl Iterator<Item = &'a [ExpertId]>>,
-    ) -> Result<()> {
-        if tokens.len() > SMALL_BATCH {
-            self.group.begin_batch()?;
-        }
-        let distinct: BTreeSet<ExpertId> = tokens.flatten().flatten().copied().collect();
-        self.decode(Vec::from_iter(distinct).chunk_by(|a, b| a.layer == b.layer))
-    }
-
-    /// Decodes `trace`. Swaps land between tokens, so the counts do not depend on timing.
+    /// Plays `trace` with a progress bar, and times it.
     ///
     /// An engine that resolves still fetches a pass of several tokens, as it would a prompt.
     pub fn replay(&mut self, trace: &Trace) -> Result<Played> {
@@ -172,24 +144,17 @@ impl Engine {
             let (layers, ring_slots) = (device.layers, self.ring_slots);
             captured.push(Captured::new(store, layers, stream, trace, ring_slots, checked)?);
         }
+        self.captured = captured;
         let (started, mut history) = (Instant::now(), Vec::new());
-        let mut tokens = trace.tokens();
-        for pass in trace.passes() {
-            interrupt::check()?;
-            match pass {
-                1 if captured.is_empty() => self.decode(tokens.next().into_iter().flatten())?,
-                1 => {
-                    let layers = Vec::from_iter(tokens.next().into_iter().flatten());
-                    captured.iter_mut().try_for_each(|device| device.decode(&layers))?;
-                }
-                _ => self.decode_together(tokens.by_ref().take(pass))?,
-            }
-            self.group.settle()?;
-            history.push(self.group.stats());
-            bar.inc(pass as u64);
-        }
+        let outcome = self.play(trace, |group, tokens| {
+            history.push(group.stats());
+            bar.inc(tokens as u64);
+        });
+        let seconds = started.elapsed().as_secs_f64();
+        let captured = mem::take(&mut self.captured);
+        outcome?;
         let is_graph = !captured.is_empty() && captured.iter().all(Captured::is_graph);
-        Ok(Played { seconds: started.elapsed().as_secs_f64(), history, is_graph })
+        Ok(Played { seconds, history, is_graph })
     }
 
     /// Checks every expert, if this engine verifies. The store counts these fetches as uses, so
@@ -210,6 +175,37 @@ impl Engine {
             bar.inc(batch.iter().map(Expert::bytes).sum::<usize>() as u64);
         }
         Ok(Some(Verified { experts: experts.len(), crc32: crc.finalize() }))
+    }
+}
+
+impl Replay for Engine {
+    type Error = anyhow::Error;
+
+    fn group(&self) -> &StoreGroup {
+        &self.group
+    }
+
+    fn fetch_layer(&mut self, experts: &[ExpertId]) -> Result<()> {
+        interrupt::check()?;
+        self.fetch(experts).map(drop)
+    }
+
+    fn wait(&self) -> Result<()> {
+        for lane in &self.lanes {
+            lane.timeline.record()?.wait()?;
+        }
+        Ok(())
+    }
+
+    fn decode_token(&mut self, layers: &[&[ExpertId]]) -> Result<()> {
+        if self.captured.is_empty() {
+            return self.fetch_pass(layers);
+        }
+        interrupt::check()?;
+        for device in &mut self.captured {
+            device.decode(layers)?;
+        }
+        Ok(())
     }
 }
 

@@ -59,6 +59,7 @@ mod pins;
 mod profile;
 mod progress;
 mod rehearsal;
+mod replay;
 mod report;
 mod save;
 mod source;
@@ -80,6 +81,7 @@ pub use pins::{Block, Pins};
 pub use profile::Profile;
 pub use progress::Progress;
 pub use rehearsal::Rehearsal;
+pub use replay::Replay;
 pub use report::{RamReport, Refusal, Report, Stop, Tally, Tiers, VramReport};
 pub use source::ExpertSource;
 pub use store::{

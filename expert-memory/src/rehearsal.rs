@@ -1,15 +1,13 @@
 //! A load and a replay in which no byte moves.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use hostpin_hal::HostTimeline;
+use hostpin_hal::{HostTimeline, Timeline};
 
 use crate::{
-    Config, ExpertId, GroupReport, Member, Outline, Result, Stats, Store, StoreGroup, Trace,
+    Config, Error, ExpertId, GroupReport, Member, Outline, Replay, Result, Stats, Store,
+    StoreGroup, Trace,
 };
-
-/// A pass of more tokens than this evicts nothing.
-const SMALL_BATCH: usize = 16;
 
 /// What a [`StoreGroup`] would do with a model of which only the headers are known.
 ///
@@ -40,26 +38,31 @@ impl Rehearsal {
     /// Fetches each layer's experts for each pass of `trace`, with swaps landing between passes.
     /// After each, `passed` gets its number of tokens and every store's counts of lookups so far.
     pub fn replay(&self, trace: &Trace, mut passed: impl FnMut(usize, &[Stats])) -> Result<()> {
-        let (group, timeline) = (&self.0, HostTimeline::shared());
-        let ring_slots = group.report().total.vram.map_or(1, |vram| vram.ring_slots);
-        let mut tokens = trace.tokens();
-        for pass in trace.passes() {
-            let mut routed: Vec<ExpertId> =
-                tokens.by_ref().take(pass).flatten().flatten().copied().collect();
-            if pass > 1 {
-                routed = BTreeSet::from_iter(routed).into_iter().collect();
-            }
-            if pass > SMALL_BATCH {
-                group.begin_batch()?;
-            }
-            for layer in routed.chunk_by(|a, b| a.layer == b.layer) {
-                let store = group.store_of(layer[0].layer)?;
-                layer.chunks(ring_slots).try_for_each(|it| store.fetch(it, &timeline).map(drop))?;
-                group.advance()?;
-            }
-            group.end_token()?;
-            group.settle()?;
-            passed(pass, &Vec::from_iter(group.stores().iter().map(Store::stats)));
+        let ring_slots = self.report().total.vram.map_or(1, |vram| vram.ring_slots);
+        let mut engine = FetchOnly { group: &self.0, timeline: HostTimeline::shared(), ring_slots };
+        engine.play(trace, |group, tokens| {
+            passed(tokens, &Vec::from_iter(group.stores().iter().map(Store::stats)));
+        })
+    }
+}
+
+/// An engine that fetches experts and never reads them.
+struct FetchOnly<'a> {
+    group: &'a StoreGroup,
+    timeline: Arc<dyn Timeline>,
+    ring_slots: usize,
+}
+
+impl Replay for FetchOnly<'_> {
+    type Error = Error;
+
+    fn group(&self) -> &StoreGroup {
+        self.group
+    }
+
+    fn fetch_layer(&mut self, experts: &[ExpertId]) -> Result<()> {
+        for part in experts.chunks(self.ring_slots) {
+            self.group.store_of(part[0].layer)?.fetch(part, &self.timeline)?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::{cell::Cell, hint::black_box, num::NonZeroUsize};
 
 use anyhow::{Result, ensure};
-use expert_memory::{ExpertId, ExpertSource, Stats, Tier, Trace};
+use expert_memory::{ExpertId, ExpertSource, Replay, Stats, Tier, Trace};
 
 use super::{
     link::USUAL_EXPERT,

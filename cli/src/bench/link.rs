@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, ops::Range, ptr::NonNull, sync::Arc};
 
 use anyhow::{Result, ensure};
-use expert_memory::{Config, ExpertId, Stats};
+use expert_memory::{Config, ExpertId, Replay, Stats};
 use hostpin_backends::machine::Machine;
 use hostpin_hal::{Backend, CopyQueue, DeviceBuffer, Error, Hold, HostBuffer, RawCopy, Route, os};
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use expert_memory::{ExpertSource, Model, Report, Store, Trace};
+use expert_memory::{ExpertSource, Model, Replay, Report, Store, Trace};
 use hostpin_hal::DeviceKind;
 use serde::{Deserialize, Serialize};
 
@@ -120,7 +120,7 @@ pub fn idle(plan: &Plan) -> Result<Row> {
     let used_store = || {
         let mut engine = Engine::load(&plan.backend, source.clone(), &config, false)?;
         let all: Vec<_> = source.catalog().experts().iter().map(|it| it.id).collect();
-        engine.decode([&all[..]].into_iter())?;
+        engine.fetch_pass(&[&all])?;
         // And a step that resolves them wakes those of the doorbell.
         let mut trace = Trace::empty(source.catalog());
         trace.push_token(&all)?;
