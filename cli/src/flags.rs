@@ -4,11 +4,12 @@ use std::{
     num::NonZeroUsize,
     ops::RangeInclusive,
     path::{Path, PathBuf},
+    str::FromStr,
     sync::Arc,
 };
 
 use anyhow::{Result, ensure};
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use expert_memory::{Catalog, Config, Member, Profile, SwapPolicy, Trace};
 use hostpin_backends::{
     BackendKind, DeviceName,
@@ -119,14 +120,16 @@ pub struct Pinning {
     #[arg(long, default_value = "auto", ignore_case = true, value_parser = route())]
     route: Auto<Route>,
     /// The most RAM to pin in one piece [default: the backend's]
-    #[arg(long, value_name = "SIZE", value_parser = positive_length)]
+    #[arg(long, value_name = "SIZE")]
+    #[arg(value_parser = setting(length, |config, value| config.max_chunk = Some(value)))]
     max_chunk: Option<usize>,
     /// How much of what can be pinned to leave for the engine, which runs the model [default: the backend's]
     #[arg(long, value_name = "SIZE", value_parser = length)]
     pin_reserve: Option<usize>,
     /// Threads that read and copy [default: one for each core, up to 32; 16 for experts on disk]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(1..=1024))]
-    threads: Option<usize>,
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = setting(number, |config, value| config.threads = Some(value)))]
+    threads: Option<NonZeroUsize>,
     /// Do not ask for huge pages; try this if loading stalls
     #[arg(long)]
     no_huge_pages: bool,
@@ -141,7 +144,7 @@ impl Pinning {
         config.route = self.route.0;
         config.max_chunk = self.max_chunk;
         config.pin_reserve = self.pin_reserve;
-        config.threads = self.threads.and_then(NonZeroUsize::new);
+        config.threads = self.threads;
         config.huge_pages = !self.no_huge_pages;
         config.lock = !self.no_lock;
         config
@@ -180,7 +183,8 @@ pub struct Placement {
     #[arg(long)]
     follow_free_vram: bool,
     /// Zero bytes after each of an expert's tensors, for kernels that read past the end
-    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = padding)]
+    #[arg(long, value_name = "SIZE", default_value = "0")]
+    #[arg(value_parser = setting(length, |config, value| config.tail_padding = value))]
     tail_padding: usize,
     /// Fail unless every expert outside VRAM is in pinned RAM
     #[arg(long)]
@@ -218,15 +222,18 @@ impl Placement {
 #[command(next_help_heading = "Swaps")]
 struct Swapping {
     /// After how many tokens an expert's use counts half
-    #[arg(long, value_name = "TOKENS", value_parser = positive)]
+    #[arg(long, value_name = "TOKENS")]
+    #[arg(value_parser = setting(number, |config, value| config.swaps.half_life = value))]
     #[arg(default_value_t = SwapPolicy::default().half_life)]
     half_life: f32,
     /// How many more uses an expert needs than the cached one that it replaces; one less if it is being copied anyway
-    #[arg(long, value_name = "USES", value_parser = not_negative)]
+    #[arg(long, value_name = "USES")]
+    #[arg(value_parser = setting(number, |config, value| config.swaps.margin = value))]
     #[arg(default_value_t = SwapPolicy::default().margin)]
     margin: f32,
     /// The most experts moved into the cache in the background after a token; 0 keeps the cache as it is
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(0..=4096))]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = setting(number, |config, value| config.swaps.per_round = value))]
     #[arg(default_value_t = SwapPolicy::default().per_round)]
     swaps_per_round: usize,
 }
@@ -237,14 +244,26 @@ fn backend() -> impl TypedValueParser<Value = Auto<BackendKind>> {
 }
 
 pub fn route() -> impl TypedValueParser<Value = Auto<Route>> {
-    PossibleValuesParser::new(["auto", "allocate", "register", "in-place"]).map(|name| {
-        Auto(match name.to_lowercase().as_str() {
-            "allocate" => Some(Route::Allocate),
-            "register" => Some(Route::Register),
-            "in-place" => Some(Route::InPlace),
-            _ => None,
-        })
-    })
+    let names = Route::NAMED.iter().map(|(name, _)| *name);
+    PossibleValuesParser::new(["auto"].into_iter().chain(names)).map(|name| Auto(name.parse().ok()))
+}
+
+/// Reads a setting with `parse`, and has [`Config::validate`] judge its range. `set` says which
+/// setting it is.
+fn setting<T: Copy + Send + Sync + 'static>(
+    parse: fn(&str) -> Result<T>,
+    set: fn(&mut Config, T),
+) -> impl TypedValueParser<Value = T> {
+    move |text: &str| -> Result<T> {
+        let (value, mut config) = (parse(text)?, Config::default());
+        set(&mut config, value);
+        config.validate()?;
+        Ok(value)
+    }
+}
+
+fn number<T: FromStr<Err: Into<anyhow::Error>>>(text: &str) -> Result<T> {
+    text.trim().parse().map_err(Into::into)
 }
 
 fn layers(text: &str) -> Result<RangeInclusive<u32>> {
@@ -269,24 +288,8 @@ fn length(text: &str) -> Result<usize> {
     Ok(parse_size(text)?.try_into()?)
 }
 
-fn positive_length(text: &str) -> Result<usize> {
-    Ok(positive_size(text)?.try_into()?)
-}
-
-fn padding(text: &str) -> Result<usize> {
-    let bytes = length(text)?;
-    ensure!(bytes <= 1 << 20, "it must be at most 1 MiB");
-    Ok(bytes)
-}
-
-fn not_negative(text: &str) -> Result<f32> {
-    let number: f32 = text.trim().parse()?;
-    ensure!(number >= 0.0 && number.is_finite(), "it must be a finite number, and not negative");
-    Ok(number)
-}
-
 pub fn positive(text: &str) -> Result<f32> {
-    let number = not_negative(text)?;
-    ensure!(number > 0.0, "it must be more than 0");
+    let number: f32 = number(text)?;
+    ensure!(number > 0.0 && number.is_finite(), "it must be a finite number, and more than 0");
     Ok(number)
 }

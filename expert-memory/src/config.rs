@@ -124,7 +124,8 @@ impl Default for SwapPolicy {
 }
 
 impl Config {
-    pub(crate) fn validate(&self) -> Result<()> {
+    /// Fails with [`Error::Invalid`] if a setting is out of range. Every load checks this first.
+    pub fn validate(&self) -> Result<()> {
         let SwapPolicy { half_life, margin, per_round } = self.swaps;
         let rules = [
             (self.max_chunk != Some(0), "the largest chunk must be more than 0 bytes"),

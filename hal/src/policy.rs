@@ -1,8 +1,10 @@
 //! How a backend wants its pinned memory cut.
 
+use std::str::FromStr;
+
 use serde::{Deserialize, Serialize};
 
-use crate::os;
+use crate::{Error, os};
 
 /// The way memory becomes pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +19,26 @@ pub enum Route {
     /// only on request: it is never a backend's own.
     #[serde(rename = "in-place", skip_deserializing)]
     InPlace,
+}
+
+impl Route {
+    /// Each route with the name that settings and reports give it.
+    pub const NAMED: &[(&str, Self)] =
+        &[("allocate", Self::Allocate), ("register", Self::Register), ("in-place", Self::InPlace)];
+}
+
+impl FromStr for Route {
+    type Err = Error;
+
+    /// Reads a route's name, in any letter case and with `_` for `-`.
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let wanted = text.trim().to_ascii_lowercase().replace('_', "-");
+        if let Some(&(_, route)) = Self::NAMED.iter().find(|(name, _)| *name == wanted) {
+            return Ok(route);
+        }
+        let names = Vec::from_iter(Self::NAMED.iter().map(|(name, _)| *name)).join(", ");
+        Err(Error::Invalid(format!("{text:?} is not one of the routes: {names}")))
+    }
 }
 
 /// The only thing in which pinning differs between backends. Sizes are in bytes.

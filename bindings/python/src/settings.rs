@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, sync::Arc};
 
 use expert_memory::{
     Catalog, Config, Profile,
-    hal::{self, Backend, Route},
+    hal::{self, Backend},
 };
 use hostpin_backends::{
     BackendKind, DeviceName,
@@ -68,7 +68,7 @@ impl Settings {
             "ram_budget" => config.ram_budget = Some(size(value)?),
             "pin_reserve" => config.pin_reserve = Some(size(value)?.try_into()?),
             "max_chunk" => config.max_chunk = Some(size(value)?.try_into()?),
-            "route" => config.route = Some(route(&word(value)?)?),
+            "route" => config.route = Some(word(value)?.parse().or_raise()?),
             "require_pinned" => config.require_pinned = value.extract()?,
             "lock" => config.lock = value.extract()?,
             "huge_pages" => config.huge_pages = value.extract()?,
@@ -151,17 +151,6 @@ fn word(value: &Bound<'_, PyAny>) -> PyResult<String> {
 
 fn positive(value: &Bound<'_, PyAny>) -> PyResult<NonZeroUsize> {
     NonZeroUsize::new(value.extract()?).ok_or_else(|| ArgumentError::new_err("it cannot be 0"))
-}
-
-fn route(word: &str) -> PyResult<Route> {
-    match word {
-        "allocate" => Ok(Route::Allocate),
-        "register" => Ok(Route::Register),
-        "in-place" | "in_place" => Ok(Route::InPlace),
-        _ => Err(ArgumentError::new_err(format!(
-            "{word:?} is not auto, allocate, register or in-place"
-        ))),
-    }
 }
 
 fn profile(value: &Bound<'_, PyAny>, catalog: &Catalog) -> PyResult<Profile> {

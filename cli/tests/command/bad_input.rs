@@ -14,6 +14,7 @@ fn wrong_usage_exits_with_2_and_names_the_flag() {
         "--max-chunk=0",
         "--ring-slots=0",
         "--threads=0",
+        "--threads=1025",
         "--half-life=0",
         "--margin=NaN",
         "--tail-padding=2MiB",

@@ -10,5 +10,6 @@ mod manual;
 mod pins;
 mod rig;
 mod serving;
+mod settings;
 mod steps;
 mod versions;
