@@ -24,16 +24,16 @@ pub struct Engine {
     pub group: StoreGroup,
     /// Fetches of at most this many experts never overflow a ring.
     pub ring_slots: usize,
-    /// One for each store.
-    pub lanes: Vec<Lane>,
+    /// The streams for each of the stores, in their order.
+    pub devices: Vec<DeviceStreams>,
 }
 
 /// The engine's part on one device.
-pub struct Lane {
+pub struct DeviceStreams {
     pub timeline: Arc<dyn Timeline>,
-    /// Where the store was loaded to resolve, a stream for that.
+    /// The stream for `resolve`, if the store was loaded for that.
     pub stream: Option<Queue>,
-    /// With it, every fetched expert is checked.
+    /// Checks every fetched expert, if the engine verifies.
     readback: Option<Readback>,
 }
 
@@ -53,7 +53,7 @@ pub struct Played {
     pub is_graph: bool,
 }
 
-impl Lane {
+impl DeviceStreams {
     fn new(
         backend: &Arc<dyn Backend>,
         resolves: bool,
@@ -62,7 +62,7 @@ impl Lane {
         let queue = backend.create_queue()?;
         let stream = resolves.then(|| match Queue::for_kernels(backend) {
             Err(lost @ hal::Error::DeviceLost { .. }) => Err(lost),
-            // The store's warning says why.
+            // Without kernels the store resolves by the host, and its warning says why.
             stream => stream.or_else(|_| Queue::new(backend)),
         });
         let readback = checked.map(|source| Readback::new(backend, queue.clone(), source.clone()));
@@ -88,9 +88,12 @@ impl Engine {
         verify: bool,
     ) -> Result<Self> {
         interrupt::catch()?;
-        // These come first: a driver that has refused a pin may refuse these as well.
-        let lane = |it: &Member| Lane::new(&it.backend, config.resolve, verify.then_some(&source));
-        let lanes = members.iter().map(lane).collect::<Result<_>>()?;
+        // The streams and buffers come before the load, since a driver that has refused a pin may
+        // refuse them too.
+        let device = |it: &Member| {
+            DeviceStreams::new(&it.backend, config.resolve, verify.then_some(&source))
+        };
+        let devices = members.iter().map(device).collect::<Result<_>>()?;
 
         let bar = terminal::progress("Loading", Counting::Bytes, source.catalog().bytes())?;
         let group = StoreGroup::load_with_progress(members, source, config, |at: Progress| {
@@ -99,16 +102,18 @@ impl Engine {
             interrupt::flow()
         })?;
         let ring_slots = group.report().total.vram.map_or(1, |vram| vram.ring_slots);
-        Ok(Self { captured: Vec::new(), group, ring_slots, lanes })
+        Ok(Self { captured: Vec::new(), group, ring_slots, devices })
     }
 
     /// The store and the timeline of the first device.
     pub fn first(&self) -> (&Store, &Arc<dyn Timeline>) {
-        (&self.group.stores()[0], &self.lanes[0].timeline)
+        (&self.group.stores()[0], &self.devices[0].timeline)
     }
 
     pub fn show_warnings(self) -> Self {
-        self.group.report().total.warnings.iter().for_each(terminal::warn);
+        for warning in &self.group.report().total.warnings {
+            terminal::warn(warning);
+        }
         self
     }
 
@@ -121,7 +126,7 @@ impl Engine {
             experts.chunk_by(|a, b| a.layer == b.layer || position(a).ok() == position(b).ok());
         for part in runs.flat_map(|run| run.chunks(self.ring_slots)) {
             let position = position(&part[0])?;
-            let Lane { timeline, readback, .. } = &mut self.lanes[position];
+            let DeviceStreams { timeline, readback, .. } = &mut self.devices[position];
             let lease = self.group.stores()[position].fetch(part, timeline)?;
             if let Some(readback) = readback {
                 crc.combine(&readback.check(&lease)?);
@@ -138,7 +143,8 @@ impl Engine {
         bar.set_message("tokens");
         let mut captured = Vec::new();
         let devices = self.group.report().devices.into_iter().zip(self.group.stores());
-        for ((device, store), Lane { stream, readback, .. }) in devices.zip(&self.lanes) {
+        for ((device, store), DeviceStreams { stream, readback, .. }) in devices.zip(&self.devices)
+        {
             let Some(stream) = stream else { continue };
             let checked = readback.as_ref().map(Readback::source);
             let (layers, ring_slots) = (device.layers, self.ring_slots);
@@ -160,7 +166,7 @@ impl Engine {
     /// Checks every expert, if this engine verifies. The store counts these fetches as uses, so
     /// this comes last and takes the engine.
     pub fn verify_all(mut self) -> Result<Option<Verified>> {
-        if self.lanes[0].readback.is_none() {
+        if self.devices[0].readback.is_none() {
             return Ok(None);
         }
         let store = self.first().0.clone();
@@ -191,8 +197,8 @@ impl Replay for Engine {
     }
 
     fn wait(&self) -> Result<()> {
-        for lane in &self.lanes {
-            lane.timeline.record()?.wait()?;
+        for device in &self.devices {
+            device.timeline.record()?.wait()?;
         }
         Ok(())
     }
@@ -233,8 +239,8 @@ mod tests {
         bytes[part.offset as usize + 299] = 0;
         fs::write(&copy, bytes).unwrap();
         let (copy, queue) = (Arc::new(Model::open(copy).unwrap()), backend.create_queue().unwrap());
-        engine.lanes[0].readback = Some(Readback::new(&backend, queue.clone(), copy).unwrap());
-        engine.lanes[0].timeline = queue;
+        engine.devices[0].readback = Some(Readback::new(&backend, queue.clone(), copy).unwrap());
+        engine.devices[0].timeline = queue;
 
         let error = engine.verify_all().err().unwrap().to_string();
         assert!(error.starts_with("expert 2 of layer 1 is wrong on the device: byte 299 of"));

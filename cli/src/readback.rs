@@ -20,7 +20,7 @@ pub struct Readback {
 }
 
 /// One part of one expert, and its place in the buffer.
-struct Piece<'a> {
+struct PartCopy<'a> {
     expert: ExpertId,
     number: usize,
     part: &'a Part,
@@ -57,30 +57,30 @@ impl Readback {
                 crc.combine(&self.check_batch(&batch)?);
                 (batch, used) = (Vec::new(), 0);
             }
-            batch.extend(pieces(view, used)?);
+            batch.extend(parts(view, used)?);
             used += view.expert().bytes();
         }
         crc.combine(&self.check_batch(&batch)?);
         Ok(crc)
     }
 
-    fn check_batch(&mut self, pieces: &[Piece]) -> Result<Hasher> {
-        self.download(pieces)?;
-        let bytes: usize = pieces.iter().map(|piece| piece.part.bytes).sum();
+    fn check_batch(&mut self, parts: &[PartCopy]) -> Result<Hasher> {
+        self.download(parts)?;
+        let bytes: usize = parts.iter().map(|copy| copy.part.bytes).sum();
         let threads = threads::cores().min(bytes.div_ceil(BYTES_PER_THREAD));
         let mut crc = Hasher::new();
-        for part_crc in threads::try_map(threads, pieces, |piece| self.compare(piece))? {
+        for part_crc in threads::try_map(threads, parts, |copy| self.compare(copy))? {
             crc.combine(&part_crc);
         }
         Ok(crc)
     }
 
-    fn download(&mut self, pieces: &[Piece]) -> Result<()> {
+    fn download(&mut self, parts: &[PartCopy]) -> Result<()> {
         let buffer = Arc::get_mut(&mut self.buffer).context("an earlier read-back never ended")?;
         let (mut rest, mut copies) = (&mut buffer[..], Vec::new());
-        for piece in pieces {
-            let host = rest.split_off_mut(..piece.part.bytes).context("the batch is too large")?;
-            copies.push(RawCopy::new(NonNull::from(host).cast(), piece.address, piece.part.bytes));
+        for copy in parts {
+            let host = rest.split_off_mut(..copy.part.bytes).context("the batch is too large")?;
+            copies.push(RawCopy::new(NonNull::from(host).cast(), copy.address, copy.part.bytes));
         }
         if copies.is_empty() {
             return Ok(());
@@ -93,8 +93,8 @@ impl Readback {
         Ok(enqueued.and(landed)?)
     }
 
-    fn compare(&self, piece: &Piece) -> Result<Hasher> {
-        let Piece { expert, number, part, offset, .. } = *piece;
+    fn compare(&self, copy: &PartCopy) -> Result<Hasher> {
+        let PartCopy { expert, number, part, offset, .. } = *copy;
         let actual = &self.buffer[offset..][..part.bytes];
         let mut expected = vec![0; part.bytes];
         let read = self.source.read(expert, number, 0, &mut expected);
@@ -115,14 +115,14 @@ impl Readback {
 }
 
 /// An expert's parts that have any bytes, packed into the buffer from `offset` on.
-fn pieces(view: ExpertView<'_>, mut offset: usize) -> Result<impl Iterator<Item = Piece<'_>>> {
+fn parts(view: ExpertView<'_>, mut offset: usize) -> Result<impl Iterator<Item = PartCopy<'_>>> {
     let Expert { id: expert, ref parts, .. } = *view.expert();
     let base = view.device_address().with_context(|| format!("{expert} is not on the device"))?;
     let parts = parts.iter().zip(view.part_ranges()).enumerate();
-    let pieces = parts.map(move |(number, (part, range))| {
-        let piece = Piece { expert, number, part, address: base + range.start as u64, offset };
+    let parts = parts.map(move |(number, (part, range))| {
+        let copy = PartCopy { expert, number, part, address: base + range.start as u64, offset };
         offset += part.bytes;
-        piece
+        copy
     });
-    Ok(pieces.filter(|piece| piece.part.bytes > 0))
+    Ok(parts.filter(|copy| copy.part.bytes > 0))
 }

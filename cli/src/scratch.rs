@@ -25,7 +25,8 @@ const TICK: Duration = Duration::from_millis(100);
 
 /// A model in a folder of its own, which is removed with this value.
 pub struct ScratchModel {
-    /// It is closed first, since Windows cannot remove an open file.
+    /// The first field, so that it is closed before the folder goes: Windows cannot remove an open
+    /// file.
     _claim: File,
     folder: TempDir,
 }
@@ -66,7 +67,8 @@ impl ScratchModel {
     }
 }
 
-/// Removes the folders of runs that were killed. One that stays is no reason to fail this run.
+/// Removes the folders of runs that were killed. A folder that cannot be removed does not fail this
+/// run.
 fn clear_abandoned(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let is_ours = entry.file_name().to_string_lossy().starts_with(PREFIX)

@@ -20,7 +20,7 @@ pub fn report(f: &mut fmt::Formatter, report: &Report, is_timed: bool) -> fmt::R
     let time = if is_timed { format!(", in {seconds:.2} s ({rate:.1} GB/s)") } else { "".into() };
     field(f, "Loaded", format!("{experts}, {}{time}", size(bytes)))?;
     writeln!(f, "\n{:10}{}", "", bar(&report.tiers, BAR_WIDTH))?;
-    for Tier { name, glyph, style, tally } in tiers(&report.tiers) {
+    for TierStyle { name, glyph, style, tally } in tiers(&report.tiers) {
         let (glyph, share) = (style.apply_to(glyph), percent(tally.bytes, bytes));
         let (experts, bytes) = (tally.experts, size(tally.bytes));
         writeln!(f, "{:10}{glyph} {name:<9}{experts:>7} experts{bytes:>12}{share:>7.1}%", "")?;
@@ -127,7 +127,7 @@ fn list(sizes: &[u64]) -> String {
 }
 
 /// A tier has a glyph as well as a colour, so the bar reads the same in a log file.
-struct Tier {
+struct TierStyle {
     name: &'static str,
     glyph: &'static str,
     style: Style,
@@ -135,7 +135,7 @@ struct Tier {
 }
 
 /// The tiers that hold any experts, fastest first.
-fn tiers(tiers: &Tiers) -> Vec<Tier> {
+fn tiers(tiers: &Tiers) -> Vec<TierStyle> {
     let all = [
         ("VRAM", "█", Style::new().cyan(), tiers.vram),
         ("pinned", "▓", Style::new().green(), tiers.pinned),
@@ -143,7 +143,7 @@ fn tiers(tiers: &Tiers) -> Vec<Tier> {
         ("ordinary", "░", Style::new().magenta(), tiers.pageable),
         ("on disk", "·", Style::new().red(), tiers.file),
     ];
-    let all = all.map(|(name, glyph, style, tally)| Tier { name, glyph, style, tally });
+    let all = all.map(|(name, glyph, style, tally)| TierStyle { name, glyph, style, tally });
     all.into_iter().filter(|tier| tier.tally.experts > 0).collect()
 }
 
@@ -152,7 +152,7 @@ pub fn bar(of: &Tiers, width: usize) -> String {
     let tiers = tiers(of);
     let (total, shared) = (tiers.iter().map(|it| it.tally.bytes).sum(), width - tiers.len());
     let (mut bytes, mut drawn) = (0, 0);
-    let stretch = |tier: &Tier| {
+    let stretch = |tier: &TierStyle| {
         bytes += tier.tally.bytes;
         let start = drawn;
         drawn = (percent(bytes, total) / 100.0 * shared as f64).round() as usize;

@@ -13,8 +13,8 @@ use crate::{
 
 /// Experts in pinned chunks, for an engine that manages the device itself.
 ///
-/// It takes the place of one big pinned allocation. Experts never move, none crosses a chunk, and
-/// the pinned ones are the hottest, but for any that is too large for the driver.
+/// A complement replaces one big pinned allocation. Experts never move, and none crosses a chunk.
+/// The hottest experts are pinned, except any single expert that is too large for the driver.
 pub struct Complement {
     inventory: Inventory,
     cells: Vec<Option<HostBuffer>>,
@@ -53,13 +53,9 @@ impl Complement {
         let order = inventory.ranking();
         let mut cells: Vec<_> = iter::repeat_with(|| None).take(inventory.capacity()).collect();
         let required = if config.require_pinned { order.len() } else { 0 };
-        for (&index, cell) in order.iter().zip(placer.read(
-            &inventory,
-            order,
-            &inventory.sizes(order),
-            required,
-            &mut tracker,
-        )?) {
+        let loaded =
+            placer.read(&inventory, order, &inventory.sizes(order), required, &mut tracker)?;
+        for (&index, cell) in order.iter().zip(loaded) {
             cells[index] = Some(cell);
         }
         tracker.finish()?;

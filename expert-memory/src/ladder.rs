@@ -13,11 +13,14 @@ pub(crate) struct Run {
     pub bytes: usize,
 }
 
+/// Chooses what to ask for next. A *unit* is what is never cut, such as an expert or a block.
 #[derive(Clone)]
 pub(crate) struct Ladder {
+    /// The most bytes of a run with several units.
     cap: usize,
+    /// A refusal of this many bytes or fewer ends the ladder.
     min: usize,
-    /// A larger unit is not worth asking for.
+    /// After a refusal, a run of more bytes than this is not asked for.
     ceiling: usize,
     position: usize,
 }
@@ -49,7 +52,7 @@ impl Ladder {
         self.position = run.units.end;
     }
 
-    /// Whether earlier refusals leave hope for `run`.
+    /// Whether `run` is small enough to be granted after the refusals so far.
     pub fn is_worth_asking(&self, run: &Run) -> bool {
         run.bytes <= self.ceiling
     }
@@ -59,8 +62,8 @@ impl Ladder {
         run.bytes <= self.min
     }
 
-    /// Asks for nothing like `refused` again, once there is no stepping down from it. Units a
-    /// quarter smaller are still tried, which keeps the refusals logarithmic.
+    /// Rules out runs of the size of `refused`, after [`step_down`](Self::step_down) has failed.
+    /// Units a quarter smaller are still tried, which keeps the refusals logarithmic.
     pub fn give_up(&mut self, refused: &Run) {
         self.ceiling = if self.is_last_rung(refused) { 0 } else { refused.bytes / 4 * 3 };
         self.cap = self.cap.min(self.ceiling);

@@ -35,7 +35,7 @@ impl<'a> Tracker<'a> {
         }
     }
 
-    /// Counts what stays in the file as placed too.
+    /// Reports that the load is complete. The bytes that stay in the file count as placed.
     pub fn finish(&mut self) -> Result<()> {
         self.add(usize::MAX)
     }

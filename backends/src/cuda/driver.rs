@@ -47,7 +47,8 @@ pub(super) struct Cuda {
     context: Context,
     policy: ChunkPolicy,
     batches: AtomicBool,
-    /// Opened at first need: NVML is slow to start, and pinning has no use for it.
+    /// The card in NVML. It is opened at first need, since NVML is slow to start and pinning has no
+    /// use for it.
     card: OnceLock<Result<Card, String>>,
     libraries: Libraries,
     pci: Option<PciAddress>,
@@ -61,8 +62,9 @@ impl Cuda {
         libraries: &Libraries,
         info: &DeviceInfo,
     ) -> Self {
-        // A batch hands its host addresses to the device as they are. Where registered memory lies
-        // elsewhere for the device, as under WSL 2, that loses it. A plain copy translates them.
+        // A batched copy hands its host addresses to the device as they are. Where the device knows
+        // registered memory by other addresses, as under WSL 2, that ends in a lost device. A plain
+        // copy translates the addresses.
         let which = CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM;
         // SAFETY: the device is the driver's own, and the answer goes to an integer.
         let same_address = out(0, |to| unsafe { api.cuDeviceGetAttribute(to, which, device) });
@@ -216,7 +218,8 @@ unsafe impl Driver for Cuda {
 
     unsafe fn adopt_stream(&self, handle: Handle) -> Result<CUstream> {
         match handle.0.addr() {
-            // It names another stream on each thread, and a timeline is shared between threads.
+            // The per-thread handle names another stream on each thread, and threads share a
+            // timeline.
             CU_STREAM_PER_THREAD => Err(Error::Unsupported("adopting the per-thread stream")),
             _ => Ok(handle),
         }
@@ -284,7 +287,8 @@ unsafe impl Driver for Cuda {
     }
 
     fn create_event(&self) -> Result<Handle> {
-        // Not a blocking event: its interrupts add 6 µs to a fetch even when nobody sleeps.
+        // The event is not a blocking one, whose interrupts add 6 µs to a fetch even when no thread
+        // sleeps.
         let flags = CU_EVENT_DISABLE_TIMING;
         // SAFETY: the answer goes to a handle.
         out(Handle::NULL, |event| unsafe { self.api.cuEventCreate(event, flags) })

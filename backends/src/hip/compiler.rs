@@ -54,7 +54,7 @@ declare! {
 /// The kernels as code for the current device, unless `options` name another chip. `runtime` is
 /// the path that the user gave for HIP's library.
 pub(super) fn build(runtime: Option<&Path>, options: &[&CStr]) -> Result<Vec<c_char>, String> {
-    // On Linux it is usually a part of the runtime's library too.
+    // On Linux, hiprtc is usually a part of the runtime's library too.
     let api = Api::resolve(&Library::load(runtime, &super::sys::NAMES)?)
         .or_else(|_| Api::resolve(&Library::load(None, &NAMES)?))?;
     let (source, name, none) = (SOURCE.as_ptr(), c"kernels.hip".as_ptr(), ptr::null_mut());

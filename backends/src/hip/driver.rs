@@ -19,7 +19,8 @@ pub(super) struct Hip {
     pub device: c_int,
     pub card: Card,
     pub policy: ChunkPolicy,
-    /// What the runtime counts as the device's beyond its own memory, and would take from RAM.
+    /// The bytes that the runtime counts as the device's beyond the device's own memory, and would
+    /// take from RAM.
     pub borrowed_bytes: u64,
     /// The path that the user gave for the library.
     pub runtime: Option<PathBuf>,
@@ -135,7 +136,7 @@ unsafe impl Driver for Hip {
 
     unsafe fn adopt_stream(&self, handle: Handle) -> Result<hipStream_t> {
         let address = handle.0.addr();
-        // It names another stream on each thread, and a timeline is shared between threads.
+        // The per-thread handle names another stream on each thread, and threads share a timeline.
         if address == hipStreamPerThread {
             return Err(Error::Unsupported("adopting the per-thread stream"));
         }

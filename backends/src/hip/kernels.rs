@@ -21,7 +21,7 @@ unsafe impl Kernels<hipStream_t> for Hip {
         // SAFETY: the code is whole, and the answer goes to a handle.
         let load = |to| unsafe { self.api.hipModuleLoadData(to, code.as_ptr().cast()) };
         let module = out(Handle::NULL, load)?;
-        // The runtime may read it for as long as the module is loaded.
+        // The runtime may read the code for as long as the module is loaded.
         *self.code.lock() = code;
         Ok(module)
     }

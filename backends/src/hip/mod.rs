@@ -26,7 +26,8 @@ pub(crate) fn devices(libraries: &Libraries) -> Result<Vec<DeviceInfo>> {
     Ok(list(&load(libraries)?, libraries)?.0)
 }
 
-/// Also adopts: HIP has one context for each device, which everything in the process shares.
+/// Opens a device, or adopts an engine's: HIP has one context for each device, which the whole
+/// process shares.
 pub(crate) fn open(
     libraries: &Libraries,
     selector: &DeviceSelector,

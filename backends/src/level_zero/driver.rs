@@ -181,7 +181,8 @@ impl LevelZero {
         Ok(List { handle, unordered: Mutex::new(false) })
     }
 
-    /// With no `waits` it waits for all earlier commands, and otherwise for those events alone.
+    /// Appends a barrier, which waits for the events of `waits` or, with none, for all earlier
+    /// commands.
     unsafe fn barrier(&self, list: &List, signal: Handle, waits: &mut [Handle]) -> Result<()> {
         let count = waits.len() as u32;
         let waits = waits.first_mut().map_or(ptr::null_mut(), ptr::from_mut);
@@ -292,7 +293,8 @@ unsafe impl Driver for LevelZero {
         Ok(self)
     }
 
-    /// Only newer drivers have a figure. With older ones we know of our own allocations alone.
+    /// Free VRAM by the runtime. Only newer drivers have a figure, and with older ones we know of
+    /// our own allocations alone.
     fn runtime_free_bytes(&self) -> Result<u64> {
         let mut usable = tagged!(
             ze_device_usablemem_size_ext_properties_t,

@@ -55,7 +55,8 @@ pub(super) struct Policy {
     pub remedy: Option<Line>,
 }
 
-/// Read alone first, because a later format's keys would only look misspelt.
+/// The format number. It is read before the rest, whose keys in a later format would only look
+/// misspelt.
 #[derive(Deserialize)]
 struct Header {
     #[serde(default, rename = "format")]
@@ -149,10 +150,10 @@ impl From<String> for Line {
     }
 }
 
-/// The offset in the text, and the cause.
-type Fault = (Option<usize>, String);
+/// A parse error: its offset in the text, and its cause.
+type ParseError = (Option<usize>, String);
 
-pub(super) fn parse(text: &str) -> Result<Limits, Fault> {
+pub(super) fn parse(text: &str) -> Result<Limits, ParseError> {
     let fault = |error: toml::de::Error| {
         (error.span().map(|span| span.start), Line::from(error.message().to_owned()).0)
     };
@@ -165,7 +166,7 @@ pub(super) fn parse(text: &str) -> Result<Limits, Fault> {
 }
 
 /// Rewrites `Max-Chunk` as `max_chunk`, keeping its place in the text.
-fn fold_keys(table: &mut DeTable) -> Result<(), Fault> {
+fn fold_keys(table: &mut DeTable) -> Result<(), ParseError> {
     for (key, mut value) in mem::take(table) {
         if let DeValue::Table(inner) = value.get_mut() {
             fold_keys(inner)?;

@@ -38,8 +38,12 @@ impl PinSpace {
             }
             (size - start >= len).then_some((region, start))
         };
-        let place = self.regions.iter().enumerate().find_map(first_hole);
-        place.filter(|_| len <= self.largest).inspect(|&place| _ = self.taken.insert(place, len))
+        if len > self.largest {
+            return None;
+        }
+        let place = self.regions.iter().enumerate().find_map(first_hole)?;
+        self.taken.insert(place, len);
+        Some(place)
     }
 
     pub fn give_back(&mut self, place: Place) {

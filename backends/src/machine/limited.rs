@@ -21,18 +21,18 @@ pub(super) struct Limited {
     inner: Arc<dyn Backend>,
     info: DeviceInfo,
     limits: Limits,
-    pins: Arc<Guarded<PinSpace>>,
-    vram: Arc<Guarded<VramLedger>>,
+    pins: Arc<ForkSafeMutex<PinSpace>>,
+    vram: Arc<ForkSafeMutex<VramLedger>>,
 }
 
 /// A lock that a forked child never waits for.
-struct Guarded<T> {
+struct ForkSafeMutex<T> {
     value: Mutex<T>,
     backend: &'static str,
     process: Process,
 }
 
-impl<T> Guarded<T> {
+impl<T> ForkSafeMutex<T> {
     fn new(value: T, backend: &'static str) -> Self {
         Self { value: Mutex::new(value), backend, process: Process::current() }
     }
@@ -43,7 +43,7 @@ impl<T> Guarded<T> {
     }
 }
 
-/// The code is the one with which CUDA and HIP say "out of memory".
+/// A refusal with the code with which CUDA and HIP say "out of memory".
 fn refused(call: &'static str) -> Error {
     Error::Refused { call, code: 2 }
 }
@@ -55,7 +55,8 @@ impl Limited {
     ) -> Vec<Arc<dyn Backend>> {
         let mut pins = None;
         let limit = |(position, card): (usize, Arc<dyn Backend>)| {
-            let space = || Guarded::new(PinSpace::new(&machine.limits.pins), card.info().backend);
+            let space =
+                || ForkSafeMutex::new(PinSpace::new(&machine.limits.pins), card.info().backend);
             let pins = pins.get_or_insert_with(|| Arc::new(space())).clone();
             Arc::new(Self::new(machine, position, card, pins)) as _
         };
@@ -66,7 +67,7 @@ impl Limited {
         machine: &Machine,
         position: usize,
         inner: Arc<dyn Backend>,
-        pins: Arc<Guarded<PinSpace>>,
+        pins: Arc<ForkSafeMutex<PinSpace>>,
     ) -> Self {
         let mut limits = machine.limits.clone();
         let other = position.checked_sub(1).and_then(|it| limits.vram.other_cards.get(it));
@@ -74,15 +75,17 @@ impl Limited {
         limits.vram.total = other.copied().or(limits.vram.total);
         let at_most = |own: u64, limit: Option<Size>| limit.map_or(own, |size| own.min(size.0));
         let mut info = inner.info().clone();
-        // It may be one real card that plays both.
+        // One real card may stand in for several, so only the first keeps its PCI address.
         info.pci = info.pci.filter(|_| !is_other);
         info.name = format!("{} as {}", info.name, machine.name);
         info.total_bytes = at_most(info.total_bytes, limits.vram.total);
         info.max_allocation_bytes = [limits.vram.total, limits.vram.largest_allocation]
             .into_iter()
             .fold(info.max_allocation_bytes, at_most);
-        let vram =
-            Arc::new(Guarded::new(VramLedger::new(&limits.vram, info.total_bytes), info.backend));
+        let vram = Arc::new(ForkSafeMutex::new(
+            VramLedger::new(&limits.vram, info.total_bytes),
+            info.backend,
+        ));
         Self { inner, info, limits, pins, vram }
     }
 
@@ -97,7 +100,8 @@ impl Limited {
         pinned
     }
 
-    /// Called before the release itself, after which another thread may get the same address.
+    /// Takes a pin out of the ledger. This comes before the driver releases the memory, because
+    /// another thread may then get the same address.
     fn unpin(&self, start: NonNull<u8>) -> Result<()> {
         let mut pins = self.pins.lock()?;
         if let Some(place) = pins.places.remove(&start.addr().get()) {
@@ -119,7 +123,7 @@ impl Limited {
 
     fn committing(&self, inner: Arc<dyn CopyQueue>) -> Arc<dyn CopyQueue> {
         match self.limits.vram.lazy {
-            true => Arc::new(Committing { inner, vram: self.vram.clone() }),
+            true => Arc::new(CommittingQueue { inner, vram: self.vram.clone() }),
             false => inner,
         }
     }
@@ -276,13 +280,13 @@ unsafe impl Backend for Limited {
 }
 
 /// A queue whose writes commit lazy allocations.
-struct Committing {
+struct CommittingQueue {
     inner: Arc<dyn CopyQueue>,
-    vram: Arc<Guarded<VramLedger>>,
+    vram: Arc<ForkSafeMutex<VramLedger>>,
 }
 
 // SAFETY: the inner queue does all the work.
-unsafe impl Timeline for Committing {
+unsafe impl Timeline for CommittingQueue {
     fn record(&self) -> Result<Arc<dyn Fence>> {
         self.inner.record()
     }
@@ -314,7 +318,7 @@ unsafe impl Timeline for Committing {
 }
 
 // SAFETY: the inner queue does all the work.
-unsafe impl CopyQueue for Committing {
+unsafe impl CopyQueue for CommittingQueue {
     unsafe fn upload(&self, copies: &[RawCopy]) -> Result<()> {
         for copy in copies {
             self.vram.lock()?.write(copy.device, copy.len);

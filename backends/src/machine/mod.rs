@@ -121,7 +121,7 @@ fn read(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other("a machine file has at most 64 KiB"));
     }
-    // A failed save would otherwise pass for a machine with no limits.
+    // An empty file, as a failed save leaves it, must not pass for a machine with no limits.
     if bytes.trim_ascii().is_empty() {
         return Err(io::Error::other("the file is empty"));
     }

@@ -25,7 +25,7 @@ typedef uint64_t u64;
 /// One declaration, as a C expression that is true if the header agrees with it.
 #[derive(Clone)]
 pub(crate) struct Claim {
-    /// The header's name for it. Old headers lack some.
+    /// The name that the header declares. Old headers lack some names.
     name: &'static str,
     holds: String,
     function: bool,

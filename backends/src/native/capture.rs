@@ -16,7 +16,7 @@ pub(crate) fn in_mode<T>(
         exchanged => exchanged?,
     }
     let result = calls();
-    // Its failure must not hide what `calls` acquired.
+    // A failure to restore the mode is ignored, so that the caller gets what `calls` acquired.
     let _ = exchange(&mut mode);
     result
 }

@@ -7,45 +7,49 @@ use std::sync::Arc;
 
 use hostpin_hal::{Backend, DeviceBuffer, Queue, Result, Transfer};
 
-/// More than a driver serves from memory that it has already.
+/// The size of the test allocation: more than a driver serves from memory that it holds already.
 const PROBE_BYTES: u64 = 64 << 20;
 
 #[derive(Default)]
-pub(super) enum Trust {
+pub(super) enum Reliability {
     #[default]
-    Untried,
-    /// It stayed at this value through an allocation of ours. Any other value redeems it.
-    StillAt(u64),
-    Earned,
+    Untested,
+    /// The figure kept this value while we allocated. It counts as reliable once it shows any
+    /// other.
+    StuckAt(u64),
+    Reliable,
 }
 
-impl Trust {
-    /// Whether to believe `card`, which was read together with `runtime`. If it must, this
-    /// allocates on `backend` for a moment, and has `read` give the card's figure again.
-    pub fn believes(
+impl Reliability {
+    /// Whether the card's free bytes, `card`, can be believed. `runtime` is the runtime's figure at
+    /// the same time. If the two do not settle it, this allocates on `backend` for a moment and
+    /// calls `read` for the card's figure again.
+    pub fn is_reliable(
         &mut self,
         (runtime, card): (u64, u64),
         backend: impl FnOnce() -> Arc<dyn Backend>,
         read: impl FnOnce() -> Option<u64>,
     ) -> bool {
         *self = match *self {
-            Self::Earned => Self::Earned,
-            Self::StillAt(bytes) if bytes == card => Self::StillAt(bytes),
-            Self::StillAt(_) => Self::Earned,
-            // It sees what the runtime does not, by more than the two differ on the card's size.
-            Self::Untried if card < runtime - runtime / 8 => Self::Earned,
-            Self::Untried if card < 2 * PROBE_BYTES => Self::Untried,
-            Self::Untried => match probe(&backend(), read) {
-                Ok(Some(during)) if during == card => Self::StillAt(card),
-                Ok(Some(_)) => Self::Earned,
-                Ok(None) | Err(_) => Self::Untried,
+            Self::Reliable => Self::Reliable,
+            Self::StuckAt(bytes) if bytes == card => Self::StuckAt(bytes),
+            Self::StuckAt(_) => Self::Reliable,
+            // The figure sees memory in use that the runtime does not. An eighth is more than the
+            // two disagree about the card's size.
+            Self::Untested if card < runtime - runtime / 8 => Self::Reliable,
+            Self::Untested if card < 2 * PROBE_BYTES => Self::Untested,
+            Self::Untested => match probe(&backend(), read) {
+                Ok(Some(during)) if during == card => Self::StuckAt(card),
+                Ok(Some(_)) => Self::Reliable,
+                Ok(None) | Err(_) => Self::Untested,
             },
         };
-        !matches!(self, Self::StillAt(_))
+        !matches!(self, Self::StuckAt(_))
     }
 }
 
-/// The figure while we hold memory. That is written first, since some drivers take it only then.
+/// Reads the card's figure while we hold an allocation. The allocation is written first, since some
+/// drivers take the memory only then.
 fn probe(backend: &Arc<dyn Backend>, read: impl FnOnce() -> Option<u64>) -> Result<Option<u64>> {
     let mut memory = Transfer::new(DeviceBuffer::allocate(backend, PROBE_BYTES as usize)?);
     Queue::new(backend)?.zero(&mut memory)?;

@@ -27,7 +27,7 @@ impl<D: Driver> Device<D> {
         }
     }
 
-    /// For the methods that do not use the runtime.
+    /// The driver, for those of its methods that do not use the vendor's runtime.
     pub fn driver(&self) -> &D {
         &self.opened.0
     }
@@ -37,8 +37,9 @@ impl<D: Driver> Device<D> {
         self.enqueue(|driver| driver.relaxed(|| calls(driver)))
     }
 
-    /// The only way to the runtime. Alone, it is for work on a stream, which no capture on another
-    /// stream forbids.
+    /// Calls the driver with the device current. Use this directly only for work on a stream, which
+    /// a capture on another stream does not forbid. Anything else goes through
+    /// [`call`](Self::call).
     pub fn enqueue<T>(&self, calls: impl FnOnce(&D) -> Result<T>) -> Result<T> {
         self.check_process()?;
         let driver = &self.opened.0;
@@ -62,7 +63,7 @@ impl<D: Driver> Drop for Device<D> {
         if let Err(error) = self.call(|driver| self.events.destroy(driver)) {
             tracing::debug!(%error, "events were not destroyed");
             if !D::TRACKS_PENDING_WORK && !matches!(error, Error::DeviceLost { .. }) {
-                // The device may still write to them, so their pools and context must stay.
+                // The device may still write to the events, so their pools and context must stay.
                 return;
             }
         }

@@ -26,7 +26,7 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     /// Whether using an event breaks a capture that its stream began after recording it.
     const CAPTURE_TAKES_EVENTS: bool = false;
 
-    /// Why this vendor's figure for the whole card may stand still, as the end of a sentence.
+    /// Why this vendor's figure for the whole card may never change, as the end of a sentence.
     const STILL_FIGURE_HINT: &str = "";
 
     type Stream: Send + Sync;
@@ -142,7 +142,7 @@ pub(crate) unsafe trait Kernels<S> {
     }
 }
 
-/// Sleeps for a small share of a wait so far, which bounds how late that can end.
+/// Sleeps for a small share of the time waited so far, which bounds how late the wait can end.
 pub(super) fn nap(waiting_since: Instant) {
     let nap = waiting_since.elapsed() / 64;
     thread::sleep(nap.clamp(Duration::from_micros(20), Duration::from_millis(1)));

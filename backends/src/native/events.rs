@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::{driver::Driver, ffi::Handle};
 
 /// How many events are made ahead of need.
-const STOCK: usize = 256;
+const POOL_SIZE: usize = 256;
 
 /// The events of one device that no fence holds.
 #[derive(Default)]
@@ -16,14 +16,15 @@ pub(super) struct Events {
     idle: Mutex<Vec<Handle>>,
     /// Events that streams may still signal or wait for, where the driver does not track that.
     ///
-    /// They leave strictly in order. A wait's receipt enters while the awaited fence is still
-    /// alive, so the awaited event is behind it and is not reset until the wait is over.
+    /// Events leave this queue strictly in order. The receipt of a stream's wait (see
+    /// [`Driver::wait_on`]) enters while the awaited fence is still alive. So the awaited event
+    /// comes after the receipt, and is not reset until the wait is over.
     retiring: Mutex<VecDeque<Handle>>,
 }
 
 impl Events {
-    pub fn stock<D: Driver>(&self, driver: &D) -> Result<()> {
-        while self.idle.lock().len() < STOCK {
+    pub fn fill_pool<D: Driver>(&self, driver: &D) -> Result<()> {
+        while self.idle.lock().len() < POOL_SIZE {
             let event = driver.create_event()?;
             self.idle.lock().push(event);
         }
@@ -53,7 +54,8 @@ impl Events {
         }
     }
 
-    /// Two for each one taken: enough to catch up, and no call pays for a whole backlog.
+    /// Moves up to two signalled events from `retiring` to `idle`. Two for each event that is taken
+    /// are enough to catch up, and no call pays for a whole backlog.
     fn reclaim<D: Driver>(&self, driver: &D) -> Result<()> {
         let mut retiring = self.retiring.lock();
         for _ in 0..2 {
@@ -86,8 +88,8 @@ impl Events {
     }
 }
 
-/// Waits before something is destroyed. One failed wait says little, so it asks twice; and a lost
-/// device runs nothing any more.
+/// Calls `wait` before something is destroyed, and once more if it fails, since one failure may be
+/// transient. A lost device counts as idle, because it runs nothing any more.
 pub(super) fn drain(wait: impl Fn() -> Result<()>) -> Result<()> {
     match wait().or_else(|_| wait()) {
         Err(Error::DeviceLost { .. }) => Ok(()),

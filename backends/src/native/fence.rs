@@ -34,12 +34,13 @@ pub(super) trait Capturable<D>: Send + Sync {
 pub(super) struct EventFence<D: Driver> {
     device: Arc<Device<D>>,
     event: Handle,
-    /// The engine's stream, where a capture on it would put the event out of reach.
+    /// The stream on which the event was recorded, if using the event would break a capture of it.
     origin: Option<Weak<dyn Capturable<D>>>,
     done: AtomicBool,
 }
 
-/// Taken before the driver is entered, because dropping it may run an engine's destructor.
+/// The stream of [`EventFence::origin`]. It is taken before the driver is entered, because dropping
+/// it may run an engine's destructor.
 type Origin<D> = Option<Arc<dyn Capturable<D>>>;
 
 impl<D: Driver> EventFence<D> {
@@ -52,7 +53,7 @@ impl<D: Driver> EventFence<D> {
         Self { device, event, origin, done: AtomicBool::new(false) }
     }
 
-    /// Whether streams of `device` can wait for it.
+    /// Whether streams of `device` can wait for this fence.
     pub fn is_of(&self, device: &Arc<Device<D>>) -> bool {
         Arc::ptr_eq(&self.device, device)
     }
@@ -63,8 +64,9 @@ impl<D: Driver> EventFence<D> {
 
     /// The event, unless using it now would break a capture.
     pub fn event(&self, driver: &D, origin: &Origin<D>) -> Result<Option<Handle>> {
-        let is_taken = origin.as_ref().map_or(Ok(false), |stream| stream.is_capturing(driver))?;
-        Ok((!is_taken).then_some(self.event))
+        let is_capturing =
+            origin.as_ref().map_or(Ok(false), |stream| stream.is_capturing(driver))?;
+        Ok((!is_capturing).then_some(self.event))
     }
 
     pub fn was_seen_done(&self) -> bool {
@@ -102,8 +104,10 @@ unsafe impl<D: Driver> Fence for EventFence<D> {
             let start = Instant::now();
             while !self.poll(driver, &origin)?.ok_or(Error::capturing())? {
                 if start.elapsed() < *POLL {
-                    // A query takes locks in the driver that other threads' copies need.
-                    (0..16).for_each(|_| hint::spin_loop());
+                    // Pause between queries, which take locks that copies on other threads need.
+                    for _ in 0..16 {
+                        hint::spin_loop();
+                    }
                 } else if origin.is_some() {
                     // A capture may begin between any two queries.
                     nap(start);

@@ -8,14 +8,14 @@ use hostpin_hal::{
 };
 use parking_lot::Mutex;
 
-use super::{card::Trust, device::Device, driver::Driver, ffi::Handle, stream::Stream};
+use super::{card::Reliability, device::Device, driver::Driver, ffi::Handle, stream::Stream};
 
 /// The backend of every vendor.
 pub(crate) struct Gpu<D: Driver> {
     device: Arc<Device<D>>,
     /// The padding before each chunk that needed some to start on a page, by the chunk's address.
     padding: Mutex<HashMap<usize, usize>>,
-    card: Mutex<Trust>,
+    card: Mutex<Reliability>,
 }
 
 impl<D: Driver> Gpu<D> {
@@ -31,9 +31,13 @@ impl<D: Driver> Gpu<D> {
     fn card_free_bytes(&self, runtime: u64) -> Result<u64, String> {
         // No source of it needs the device current.
         let read = || self.device.driver().card_free_bytes();
-        let mut trust = self.card.lock();
+        let mut reliability = self.card.lock();
         let card = read()?;
-        if trust.believes((runtime, card), || Self::on(self.device.clone()), || read().ok()) {
+        if reliability.is_reliable(
+            (runtime, card),
+            || Self::on(self.device.clone()),
+            || read().ok(),
+        ) {
             return Ok(card);
         }
         Err(format!(

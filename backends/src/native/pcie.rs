@@ -15,10 +15,10 @@ const VENDORS_WITH_A_SWITCH: [&str; 2] = ["0x1002", "0x8086"];
 /// QEMU and VMware, whose ports report a link that is made up.
 const HYPERVISORS: [&str; 2] = ["0x1b36", "0x15ad"];
 
-/// A generation and a width.
+/// A PCI Express generation, and a number of lanes.
 pub(crate) type Mode = (u8, u8);
 
-/// The link of a `card` in a place that allows `best`, and that runs at `now`.
+/// The link of a card that can do `card`, in a slot that allows `best`, and that now runs at `now`.
 pub(crate) fn link(card: Mode, best: Mode, now: Option<Mode>) -> Option<PcieLink> {
     // One lane is what a GPU reports whose data goes another way, as over NVLink to its processor.
     let is_real = card.1 > 1 && is_valid(card) && is_valid(best);

@@ -22,8 +22,9 @@ pub(super) struct Stream<D: Driver> {
     raw: D::Stream,
     owner: Owner,
     device: Arc<Device<D>>,
-    /// Itself, unless it only copies, and so is never captured.
-    itself: Option<Weak<Self>>,
+    /// This stream, for its fences to ask about captures. `None` for a copy queue, which runs no
+    /// kernel and is never captured.
+    weak_self: Option<Weak<Self>>,
 }
 
 enum Owner {
@@ -34,16 +35,16 @@ enum Owner {
 impl<D: Driver> Stream<D> {
     pub fn for_copies(device: &Arc<Device<D>>) -> Result<Arc<Self>> {
         let raw = device.call(|driver| {
-            device.events.stock(driver)?;
+            device.events.fill_pool(driver)?;
             driver.create_stream()
         })?;
-        Ok(Arc::new(Self { raw, owner: Owner::Us, device: device.clone(), itself: None }))
+        Ok(Arc::new(Self { raw, owner: Owner::Us, device: device.clone(), weak_self: None }))
     }
 
     pub fn for_kernels(device: &Arc<Device<D>>) -> Result<Arc<Self>> {
         let raw = device.call(|driver| {
             device.module.load(driver.kernels()?)?;
-            device.events.stock(driver)?;
+            device.events.fill_pool(driver)?;
             driver.kernels()?.create_stream()
         })?;
         Ok(Self::computing(raw, Owner::Us, device))
@@ -64,7 +65,7 @@ impl<D: Driver> Stream<D> {
 
     fn computing(raw: D::Stream, owner: Owner, device: &Arc<Device<D>>) -> Arc<Self> {
         let device = device.clone();
-        Arc::new_cyclic(|itself| Self { raw, owner, device, itself: Some(itself.clone()) })
+        Arc::new_cyclic(|weak_self| Self { raw, owner, device, weak_self: Some(weak_self.clone()) })
     }
 
     /// Runs `calls` on this stream, if it can run kernels.
@@ -72,7 +73,7 @@ impl<D: Driver> Stream<D> {
         &self,
         calls: impl FnOnce(&dyn Kernels<D::Stream>, &D::Stream) -> Result<T>,
     ) -> Result<T> {
-        self.itself.as_ref().ok_or(Error::Unsupported("running kernels on a copy queue"))?;
+        self.weak_self.as_ref().ok_or(Error::Unsupported("running kernels on a copy queue"))?;
         self.device.enqueue(|driver| calls(driver.kernels()?, &self.raw))
     }
 
@@ -96,7 +97,7 @@ impl<D: Driver> Stream<D> {
 impl<D: Driver> Capturable<D> for Stream<D> {
     fn is_capturing(&self, driver: &D) -> Result<bool> {
         // SAFETY: the stream is live.
-        self.itself.as_ref().map_or(Ok(false), |_| unsafe { driver.is_capturing(&self.raw) })
+        self.weak_self.as_ref().map_or(Ok(false), |_| unsafe { driver.is_capturing(&self.raw) })
     }
 }
 
@@ -108,7 +109,7 @@ unsafe impl<D: Driver> Timeline for Stream<D> {
             // SAFETY: the stream is live, and the pool gives an event that nothing else uses.
             self.device.events.signal(driver, |event| unsafe { driver.record(&self.raw, event) })
         })?;
-        let origin = self.itself.clone().filter(|_| D::CAPTURE_TAKES_EVENTS).map(|it| it as _);
+        let origin = self.weak_self.clone().filter(|_| D::CAPTURE_TAKES_EVENTS).map(|it| it as _);
         Ok(Arc::new(EventFence::new(self.device.clone(), event, origin)))
     }
 
@@ -133,12 +134,12 @@ unsafe impl<D: Driver> Timeline for Stream<D> {
     }
 
     fn check_not_capturing(&self) -> Result<()> {
-        self.itself.as_ref().map_or(Ok(()), |_| self.uncaptured(|_| Ok(())))
+        self.weak_self.as_ref().map_or(Ok(()), |_| self.uncaptured(|_| Ok(())))
     }
 
     fn stream_id(&self) -> Option<StreamId> {
         let (device, handle) = (Arc::as_ptr(&self.device).addr(), D::handle_of(&self.raw));
-        self.itself.as_ref().map(|_| StreamId::new(device, handle.0.addr() as u64))
+        self.weak_self.as_ref().map(|_| StreamId::new(device, handle.0.addr() as u64))
     }
 
     unsafe fn launch(&self, launch: &Launch) -> Result<()> {
@@ -155,8 +156,11 @@ unsafe impl<D: Driver> Timeline for Stream<D> {
     fn end_capture(&self) -> Result<Box<dyn Graph>> {
         // SAFETY: the stream is live.
         let graph = self.with_kernels(|driver, stream| unsafe { driver.end_capture(stream) })?;
-        let stream = self.itself.as_ref().and_then(Weak::upgrade);
-        Ok(Box::new(Captured { stream: stream.expect("it runs kernels, and is borrowed"), graph }))
+        let stream = self.weak_self.as_ref().and_then(Weak::upgrade);
+        Ok(Box::new(CapturedGraph {
+            stream: stream.expect("it runs kernels, and is borrowed"),
+            graph,
+        }))
     }
 }
 
@@ -196,12 +200,12 @@ impl<D: Driver> Drop for Stream<D> {
 }
 
 /// A graph, with the stream on which it was captured.
-struct Captured<D: Driver> {
+struct CapturedGraph<D: Driver> {
     stream: Arc<Stream<D>>,
     graph: Handle,
 }
 
-impl<D: Driver> Graph for Captured<D> {
+impl<D: Driver> Graph for CapturedGraph<D> {
     unsafe fn launch(&self) -> Result<()> {
         // SAFETY: both are live, and the caller vouches for the kernels' memory.
         self.stream
@@ -209,7 +213,7 @@ impl<D: Driver> Graph for Captured<D> {
     }
 }
 
-impl<D: Driver> Drop for Captured<D> {
+impl<D: Driver> Drop for CapturedGraph<D> {
     fn drop(&mut self) {
         // SAFETY: the graph is ours.
         let destroy = |driver: &D| unsafe { driver.kernels()?.destroy_graph(self.graph) };

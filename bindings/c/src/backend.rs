@@ -36,7 +36,8 @@ pub struct HostpinKeepAlive {
 }
 
 impl HostpinKeepAlive {
-    /// Comes before any check of the other arguments, so that a failure releases too.
+    /// Takes over the engine's keep-alive. Call this before checking any other argument, so that a
+    /// failure releases the keep-alive too.
     pub(crate) fn hold(this: Option<&Self>) -> Option<Held> {
         struct Lent(unsafe extern "C-unwind" fn(*mut c_void), UserData);
         impl Drop for Lent {

@@ -147,10 +147,10 @@ impl HostpinConfig {
         let (callback, user_data) = (this.progress, UserData(this.progress_user_data));
         let progress = move |Progress { done_bytes, total_bytes, .. }| {
             // SAFETY: the caller's promise.
-            let hear = |callback: unsafe extern "C-unwind" fn(_, _, _) -> _| unsafe {
+            let call = |callback: unsafe extern "C-unwind" fn(_, _, _) -> _| unsafe {
                 callback(user_data.get(), done_bytes, total_bytes)
             };
-            match callback.map_or(0, hear) {
+            match callback.map_or(0, call) {
                 0 => ControlFlow::Continue(()),
                 _ => ControlFlow::Break(()),
             }

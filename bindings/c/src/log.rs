@@ -70,7 +70,8 @@ pub unsafe extern "C" fn hostpin_set_log_callback(
     })
 }
 
-/// The sink is outside its lock, so that a forked child keeps the one and not the other.
+/// The callback is stored beside its lock and not inside, so that a forked child keeps the callback
+/// and gets a new lock.
 static SINK: AtomicPtr<(u32, HostpinLogFn, UserData)> = AtomicPtr::new(ptr::null_mut());
 static TURN: PerProcess<()> = PerProcess::new();
 

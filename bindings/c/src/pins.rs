@@ -26,7 +26,7 @@ pub const HOSTPIN_PIN_READ_ONLY: u32 = 1;
 /// calls share one RAM budget, and take turns. A block is never cut, so one copy can span all of
 /// it. A call that fails or is cancelled pins nothing, and leaves earlier blocks alone.
 pub struct HostpinPins {
-    /// None once it is finished.
+    /// `None` after `hostpin_pins_finish`.
     pins: Mutex<Option<Pins<'static>>>,
     process: Process,
 }
@@ -192,7 +192,8 @@ pub unsafe extern "C" fn hostpin_pins_pin_in_place(
     keep_alive: Option<&HostpinKeepAlive>,
     out: Option<&mut *mut HostpinBlocks>,
 ) -> HostpinStatus {
-    // This share outlives the call, so the engine's `release` never runs under the lock.
+    // This clone of the keep-alive outlives the call, so the engine's `release` never runs under
+    // the lock.
     let keep_alive = HostpinKeepAlive::hold(keep_alive);
     create(out, || {
         let access = access(flags)?;

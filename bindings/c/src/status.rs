@@ -74,7 +74,8 @@ pub extern "C" fn hostpin_last_error() -> *const c_char {
 }
 
 thread_local! {
-    /// Reached with `try_with`, because a C++ destructor may call in after this one has run.
+    /// Accessed with `try_with`, because a C++ destructor may call hostpin after this thread-local
+    /// is destroyed.
     static LAST_ERROR: RefCell<CString> = RefCell::default();
 }
 

@@ -13,7 +13,7 @@ use crate::{
 
 /// One token, during which the device serves `hostpin_store_resolve_i32` by itself.
 pub struct HostpinStep {
-    /// Missing once it is finished.
+    /// `None` after `hostpin_step_finish`.
     step: Mutex<Option<Step>>,
     process: Process,
 }
@@ -144,7 +144,8 @@ pub extern "C" fn hostpin_store_begin_step(
 pub extern "C" fn hostpin_step_finish(step: Option<&HostpinStep>) -> HostpinStatus {
     guard(|| {
         let HostpinStep { step, process } = required(step, "step")?;
-        // Before the lock, which a thread of the parent may have held.
+        // The process is checked before the lock is taken, since a thread of the parent may have
+        // held it.
         process.check("the step")?;
         let step = step.lock().take();
         Ok(step.ok_or_else(|| Failure::invalid("the step is finished".into()))?.finish()?)

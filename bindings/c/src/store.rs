@@ -139,7 +139,9 @@ pub extern "C" fn hostpin_store_resize(
 ) -> HostpinStatus {
     guard(|| {
         let size = required(store, "store")?.0.resize(bytes)?;
-        out.into_iter().for_each(|out| *out = size);
+        if let Some(out) = out {
+            *out = size;
+        }
         Ok(())
     })
 }

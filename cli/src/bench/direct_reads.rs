@@ -61,7 +61,7 @@ fn open(path: &Path) -> Result<File> {
     Ok(File::options().read(true).custom_flags(libc::O_DIRECT).open(path)?)
 }
 
-/// Only the file's end makes it come short.
+/// Reads into `into`. Only the end of the file makes a read short.
 #[cfg(target_os = "linux")]
 fn read(file: &File, offset: u64, into: &mut [u8]) -> Result<usize> {
     Ok(std::os::unix::fs::FileExt::read_at(file, into, offset)?)

@@ -59,7 +59,8 @@ fn measure(plan: &Plan, model: &Arc<Model>, resolves: bool, row: Row) -> Result<
         random.shuffle(&mut ids);
         layers.push(ids);
     }
-    // Nobody reads what another has just read, which a virtual disk's host may still have.
+    // Each sample reads other experts than the last, which a virtual disk's host may still have
+    // cached.
     let next = Cell::new(0);
     let next_tokens = || {
         let mut trace = Trace::empty(catalog);

@@ -6,7 +6,7 @@ use super::row::{Role, Row};
 
 /// Packet headers cost a healthy link up to about a quarter of its theoretical speed.
 const HEALTHY_LINK: f64 = 0.7;
-/// A way that is this close to another costs nothing that a person would notice.
+/// A speed that is this share of another costs nothing that a person would notice.
 const LEVEL: f64 = 0.8;
 
 /// What was measured, in GB/s.

@@ -22,13 +22,13 @@ use crate::{engine::Engine, memory_source::MemorySource};
 /// Both are multiples of 256, so experts have no padding.
 pub const USUAL_EXPERT: usize = 1_400_064;
 const SMALL_EXPERT: usize = 1_000_192;
-/// Times over the experts in one sample.
+/// How often one sample goes over all the experts.
 const PASSES: usize = 2;
 const CALL_EACH: &str = "one call per expert";
 
 pub fn stream(plan: &Plan) -> Result<Vec<Row>> {
     let row = |name, label, bytes, share| {
-        let work = Work::new(plan, bytes);
+        let work = Workload::new(plan, bytes);
         let (mut engine, link) = (work.load(&plan.backend, &plan.config)?, work.pinned_link(plan)?);
         let contenders = vec![
             Hostpin.by("hostpin", || work.stream(&mut engine, |stats| stats.uploaded_bytes)),
@@ -45,7 +45,7 @@ pub fn stream(plan: &Plan) -> Result<Vec<Row>> {
 }
 
 pub fn fetch(plan: &Plan) -> Result<Row> {
-    let work = Work::new(plan, SMALL_EXPERT);
+    let work = Workload::new(plan, SMALL_EXPERT);
     let (mut engine, link) = (work.load(&plan.backend, &plan.config)?, work.pinned_link(plan)?);
     let fetch_and_wait = |engine: &mut Engine| {
         work.order.chunks(8).try_for_each(|eight| engine.fetch(eight).and_then(|_| engine.wait()))
@@ -61,7 +61,7 @@ pub fn fetch(plan: &Plan) -> Result<Row> {
 
 pub fn staged(plan: &Plan) -> Result<Row> {
     const DRIVER: &str = "the driver's pageable copy";
-    let (work, mut config) = (Work::new(plan, USUAL_EXPERT), plan.config.clone());
+    let (work, mut config) = (Workload::new(plan, USUAL_EXPERT), plan.config.clone());
     (config.require_pinned, config.pin_reserve, config.ram_budget) = (false, Some(0), Some(0));
     // A machine that pins the staging ring, as large as hostpin likes it, and nothing more.
     let ring = work.load(&plan.backend, &config)?.group.report().total.ram.staging_bytes;
@@ -81,7 +81,7 @@ pub fn staged(plan: &Plan) -> Result<Row> {
 }
 
 pub fn refill(plan: &Plan) -> Result<Row> {
-    let work = Work::new(plan, USUAL_EXPERT);
+    let work = Workload::new(plan, USUAL_EXPERT);
     let (bytes, link) = (work.bytes() as u64, work.pinned_link(plan)?);
     let mut config = plan.with_cache(bytes);
     config.lendable_bytes = bytes;
@@ -107,7 +107,7 @@ pub fn refill(plan: &Plan) -> Result<Row> {
 pub fn in_place(plan: &Plan, engine: &Engine) -> Result<Row> {
     const ALONE: &str = "hostpin, with no prefetch";
     let (link, (store, timeline)) =
-        (Work::new(plan, USUAL_EXPERT).pinned_link(plan)?, engine.first());
+        (Workload::new(plan, USUAL_EXPERT).pinned_link(plan)?, engine.first());
     let mut order = Vec::from_iter(store.catalog().experts().iter().map(|expert| expert.id));
     fastrand::Rng::with_seed(0).shuffle(&mut order);
     order.truncate((4 * plan.link_bytes / USUAL_EXPERT).max(4 * engine.ring_slots));
@@ -138,7 +138,7 @@ pub fn in_place(plan: &Plan, engine: &Engine) -> Result<Row> {
 
 /// The GB/s of one large pinned copy, once the link is awake.
 pub fn speed(plan: &Plan) -> Result<f64> {
-    let link = Work::new(plan, USUAL_EXPERT).pinned_link(plan)?;
+    let link = Workload::new(plan, USUAL_EXPERT).pinned_link(plan)?;
     link.large_copies().and_then(|_| link.large_copies())
 }
 
@@ -151,12 +151,12 @@ fn expect_moved(moved: u64, counted: u64) -> Result<()> {
 ///
 /// The ring keeps an expert until its slot is reused. Every pass takes the same order through many
 /// more experts than that, so each fetch is a copy.
-struct Work {
+struct Workload {
     expert_bytes: usize,
     order: Vec<ExpertId>,
 }
 
-impl Work {
+impl Workload {
     fn new(plan: &Plan, expert_bytes: usize) -> Self {
         let count = (plan.link_bytes / expert_bytes).max(32) / 8 * 8;
         let mut order: Vec<_> = (0..count as u32).map(|it| ExpertId::new(0, it)).collect();
@@ -176,7 +176,7 @@ impl Work {
         Engine::load(backend, source, &config, false)
     }
 
-    /// Never waits, and a quarter of the ring at a time, so that the queue stays full.
+    /// Fetches a quarter of the ring at a time and never waits, so that the queue stays full.
     fn stream(&self, engine: &mut Engine, counter: fn(Stats) -> u64) -> Result<f64> {
         self.time(engine, counter, |engine| {
             let mut batches = self.order.chunks(engine.ring_slots.div_ceil(4));
@@ -214,7 +214,8 @@ impl Work {
     }
 }
 
-/// The driver with nothing of hostpin's in between: a host buffer, its twin, and a queue.
+/// The driver with nothing of hostpin's in between: a host buffer, a device buffer of the same
+/// length, and a queue.
 struct Link {
     host: Arc<HostBuffer>,
     device: Arc<DeviceBuffer>,
@@ -238,7 +239,7 @@ impl Link {
     }
 
     /// One call for each expert, and a wait after each `batch` of them.
-    fn call_each(&self, work: &Work, batch: usize) -> Result<f64> {
+    fn call_each(&self, work: &Workload, batch: usize) -> Result<f64> {
         let place = |id: &ExpertId| {
             let start = id.expert as usize * work.expert_bytes;
             start..start + work.expert_bytes
@@ -253,9 +254,9 @@ impl Link {
         let enqueued = ranges.try_for_each(|range| {
             let (device, len) = (self.device.address() + range.start as u64, range.len());
             let copy = RawCopy::new(NonNull::from(&self.host[range]).cast(), device, len);
-            // SAFETY: indexing put the range inside the host buffer, and its twin is as long. The
-            // source is shared and so never written, only this in-order queue touches the twin,
-            // and the hold keeps both until its fence has passed.
+            // SAFETY: indexing put the range inside the host buffer, and the device buffer is as
+            // long. The source is shared and so never written, only this in-order queue touches the
+            // device buffer, and the hold keeps both until its fence has passed.
             unsafe { self.queue.upload(&[copy]) }
         });
         let hold = Hold::new(self.queue.clone(), vec![self.host.clone(), self.device.clone()]);

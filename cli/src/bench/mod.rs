@@ -149,7 +149,7 @@ pub fn run(args: &Args, json: bool) -> Result<()> {
     let mut slot = None;
     for group in groups {
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| group.measure(&plan)));
-        // An idle card narrows its link, so it is asked straight after the first copies.
+        // An idle card narrows its link, so the link is read straight after the first copies.
         slot = slot.or_else(|| plan.backend.link());
         match outcome.unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
             Ok(measured) => rows.extend(measured.into_iter().inspect(|row| {
@@ -233,15 +233,21 @@ impl fmt::Display for Results {
         let Self { version, threads, seconds, .. } = self;
         field(f, "Run", format!("hostpin {version}, {threads} threads, {seconds:.0} s"))?;
         field(f, "Figures", "median (least to most, samples); GB is 10^9 bytes")?;
-        self.rows.iter().try_for_each(|row| write!(f, "\n{row}"))?;
+        for row in &self.rows {
+            write!(f, "\n{row}")?;
+        }
         for (label, groups) in [("Skipped", &self.skipped), ("Failed", &self.failed)] {
-            groups
-                .iter()
-                .try_for_each(|group| writeln!(f).and_then(|()| field(f, label, group)))?;
+            for group in groups {
+                writeln!(f)?;
+                field(f, label, group)?;
+            }
         }
         if !self.findings.is_empty() {
             writeln!(f, "\n{}", console::style("What limits this machine").bold())?;
         }
-        self.findings.iter().try_for_each(|sentence| writeln!(f, "  {sentence}"))
+        for sentence in &self.findings {
+            writeln!(f, "  {sentence}")?;
+        }
+        Ok(())
     }
 }

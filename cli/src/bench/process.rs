@@ -39,7 +39,7 @@ struct Peak {
     over_idle: u64,
     held: u64,
     allowed: u64,
-    /// What is no file's: the most that was seen during the load, and before it.
+    /// The most RAM that no file backs during the load. `private_idle` is the same before the load.
     private: u64,
     private_idle: u64,
 }
@@ -113,7 +113,7 @@ fn resident_bytes(key: &str) -> Result<u64> {
 }
 
 pub fn idle(plan: &Plan) -> Result<Row> {
-    // Experts that stay in the source cross through the stager, which wakes every thread there is.
+    // Experts that stay in the source are staged, which starts every thread that `fetch` uses.
     let source = MemorySource::filled(&[MIB as usize], 32)?;
     let mut config = plan.with_cache(8 * MIB);
     (config.ram_budget, config.require_pinned, config.resolve) = (Some(8 * MIB), false, true);
@@ -121,7 +121,7 @@ pub fn idle(plan: &Plan) -> Result<Row> {
         let mut engine = Engine::load(&plan.backend, source.clone(), &config, false)?;
         let all: Vec<_> = source.catalog().experts().iter().map(|it| it.id).collect();
         engine.fetch_pass(&[&all])?;
-        // And a step that resolves them wakes those of the doorbell.
+        // A step that resolves the same experts starts the threads that `resolve` uses.
         let mut trace = Trace::empty(source.catalog());
         trace.push_token(&all)?;
         engine.replay(&trace)?;

@@ -36,7 +36,8 @@ impl Role {
 }
 
 impl Contender<'_> {
-    /// Takes in a run that cost `seconds` of the `allowed` ones, setting up and releasing included.
+    /// Records a run's `figure`. The run cost `seconds` of the contender's `allowed` seconds,
+    /// setting up and releasing included.
     fn record(&mut self, figure: f64, seconds: f64, allowed: f64, is_warm_up: bool) {
         self.spent_seconds += seconds;
         self.is_done = self.spent_seconds + seconds > allowed;
@@ -52,7 +53,7 @@ pub fn race(plan: &Plan, mut row: Row, mut contenders: Vec<Contender>) -> Result
     let count = contenders.len();
     let bar = terminal::progress(row.name, Counting::Steps, 1 + plan.repeats as u64)?;
     for round in 0..=plan.repeats {
-        // Nobody is always first.
+        // The order rotates, so that no contender is always first.
         for turn in (round..).take(count) {
             let contender = &mut contenders[turn % count];
             if contender.is_done {

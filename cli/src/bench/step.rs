@@ -34,9 +34,9 @@ const SMALL_KERNELS: usize = 28;
 const SMALL_BYTES: usize = 256;
 
 /// What all contenders share.
-struct Model<'a> {
-    /// What the small kernels work on. Where that lies changes their time, so all steps share it.
-    /// First, because dropping it waits for the stream.
+struct StepBench<'a> {
+    /// The arrays that the small kernels work on. Their place in memory changes the kernels' time,
+    /// so all steps share them. The first field, because dropping it waits for the stream.
     small: Arrays,
     plan: &'a Plan,
     source: Arc<MemorySource>,
@@ -63,11 +63,11 @@ pub fn rows(plan: &Plan) -> Result<Vec<Row>> {
     let source = MemorySource::filled(&[expert_bytes; LAYERS], PER_LAYER)?;
     let mut small = Arrays::new(&stream, TOP_K, IdWidth::Bits32)?;
     small.set(&Vec::from_iter(0..TOP_K as i64))?;
-    let model = Model { small, plan, source, expert_bytes, stream, resident };
-    Ok(vec![model.all_hit()?, model.on_trace()?])
+    let bench = StepBench { small, plan, source, expert_bytes, stream, resident };
+    Ok(vec![bench.all_hit()?, bench.on_trace()?])
 }
 
-impl Model<'_> {
+impl StepBench<'_> {
     fn all_hit(&self) -> Result<Row> {
         let steps = if self.plan.is_gpu { 100 } else { 1 };
         let store = self.load(true)?;
@@ -156,7 +156,7 @@ impl Model<'_> {
         };
         let bound = || {
             let (address, bytes) = (self.resident.address(), self.expert_bytes);
-            // SAFETY: the model keeps `resident`, which has a slot for each id of a layer.
+            // SAFETY: `self` keeps `resident`, which has a slot for each id of a layer.
             let mut program =
                 unsafe { self.program(&[SlotArray { address, stride: bytes, bytes }], None) }?;
             let mut decode = |ids: &Vec<i64>| {
@@ -225,10 +225,8 @@ impl Model<'_> {
         let mut config = self.plan.with_cache(self.source.catalog().bytes() / 4);
         (config.banks, config.resolve) = (true, resolves);
         config.ring_slots = NonZeroUsize::new(2 * TOP_K);
-        let store = Engine::load(&self.plan.backend, self.source.clone(), &config, false)?
-            .first()
-            .0
-            .clone();
+        let engine = Engine::load(&self.plan.backend, self.source.clone(), &config, false)?;
+        let store = engine.group.stores()[0].clone();
         ensure!(store.can_capture() == resolves, Skipped("the kernel failed its self-test"));
         let banks = [0, 1].map(|layer| store.bank(layer).map(|bank| bank.address()).ok());
         ensure!(
@@ -264,7 +262,7 @@ impl Model<'_> {
         let launch =
             self.small.digest(0..TOP_K, self.resident.address(), self.expert_bytes, SMALL_BYTES)?;
         for _ in 0..SMALL_KERNELS {
-            // SAFETY: no program outlives the model, which keeps `small` and `resident`.
+            // SAFETY: no program outlives `self`, which keeps `small` and `resident`.
             unsafe { program.push_kernel(launch) };
         }
         Ok(())

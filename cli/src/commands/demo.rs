@@ -28,7 +28,7 @@ const TOP_K: usize = 4;
 
 /// The commonest expert of Qwen3.8-Flash-Next in IQ2_XS.
 const FULL_EXPERT_BYTES: usize = 1_510_400;
-/// For the machines whose report does not say.
+/// The RAM of a simulated machine whose report does not give it.
 const SIMULATED_RAM: u64 = 32 << 30;
 const BAR_WIDTH: usize = 40;
 
@@ -42,12 +42,12 @@ pub struct Args {
 pub struct Demo {
     #[serde(flatten)]
     here: Replayed,
-    machines: Vec<Climb>,
+    machines: Vec<MachineResult>,
 }
 
-/// The ladder on one reported machine.
+/// How much is pinned on one of the built-in machines.
 #[derive(Serialize)]
-struct Climb {
+struct MachineResult {
     name: String,
     description: String,
     /// What one pin of all the experts gets.
@@ -59,7 +59,7 @@ struct Climb {
 
 pub fn run(args: &Args) -> Result<Demo> {
     let here = replay_small_model(&args.target)?;
-    Ok(Demo { here, machines: Machine::built_in().iter().map(climb).collect::<Result<_>>()? })
+    Ok(Demo { here, machines: Machine::built_in().iter().map(pin_on).collect::<Result<_>>()? })
 }
 
 fn replay_small_model(target: &Target) -> Result<Replayed> {
@@ -75,7 +75,7 @@ fn replay_small_model(target: &Target) -> Result<Replayed> {
     Replayed::conclude(engine, played)
 }
 
-fn climb(machine: &Machine) -> Result<Climb> {
+fn pin_on(machine: &Machine) -> Result<MachineResult> {
     interrupt::check()?;
     // What each machine's owner tried to pin.
     let gib = match machine.name() {
@@ -96,7 +96,7 @@ fn climb(machine: &Machine) -> Result<Climb> {
     // Locking would make this host really provide the pages.
     (config.lock, config.huge_pages) = (false, false);
     let source = MemorySource::blank(&[FULL_EXPERT_BYTES], experts)?;
-    Ok(Climb {
+    Ok(MachineResult {
         name: machine.name().into(),
         description: machine.description().into(),
         all_or_nothing_bytes,
@@ -115,12 +115,14 @@ impl fmt::Display for Demo {
             f,
             "▓ is pinned, so the GPU reads it at full speed; ░ is not, so the CPU has to copy it."
         )?;
-        self.machines.iter().try_for_each(|climb| write!(f, "\n{climb}"))?;
+        for machine in &self.machines {
+            write!(f, "\n{machine}")?;
+        }
         writeln!(f, "\nNext: `hostpin probe`, or `hostpin load MODEL --verify`.")
     }
 }
 
-impl fmt::Display for Climb {
+impl fmt::Display for MachineResult {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Report { expert_bytes: all, tiers, ref chunks, ref refusals, .. } = self.report;
         let share = |bytes| format!("{:>5.1}% of {}", percent(bytes, all), size(all));

@@ -139,8 +139,12 @@ impl fmt::Display for Devices {
         for (number, Listing { name, reason, devices, .. }) in self.backends.iter().enumerate() {
             let gap = if number == 0 { "" } else { "\n" };
             writeln!(f, "{gap}{}", console::style(name).bold().underlined())?;
-            reason.iter().try_for_each(|why| field(f, "", format!("unavailable: {why}")))?;
-            devices.iter().try_for_each(|device| device.fmt(f))?;
+            if let Some(reason) = reason {
+                field(f, "", format!("unavailable: {reason}"))?;
+            }
+            for device in devices {
+                device.fmt(f)?;
+            }
         }
         Ok(())
     }

@@ -45,7 +45,8 @@ pub struct Loaded {
     is_simulated: bool,
     #[serde(flatten)]
     report: Report,
-    /// Where there are several. The fields before are the first's, and the sums.
+    /// Each device's report, if there are several devices. The fields above are then the first
+    /// device's, and the sums.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     devices: Vec<DeviceReport>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -46,7 +46,7 @@ pub struct Probed {
     available_ram_bytes: u64,
     up_to_bytes: u64,
     largest_bytes: u64,
-    /// The answer to one step more, unless the probe's own limit came first.
+    /// The driver's answer to one step more, unless the probe's own limit came first.
     largest_refusal: Option<String>,
     total_bytes: u64,
     total_refusal: Option<String>,

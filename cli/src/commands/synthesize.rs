@@ -88,6 +88,9 @@ pub fn run(args: &Args) -> Result<Synthesized> {
 impl fmt::Display for Synthesized {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.model.headline(f)?;
-        self.trace.iter().try_for_each(|trace| field(f, "Trace", trace))
+        if let Some(trace) = &self.trace {
+            field(f, "Trace", trace)?;
+        }
+        Ok(())
     }
 }

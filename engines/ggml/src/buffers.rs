@@ -9,11 +9,11 @@ use expert_memory::{Block, Config, Pins, Tier};
 use hostpin_hal::{Backend, HostBuffer};
 
 use crate::{
+    catch_panic,
     choice::Target,
-    contained,
     ggml::sys::ggml_tensor,
     mapped::{self, Tensor},
-    say::{self, Way},
+    say::{self, PinMethod},
 };
 
 /// The address of ggml's buffer.
@@ -22,28 +22,30 @@ pub type Key = usize;
 /// Memory that llama.cpp asked for.
 pub enum Allocation {
     Granted(Block),
-    /// Past the budget, or not for a model's weights.
+    /// Ordinary memory, for what is past the budget or is not a model's weights.
     Plain(HostBuffer),
 }
 
 #[derive(Default)]
 pub struct Buffers {
-    /// Missing where we stand aside.
+    /// Where to pin. `None` if the plug-in stands aside.
     target: Option<Target>,
-    /// Open from a model's first expert until no buffer is left.
+    /// The backend, which is open from a model's first expert until no buffer is left.
     backend: Option<Arc<dyn Backend>>,
     allocated: BTreeMap<Key, Allocation>,
     mapped: Vec<(Key, Tensor)>,
     /// Mapped tensors that wait for their first context, in the order of their load.
-    waiting: Vec<(Key, Tensor)>,
-    reading: Option<Reading>,
+    not_yet_pinned: Vec<(Key, Tensor)>,
+    unmapped_load: Option<UnmappedLoad>,
 }
 
 /// A load that reads into our memory, from its first buffer until its first context.
-struct Reading {
-    /// It holds the pin reserve. Missing once the driver has failed, as it would for every tensor.
+struct UnmappedLoad {
+    /// Holds the pin reserve. `None` once the driver has failed, as it would for every later
+    /// tensor.
     pins: Option<Pins<'static>>,
-    /// llama.cpp frees it this early only if the load has failed.
+    /// The load's first buffer. llama.cpp frees it before the first context only if the load has
+    /// failed.
     first_buffer: Option<Key>,
 }
 
@@ -74,7 +76,7 @@ impl Buffers {
     pub unsafe fn add_mapped(&mut self, key: Key, tensor: NonNull<ggml_tensor>, len: usize) {
         if len > 0 && self.backend().is_some() {
             // SAFETY: the caller's promise.
-            self.waiting.push((key, unsafe { Tensor::new(tensor, len) }));
+            self.not_yet_pinned.push((key, unsafe { Tensor::new(tensor, len) }));
         }
     }
 
@@ -89,51 +91,52 @@ impl Buffers {
 
     pub fn add_allocated(&mut self, key: Key, allocation: Allocation) {
         self.allocated.insert(key, allocation);
-        if let Some(reading) = &mut self.reading {
-            reading.first_buffer.get_or_insert(key);
+        if let Some(unmapped_load) = &mut self.unmapped_load {
+            unmapped_load.first_buffer.get_or_insert(key);
         }
     }
 
     /// Pins what has been loaded, and leaves the reserve to the context that is being made.
     pub fn settle(&mut self) {
         let Some(backend) = self.backend.clone() else { return };
-        if let Some(pins) = self.reading.take().and_then(|reading| reading.pins) {
-            say::report(&pins.finish(), Way::Allocated, &backend.info().name);
+        if let Some(pins) = self.unmapped_load.take().and_then(|unmapped_load| unmapped_load.pins) {
+            say::report(&pins.finish(), PinMethod::Allocated, &backend.info().name);
         }
-        if self.waiting.is_empty() {
+        if self.not_yet_pinned.is_empty() {
             return;
         }
         let config = self.config();
-        let mut tensors: Vec<_> = self.waiting.iter_mut().map(|(_, tensor)| tensor).collect();
-        if let Some(Err(error)) = contained(|| mapped::pin(&backend, config, &mut tensors)) {
+        let mut tensors: Vec<_> =
+            self.not_yet_pinned.iter_mut().map(|(_, tensor)| tensor).collect();
+        if let Some(Err(error)) = catch_panic(|| mapped::pin(&backend, config, &mut tensors)) {
             say::failure(&error);
         }
-        self.mapped.append(&mut self.waiting);
+        self.mapped.append(&mut self.not_yet_pinned);
     }
 
     /// Unpins and frees all that the buffer `key` holds.
     pub fn release(&mut self, key: Key) {
         self.allocated.remove(&key);
         self.mapped.retain(|(owner, _)| *owner != key);
-        self.waiting.retain(|(owner, _)| *owner != key);
-        self.reading.take_if(|reading| reading.first_buffer == Some(key));
-        if self.allocated.is_empty() && self.mapped.is_empty() && self.waiting.is_empty() {
+        self.not_yet_pinned.retain(|(owner, _)| *owner != key);
+        self.unmapped_load.take_if(|unmapped_load| unmapped_load.first_buffer == Some(key));
+        if self.allocated.is_empty() && self.mapped.is_empty() && self.not_yet_pinned.is_empty() {
             self.backend = None;
         }
     }
 
     fn allocate_pinned(&mut self, len: usize) -> Option<Block> {
         let backend = self.backend()?;
-        if self.reading.is_none() {
+        if self.unmapped_load.is_none() {
             let pins = Pins::new(backend, &self.config()).inspect_err(|it| say::failure(it)).ok();
-            self.reading = Some(Reading { pins, first_buffer: None });
+            self.unmapped_load = Some(UnmappedLoad { pins, first_buffer: None });
         }
-        let reading = self.reading.as_mut()?;
-        match reading.pins.as_mut()?.allocate(&[len]) {
+        let unmapped_load = self.unmapped_load.as_mut()?;
+        match unmapped_load.pins.as_mut()?.allocate(&[len]) {
             Ok(mut blocks) => blocks.pop(),
             Err(error) => {
                 say::failure(&error);
-                reading.pins = None;
+                unmapped_load.pins = None;
                 None
             }
         }

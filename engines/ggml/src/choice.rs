@@ -18,7 +18,7 @@ pub struct Gpu {
 }
 
 /// How the program was started. ggml tells a plug-in nothing of a model's settings.
-pub struct Launch {
+pub struct CommandLine {
     arguments: Vec<String>,
     variables: Vec<(String, String)>,
 }
@@ -32,7 +32,7 @@ pub struct Target {
     pub ram_budget: Option<u64>,
 }
 
-impl Launch {
+impl CommandLine {
     pub fn of_process() -> Self {
         let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
         Self {
@@ -113,20 +113,20 @@ impl Launch {
 
 /// Where to pin, or why to stand aside.
 ///
-/// Taking the experts keeps them from the CPU's repacked buffers and from another GPU backend's own
-/// pinned ones, so it must be sure to pay.
-pub fn choose(launch: &Launch, gpus: &[Gpu]) -> Result<Target, String> {
-    let named = launch.setting("HOSTPIN_BACKEND", str::parse::<BackendKind>)?;
-    let machine = launch.setting("HOSTPIN_MACHINE", |name| Machine::open(name))?;
-    let ram_budget = launch.setting("HOSTPIN_RAM_BUDGET", parse_size)?;
-    let gpus = launch.selected(gpus);
+/// Experts that the plug-in takes cannot use the CPU's repacked buffers or another GPU backend's
+/// own pinned ones. So the plug-in takes them only where pins are sure to help.
+pub fn choose(command_line: &CommandLine, gpus: &[Gpu]) -> Result<Target, String> {
+    let named = command_line.setting("HOSTPIN_BACKEND", str::parse::<BackendKind>)?;
+    let machine = command_line.setting("HOSTPIN_MACHINE", |name| Machine::open(name))?;
+    let ram_budget = command_line.setting("HOSTPIN_RAM_BUDGET", parse_size)?;
+    let gpus = command_line.selected(gpus);
     let (kind, gpu) = match named {
-        Some(kind) => (kind, gpus.into_iter().find(|gpu| gain(gpu) == Ok(kind))),
+        Some(kind) => (kind, gpus.into_iter().find(|gpu| pinning_backend(gpu) == Ok(kind))),
         None => {
-            let gpu = gpus.iter().find(|gpu| gain(gpu).is_ok()).or(gpus.first());
+            let gpu = gpus.iter().find(|gpu| pinning_backend(gpu).is_ok()).or(gpus.first());
             let gpu = gpu.ok_or("llama.cpp is using no GPU, so no expert crosses to one")?;
-            let kind = gain(gpu)?;
-            if let Some(objection) = launch.objection() {
+            let kind = pinning_backend(gpu)?;
+            if let Some(objection) = command_line.objection() {
                 return Err(objection.into());
             }
             (kind, Some(*gpu))
@@ -138,7 +138,7 @@ pub fn choose(launch: &Launch, gpus: &[Gpu]) -> Result<Target, String> {
 }
 
 /// The backend whose pins `gpu` would use, or why there is none.
-fn gain(gpu: &Gpu) -> Result<BackendKind, String> {
+fn pinning_backend(gpu: &Gpu) -> Result<BackendKind, String> {
     let Gpu { name, backend, .. } = gpu;
     let kind = match backend.as_str() {
         "CUDA" => BackendKind::Cuda,
@@ -172,7 +172,7 @@ mod tests {
         let (variables, arguments): (Vec<_>, Vec<_>) =
             line.split(' ').partition(|it| it.contains('='));
         let pair = |word: &str| word.split_once('=').map(|(a, b)| (a.into(), b.into()));
-        let launch = Launch {
+        let command_line = CommandLine {
             arguments: arguments.into_iter().map(Into::into).collect(),
             variables: variables.into_iter().filter_map(pair).collect(),
         };
@@ -181,7 +181,7 @@ mod tests {
             backend: name.trim_end_matches(|c: char| !c.is_alphabetic()).into(),
             integrated: name.ends_with('*'),
         };
-        choose(&launch, &names.iter().map(gpu).collect::<Vec<_>>())
+        choose(&command_line, &names.iter().map(gpu).collect::<Vec<_>>())
     }
 
     #[test]

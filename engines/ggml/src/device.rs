@@ -15,9 +15,9 @@ use parking_lot::Mutex;
 
 use crate::{
     buffers::Buffers,
-    choice::{self, Launch},
-    contained,
-    ggml::{Host, MAX_WORDS, sys::*},
+    catch_panic,
+    choice::{self, CommandLine},
+    ggml::{Ggml, MAX_WORDS, sys::*},
     say,
 };
 
@@ -27,7 +27,7 @@ static GUID: [u8; 16] = *b"\x9chostpin\x41\xe2\x07\x5b\xd3\x68\xaf\x1e";
 
 /// What ggml holds pointers to, for the life of the process.
 struct Plugin {
-    host: Host,
+    ggml: Ggml,
     device: ggml_backend_dev_t,
     buffer_type: ggml_backend_buffer_type_t,
     /// Made at the first expert, by when all of ggml's backends are loaded.
@@ -53,21 +53,21 @@ fn plugin() -> &'static Plugin {
 
 fn with_buffers<T>(work: impl FnOnce(&mut Buffers) -> T) -> Option<T> {
     let begin = || {
-        let target = choice::choose(&Launch::of_process(), &plugin().host.gpus());
+        let target = choice::choose(&CommandLine::of_process(), &plugin().ggml.gpus());
         Mutex::new(Buffers::new(target.inspect_err(|reason| say::aside(reason)).ok()))
     };
-    contained(|| work(&mut plugin().buffers.get_or_init(begin).lock()))
+    catch_panic(|| work(&mut plugin().buffers.get_or_init(begin).lock()))
 }
 
 /// Builds the registry entry. It is called once.
-pub fn register(host: Host) -> ggml_backend_reg_t {
+pub fn register(ggml: Ggml) -> ggml_backend_reg_t {
     let iface = ggml_backend_reg_i {
         get_name: Some(name),
         get_device_count: Some(device_count),
         get_device: Some(device),
         ..Default::default()
     };
-    let reg = leak(ggml_backend_reg { api_version: host.version, iface, context: 0 });
+    let reg = leak(ggml_backend_reg { api_version: ggml.version, iface, context: 0 });
     let iface = ggml_backend_device_i {
         get_name: Some(name),
         get_description: Some(description),
@@ -93,11 +93,11 @@ pub fn register(host: Host) -> ggml_backend_reg_t {
             leak(it).cast()
         }};
     }
-    let buffer_type = match host.version {
+    let buffer_type = match ggml.version {
         2 => buffer_type!(ggml_backend_buffer_type_v2),
         _ => buffer_type!(ggml_backend_buffer_type_v3),
     };
-    PLUGIN.get_or_init(|| Plugin { host, device, buffer_type, buffers: OnceLock::new() });
+    PLUGIN.get_or_init(|| Plugin { ggml, device, buffer_type, buffers: OnceLock::new() });
     reg
 }
 
@@ -137,8 +137,8 @@ unsafe extern "C" fn properties(_: ggml_backend_dev_t, to: *mut ggml_backend_dev
     (to.name, to.description) = (NAME.as_ptr(), DESCRIPTION.as_ptr());
     to.r#type = GGML_BACKEND_DEVICE_TYPE_ACCEL;
     to.caps.buffer_from_host_ptr = true;
-    // With no work there is none to wait for. A device without these two would make llama.cpp
-    // turn off pipelining over several GPUs.
+    // The device does no work, so events need no waiting. A device that lacked these two features
+    // would make llama.cpp turn off pipelining over several GPUs.
     (to.caps.r#async, to.caps.events) = (true, true);
 }
 
@@ -151,7 +151,7 @@ extern "C" fn supports_buffer_type(_: ggml_backend_dev_t, it: ggml_backend_buffe
 }
 
 unsafe extern "C" fn supports_op(_: ggml_backend_dev_t, op: *const ggml_tensor) -> bool {
-    let Plugin { host: Host { api, .. }, buffer_type, .. } = plugin();
+    let Plugin { ggml: Ggml { api, .. }, buffer_type, .. } = plugin();
     // SAFETY: ggml passes a live operation, whose sources and their buffers are null or live.
     let is_an_expert = unsafe {
         let buffer = (*op).src[0].as_ref().map_or(ptr::null_mut(), |weight| weight.buffer);
@@ -172,13 +172,13 @@ unsafe extern "C" fn supports_op(_: ggml_backend_dev_t, op: *const ggml_tensor) 
 
 /// Every context makes a backend, after its model has loaded and before it builds a graph.
 extern "C" fn init_backend(_: ggml_backend_dev_t, _parameters: *const c_char) -> ggml_backend_t {
-    let Plugin { host, device, buffers, .. } = plugin();
+    let Plugin { ggml, device, buffers, .. } = plugin();
     IS_READING_A_MODEL.set(false);
     if buffers.get().is_some() {
         with_buffers(Buffers::settle);
     }
     let mut words = [ptr::null_mut::<c_void>(); MAX_WORDS];
-    words[host.backend_device_word] = device.cast();
+    words[ggml.backend_device_word] = device.cast();
     let backend = leak(words).cast::<ggml_backend_head>();
     let iface = ggml_backend_i_head { get_name: Some(name), free: Some(free_backend) };
     // SAFETY: the words are more than the head, which ends before the device's.
@@ -197,8 +197,8 @@ extern "C" fn alignment(_: ggml_backend_buffer_type_t) -> usize {
 
 /// ggml cuts a model into buffers of this size, or of one tensor that is larger. Each is a block.
 extern "C" fn max_size(_: ggml_backend_buffer_type_t) -> usize {
-    // Version 2 cannot lock a model that is in several buffers.
-    let wants_one = plugin().host.version == 2 && Launch::of_process().locks();
+    // With API version 2, llama.cpp cannot lock a model that is in several buffers.
+    let wants_one = plugin().ggml.version == 2 && CommandLine::of_process().locks();
     if wants_one { usize::MAX } else { 32 << 20 }
 }
 
@@ -232,18 +232,18 @@ unsafe extern "C" fn buffer_from_host_ptr(
     }
 }
 
-/// A buffer of the CPU's over this memory, made ours. So ggml fills in its own table of functions,
-/// however long that is in this build.
+/// Has ggml make a CPU buffer over this memory, and gives the buffer our type. That way ggml fills
+/// in its own table of functions, however long that is in this build.
 ///
 /// # Safety
 ///
 /// The memory outlives the buffer.
 unsafe fn wrap(start: *mut c_void, len: usize) -> *mut ggml_backend_buffer_head {
-    let Plugin { host, buffer_type, .. } = plugin();
+    let Plugin { ggml, buffer_type, .. } = plugin();
     // SAFETY: the caller's promise. The buffer is new, and the word was measured in this build.
     unsafe {
-        let buffer = (host.api.ggml_backend_cpu_buffer_from_ptr)(start, len);
-        buffer.cast::<ggml_backend_buffer_type_t>().add(host.buffer_type_word).write(*buffer_type);
+        let buffer = (ggml.api.ggml_backend_cpu_buffer_from_ptr)(start, len);
+        buffer.cast::<ggml_backend_buffer_type_t>().add(ggml.buffer_type_word).write(*buffer_type);
         let buffer = buffer.cast::<ggml_backend_buffer_head>();
         (*buffer).iface.free_buffer = Some(free_buffer);
         buffer
@@ -258,7 +258,7 @@ unsafe extern "C" fn init_mapped_tensor(
     // a model's buffers before its tensors and its mappings.
     unsafe {
         if let Some(tensor) = NonNull::new(tensor).filter(|it| it.as_ref().view_src.is_null()) {
-            let len = (plugin().host.api.ggml_nbytes)(tensor.as_ptr());
+            let len = (plugin().ggml.api.ggml_nbytes)(tensor.as_ptr());
             with_buffers(|buffers| buffers.add_mapped(buffer.addr(), tensor, len));
         }
     }

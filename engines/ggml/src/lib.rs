@@ -36,18 +36,18 @@ use std::{
 extern "C" fn ggml_backend_init() -> *mut c_void {
     static REGISTRY: LazyLock<Option<usize>> = LazyLock::new(|| {
         // llama.cpp would give our device a share of each tensor, and abort.
-        if choice::Launch::of_process().splits_tensors() {
+        if choice::CommandLine::of_process().splits_tensors() {
             say::aside(&"--split-mode tensor needs every device to compute");
             return None;
         }
-        let host = ggml::Host::find().inspect_err(|reason| say::aside(reason)).ok()?;
-        Some(device::register(host).expose_provenance())
+        let ggml = ggml::Ggml::find().inspect_err(|reason| say::aside(reason)).ok()?;
+        Some(device::register(ggml).expose_provenance())
     });
-    let registry = contained(|| *REGISTRY).flatten();
+    let registry = catch_panic(|| *REGISTRY).flatten();
     registry.map_or(ptr::null_mut(), ptr::with_exposed_provenance_mut)
 }
 
 /// Runs `work`, and keeps a panic from aborting the host.
-fn contained<T>(work: impl FnOnce() -> T) -> Option<T> {
+fn catch_panic<T>(work: impl FnOnce() -> T) -> Option<T> {
     panic::catch_unwind(AssertUnwindSafe(work)).ok()
 }

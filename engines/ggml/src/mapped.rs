@@ -9,10 +9,10 @@ use expert_memory::{Block, Config, Pins, Report, Result, Stop, Tier, WarningKind
 use hostpin_hal::{Access, Backend, Region, Route, threads};
 
 use crate::{
-    choice::Launch,
+    choice::CommandLine,
     ggml::sys::ggml_tensor,
     remap::Remapped,
-    say::{self, Way},
+    say::{self, PinMethod},
 };
 
 /// Less memory than this is not worth a thread to copy it.
@@ -49,7 +49,7 @@ impl Tensor {
         unsafe { slice::from_raw_parts((*self.raw.as_ptr()).data.cast(), self.len) }
     }
 
-    /// `bytes` are equal to the tensor's, and `self` is to keep them alive.
+    /// Points the tensor at `bytes`, which equal its own. The caller stores their owner in `self`.
     fn point_at(&mut self, bytes: &[u8]) {
         // SAFETY: the tensor is alive, and no graph has taken its address yet.
         unsafe { (*self.raw.as_ptr()).data = bytes.as_ptr().cast_mut().cast() };
@@ -77,21 +77,21 @@ pub fn pin(
             say::size(room)
         ));
     }
-    if Launch::of_process().locks() {
+    if CommandLine::of_process().locks() {
         say::warning(
             "Locked pages count against the RAM budget again when they are pinned. \
              Pinned experts cannot be swapped out, so leave mlock off.",
         );
     }
-    let (report, way) = match in_place(backend, &config, tensors)? {
-        Some(report) => (report, Way::InPlace),
-        None => (by_copying(backend, &config, tensors)?, Way::Copied),
+    let (report, method) = match in_place(backend, &config, tensors)? {
+        Some(report) => (report, PinMethod::InPlace),
+        None => (by_copying(backend, &config, tensors)?, PinMethod::Copied),
     };
-    say::report(&report, way, &backend.info().name);
+    say::report(&report, method, &backend.info().name);
     Ok(())
 }
 
-/// Nothing, if the driver or the file's system does not allow it.
+/// Pins the tensors where they lie. `None` if the driver or the file system does not allow that.
 fn in_place(
     backend: &Arc<dyn Backend>,
     config: &Config,
@@ -122,7 +122,8 @@ fn by_copying(
     tensors: &mut [&mut Tensor],
 ) -> Result<Report> {
     let mut pins = Pins::new(backend.clone(), config)?;
-    // One at a time, so that the page cache can give way behind us and not ahead.
+    // One tensor at a time, so that the page cache evicts tensors that are copied already, and not
+    // those still to copy.
     for tensor in tensors {
         for mut block in pins.allocate(&[tensor.len])? {
             let is_pinned = block.tier() == Tier::Pinned;
@@ -145,8 +146,8 @@ fn by_copying(
 fn keep(tensor: &mut Tensor, block: Block) {
     match (block.tier(), tensor.region()) {
         (Tier::Pinned, _) => tensor.pinned = Some(block),
-        // llama.cpp had faulted in its own mapping, which spares the first prompt that work. Past
-        // the budget that is left undone, since RAM may not hold it.
+        // Fault the new mapping in, as llama.cpp had its own, which spares the first prompt that
+        // work. A tensor past the budget is left alone, since RAM may not hold it.
         (Tier::Pageable, Some(region)) => region.fault_in(0..tensor.len),
         _ => {}
     }

@@ -10,7 +10,7 @@ use expert_memory::{Report, WarningKind};
 
 /// How the experts reached pinned memory.
 #[derive(Clone, Copy)]
-pub enum Way {
+pub enum PinMethod {
     InPlace,
     Copied,
     Allocated,
@@ -31,13 +31,13 @@ pub fn failure(error: &dyn Display) {
 }
 
 /// One line of what was pinned, and one for each downgrade.
-pub fn report(report: &Report, way: Way, device: &str) {
+pub fn report(report: &Report, method: PinMethod, device: &str) {
     let (pinned, all) = (size(report.tiers.pinned.bytes), size(report.expert_bytes));
     let seconds = report.seconds;
-    let how = match way {
-        Way::InPlace => format!("in place, in {seconds:.2} s"),
-        Way::Copied => format!("by copying, in {seconds:.2} s"),
-        Way::Allocated => "before they were read".into(),
+    let how = match method {
+        PinMethod::InPlace => format!("in place, in {seconds:.2} s"),
+        PinMethod::Copied => format!("by copying, in {seconds:.2} s"),
+        PinMethod::Allocated => "before they were read".into(),
     };
     line(format_args!("pinned {pinned} of {all} of experts for {device}, {how}"));
     for it in &report.warnings {

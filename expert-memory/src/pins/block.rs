@@ -1,4 +1,4 @@
-//! One block of an engine's, and what holds it in its tier.
+//! A block of an engine's memory, and the pin or allocation that keeps the block in its tier.
 
 use std::{fmt, ops::Range, ptr::NonNull, sync::Arc};
 
@@ -32,7 +32,7 @@ impl Block {
         self.tier
     }
 
-    /// Its length in bytes, as it was asked for.
+    /// The block's length in bytes, as it was asked for.
     pub fn size(&self) -> usize {
         match &self.memory {
             Memory::Allocated(buffer) => buffer.len(),
@@ -41,8 +41,8 @@ impl Block {
         }
     }
 
-    /// Its first byte, unless it has no memory. The engine may write through it if the block is
-    /// writable, while it holds no slice from [`bytes`](Self::bytes) or
+    /// The block's first byte, unless the block has no memory. The engine may write a writable
+    /// block through this pointer, while it holds no slice from [`bytes`](Self::bytes) or
     /// [`bytes_mut`](Self::bytes_mut).
     pub fn start(&self) -> Option<NonNull<u8>> {
         match &self.memory {
@@ -68,8 +68,8 @@ impl Block {
         }
     }
 
-    /// The addresses of the pinned chunk that holds it: the block, and all that became pinned with
-    /// it. A copy must lie wholly inside these or wholly outside, or the driver may fail it.
+    /// The addresses of the pinned chunk that holds the block. A copy must lie wholly inside these
+    /// addresses or wholly outside, or the driver may fail it.
     pub fn chunk(&self) -> Option<Range<usize>> {
         match &self.memory {
             Memory::Allocated(buffer) if self.tier == Tier::Pinned => {

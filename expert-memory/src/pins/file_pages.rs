@@ -1,15 +1,15 @@
 //! Pinning a model's experts where they lie in its files.
 //!
 //! Parts of experts share pages, and a copy must not span two chunks. So whole pages are pinned, in
-//! the order of the file, and an expert is the list of its [pieces](super::pieces).
+//! the order of the file, and an expert is the list of its [fragments](super::fragments).
 
 use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
 
 use hostpin_hal::{Access, HostBuffer, Region, Registration, Route, Scattered, os};
 
 use super::{
-    in_place::Fate,
-    pieces::{Chunks, Piece, assemble},
+    fragments::{FileChunks, Fragment, assemble},
+    in_place::PinOutcome,
     pinner::{Answer, cannot_register},
     placer::Placer,
 };
@@ -19,31 +19,33 @@ use crate::{
     progress::Tracker,
 };
 
-/// The ladder's unit. Replicas cut a file at the same places, and so know each other's pins.
-const UNIT: usize = 16 << 20;
-/// The room for the engine's reserve is tried with at most this many units.
+/// The unit in which the ladder pins a file. It is fixed so that all processes that serve one model
+/// cut the file at the same places, and so recognise pages that another has pinned.
+const UNIT_BYTES: usize = 16 << 20;
+/// [`Placer::has_room_for`] tests the room for the engine's reserve with at most this many units.
 const RESERVE_UNITS: usize = 64;
-/// Short pieces may take so many bytes, or else one in so many of what is pinned.
+/// Short fragments are copied out of the file. Their copies may take `SHORT_BYTES`, or one
+/// `SHORT_SHARE`th of the pinned bytes if that is more.
 const SHORT_BYTES: usize = 64 << 20;
 const SHORT_SHARE: usize = 16;
 
 const NO_RESERVE: &str = "the engine would have no memory left to pin";
 
-/// Whole pages of the file at a position.
-type Span = (usize, Range<usize>);
+/// A file's position in the model's list, and a range of whole pages in that file.
+type FilePages = (usize, Range<usize>);
 
 /// The experts that are pinned in place.
 pub(crate) struct InPlace {
     pub images: Vec<(usize, Arc<Scattered>)>,
     pub bytes: u64,
-    /// Of the short pieces and the padding.
+    /// The RAM taken by copies of the short fragments, and by the zeros for padding.
     pub copied_bytes: u64,
 }
 
-/// Those that would be, and the chunks that stand for their pages.
+/// The experts that a rehearsal would pin in place, and the chunks that stand for their pages.
 type Rehearsed<'a> = (&'a [usize], Vec<HostBuffer>);
 
-/// Why nothing is.
+/// The reason why no expert can be pinned in place, as the end of a sentence.
 pub(crate) struct Obstacle(pub String);
 
 impl Obstacle {
@@ -58,7 +60,8 @@ impl Obstacle {
         )
     }
 
-    /// The warning for a load that is not a store's, if it was to be in place.
+    /// The warning for `Pins` or a `Complement` whose `config` asks for the in-place route, which
+    /// only a store can take.
     pub fn without_store(config: &Config) -> Option<Warning> {
         let obstacle = || Self("that works only where hostpin runs the VRAM cache too".into());
         (config.route == Some(Route::InPlace)).then(|| obstacle().warning())
@@ -66,9 +69,10 @@ impl Obstacle {
 }
 
 impl Placer {
-    /// Pins as many of the hottest experts as the budget has room for. If the driver refuses any,
-    /// all are released: the other routes pin the hottest first, and keep the rest in RAM.
-    /// Unless the engine's reserve `is_reserved` already, there must be room for that too.
+    /// Pins as many of the hottest experts as the budget has room for. If the driver refuses any
+    /// pages, all are released, because the other routes pin the hottest first and keep the rest in
+    /// RAM. Unless the engine's reserve is held already (`is_reserved`), there must be room for the
+    /// reserve too.
     pub fn pin_files(
         &mut self,
         inventory: &Inventory,
@@ -89,32 +93,37 @@ impl Placer {
                 Err(cause) => return Ok(Err(Obstacle(cause.to_string()))),
             };
         }
-        let regions = |spans: &[Span]| -> Result<Vec<Region>> {
+        let regions = |spans: &[FilePages]| -> Result<Vec<Region>> {
             spans.iter().map(|(file, pages)| Ok(files[file].region(pages.clone())?)).collect()
         };
         if config.ram_budget.is_none() && bytes(&all) > self.budget {
             let shared = regions(&all)?.into_iter().filter(|region| !region.takes_ram());
             self.budget += shared.map(|region| region.addresses().len() as u64).sum::<u64>();
         }
-        let chosen = self.affordable(model, ranking, &all, config)?;
+        let chosen = self.within_budget(model, ranking, &all, config)?;
         let spans = if chosen.len() == ranking.len() { all } else { spans(model, chosen, unit) };
 
         let reserve = mem::take(&mut self.ram.reserve);
-        let fates = self.pin_in_place(&regions(&spans)?, true, tracker)?;
+        let outcomes = self.pin_in_place(&regions(&spans)?, true, tracker)?;
         let mut chunks = BTreeMap::new();
-        for fate in fates {
-            match (fate, self.pinner.refusals.last()) {
-                (Fate::Pinned(chunk), _) => _ = chunks.insert(chunk.addresses().start, chunk),
-                (Fate::Refused, Some(refusal)) => return Ok(Err(Obstacle(refusal.answer.clone()))),
+        for outcome in outcomes {
+            match (outcome, self.pinner.refusals.last()) {
+                (PinOutcome::Pinned(chunk), _) => {
+                    chunks.insert(chunk.addresses().start, chunk);
+                }
+                (PinOutcome::Refused, Some(refusal)) => {
+                    return Ok(Err(Obstacle(refusal.answer.clone())));
+                }
                 _ if config.require_pinned => return Err(self.not_pinned(bytes(&spans) as usize)),
                 _ => {}
             }
         }
 
-        let chunks = Chunks { by_address: chunks, files };
-        let pieces = |&it: &usize| Some((it, chunks.pieces(inventory, model, it)?));
-        let experts = Vec::from_iter(chosen.iter().filter_map(pieces));
-        let short = experts.iter().flat_map(|(_, pieces)| pieces).map(Piece::short_len).sum();
+        let chunks = FileChunks { by_address: chunks, files };
+        let fragments = |&it: &usize| Some((it, chunks.fragments(inventory, model, it)?));
+        let experts = Vec::from_iter(chosen.iter().filter_map(fragments));
+        let short =
+            experts.iter().flat_map(|(_, fragments)| fragments).map(Fragment::short_len).sum();
         if SHORT_BYTES.max(self.spent as usize / SHORT_SHARE) < short {
             return Ok(Err(Obstacle("the experts' parts are too short".into())));
         }
@@ -129,7 +138,7 @@ impl Placer {
         }
         self.pinner.chunks = chunks.tallies(model, images.iter().map(|(expert, _)| *expert));
         self.pinner.policy.route = Route::InPlace;
-        // The pages are pinned now, so what they hold is known to be this file's.
+        // The check comes after the pinning, so that it covers the very pages that were pinned.
         inventory.check_unchanged(chosen)?;
         model.check_in_place(chosen)?;
         Ok(Ok(InPlace { images, bytes: self.spent, copied_bytes }))
@@ -147,7 +156,7 @@ impl Placer {
             Err(obstacle) => return Ok(Err(obstacle)),
         };
         let (ranking, unit) = (inventory.ranking(), self.unit());
-        let chosen = self.affordable(model, ranking, &spans(model, ranking, unit), config)?;
+        let chosen = self.within_budget(model, ranking, &spans(model, ranking, unit), config)?;
         let lens = Vec::from_iter(spans(model, chosen, unit).iter().map(|(_, pages)| pages.len()));
         let mut chunks = Vec::new();
         self.pinner.ladder.restart();
@@ -180,15 +189,16 @@ impl Placer {
     }
 
     fn unit(&self) -> usize {
-        UNIT.min(self.pinner.policy.min_chunk).next_multiple_of(os::page_size())
+        UNIT_BYTES.min(self.pinner.policy.min_chunk).next_multiple_of(os::page_size())
     }
 
-    /// The hottest of `ranking` whose pages fit the budget. `all` has the pages of all of them.
-    fn affordable<'a>(
+    /// The longest prefix of `ranking` whose pages fit the budget. `all` has the pages of the whole
+    /// ranking.
+    fn within_budget<'a>(
         &self,
         model: &Model,
         ranking: &'a [usize],
-        all: &[Span],
+        all: &[FilePages],
         config: &Config,
     ) -> Result<&'a [usize]> {
         if bytes(all) <= self.budget {
@@ -205,14 +215,15 @@ impl Placer {
         self.pinner.reserve = other.pinner.reserve.take();
     }
 
-    /// Whether the driver would pin `reserve` more. Pinning the same pages again takes no RAM.
-    fn has_room_for(&self, reserve: usize, model: &Model, spans: &[Span]) -> Result<bool> {
+    /// Whether the driver would pin `reserve` more bytes. The test pins the file's pages a second
+    /// time, which takes no RAM.
+    fn has_room_for(&self, reserve: usize, model: &Model, spans: &[FilePages]) -> Result<bool> {
         let (mut held, mut missing) = (Vec::new(), reserve);
         for (file, pages) in spans.iter().cycle().take(RESERVE_UNITS) {
-            let Some(mapped) = (missing > 0).then(|| model.map_file(*file, false).ok()).flatten()
-            else {
+            if missing == 0 {
                 break;
-            };
+            }
+            let Ok(mapped) = model.map_file(*file, false) else { break };
             match Registration::new(&self.pinner.allocator, vec![mapped.region(pages.clone())?]) {
                 Err(error) if error.is_refusal() => return Ok(false),
                 pinned => held.push(pinned?),
@@ -224,10 +235,10 @@ impl Placer {
 }
 
 /// The pages that hold `experts`, in order, cut at each multiple of `unit`.
-fn spans(model: &Model, experts: &[usize], unit: usize) -> Vec<Span> {
-    let (page, mut runs) = (os::page_size(), Vec::<Span>::new());
+fn spans(model: &Model, experts: &[usize], unit: usize) -> Vec<FilePages> {
+    let (page, mut runs) = (os::page_size(), Vec::<FilePages>::new());
     let parts = experts.iter().flat_map(|&expert| model.extents(expert));
-    let mut parts: Vec<Span> = parts.filter(|(_, bytes)| !bytes.is_empty()).collect();
+    let mut parts: Vec<FilePages> = parts.filter(|(_, bytes)| !bytes.is_empty()).collect();
     parts.sort_unstable_by_key(|(file, bytes)| (*file, bytes.start));
     for (file, bytes) in parts {
         let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
@@ -238,13 +249,13 @@ fn spans(model: &Model, experts: &[usize], unit: usize) -> Vec<Span> {
             _ => runs.push((file, pages)),
         }
     }
-    let cut = |(file, run): Span| {
+    let cut = |(file, run): FilePages| {
         let units = (run.start / unit * unit..run.end).step_by(unit);
         units.map(move |start| (file, start.max(run.start)..run.end.min(start + unit)))
     };
     runs.into_iter().flat_map(cut).collect()
 }
 
-fn bytes(spans: &[Span]) -> u64 {
+fn bytes(spans: &[FilePages]) -> u64 {
     spans.iter().map(|(_, pages)| pages.len() as u64).sum()
 }

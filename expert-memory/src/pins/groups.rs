@@ -6,25 +6,27 @@ use hostpin_hal::Access;
 
 /// Blocks whose footprints overlap. Pinning one of them alone would pin a part of another.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Group {
+pub(super) struct OverlapGroup {
     pub addresses: Range<usize>,
     pub access: Access,
     /// Positions in the engine's list, in order.
     pub blocks: Vec<usize>,
 }
 
-impl Group {
-    /// Whether `next` can be in the same chunk, directly after this.
+impl OverlapGroup {
+    /// Whether `next` starts where this group ends, and can share a chunk with it.
     pub fn is_followed_by(&self, next: &Self) -> bool {
         self.addresses.end == next.addresses.start && self.access == next.access
     }
 }
 
 /// Groups blocks by their footprints. Each group ranks as its hottest block does.
-pub(super) fn group(footprints: impl IntoIterator<Item = (Range<usize>, Access)>) -> Vec<Group> {
+pub(super) fn group(
+    footprints: impl IntoIterator<Item = (Range<usize>, Access)>,
+) -> Vec<OverlapGroup> {
     let mut blocks: Vec<_> = footprints.into_iter().enumerate().collect();
     blocks.sort_by_key(|(_, (addresses, _))| addresses.start);
-    let mut groups: Vec<Group> = Vec::new();
+    let mut groups: Vec<OverlapGroup> = Vec::new();
     for (position, (addresses, access)) in blocks {
         match groups.last_mut() {
             Some(last) if addresses.start < last.addresses.end => {
@@ -34,10 +36,12 @@ pub(super) fn group(footprints: impl IntoIterator<Item = (Range<usize>, Access)>
                     last.access = access;
                 }
             }
-            _ => groups.push(Group { addresses, access, blocks: vec![position] }),
+            _ => groups.push(OverlapGroup { addresses, access, blocks: vec![position] }),
         }
     }
-    groups.iter_mut().for_each(|group| group.blocks.sort_unstable());
+    for group in &mut groups {
+        group.blocks.sort_unstable();
+    }
     groups.sort_by_key(|group| group.blocks[0]);
     groups
 }
@@ -58,9 +62,9 @@ mod tests {
             (5..10, ReadOnly),
         ]);
         let expected = [
-            Group { addresses: 50..60, access: ReadOnly, blocks: vec![0] },
-            Group { addresses: 0..30, access: ReadWrite, blocks: vec![1, 3, 4] },
-            Group { addresses: 30..40, access: ReadOnly, blocks: vec![2] },
+            OverlapGroup { addresses: 50..60, access: ReadOnly, blocks: vec![0] },
+            OverlapGroup { addresses: 0..30, access: ReadWrite, blocks: vec![1, 3, 4] },
+            OverlapGroup { addresses: 30..40, access: ReadOnly, blocks: vec![2] },
         ];
         assert_eq!(groups, expected);
         assert!(!groups[1].is_followed_by(&groups[2]), "their access differs");

@@ -13,22 +13,23 @@ use std::{
 use hostpin_hal::{Access, Region, Registration};
 
 use super::{
-    groups::{Group, group},
+    groups::{OverlapGroup, group},
     pinner::Answer,
     placer::Placer,
 };
 use crate::{Result, progress::Tracker};
 
 /// One thread faults in this much of a mapping at a time.
-const SPAN: usize = 16 << 20;
-/// Bytes a second, which is more than any driver is known to pin.
-const DRIVERS_SPEED: f64 = 40e9;
-/// So that one slow span starts no thread.
-const HEAD_START: usize = 256 << 20;
+const PREFAULT_BYTES: usize = 16 << 20;
+/// More than any driver is known to pin.
+const DRIVER_BYTES_PER_SECOND: f64 = 40e9;
+/// Counted as done when the threads' speed is judged, so that one slow span starts no further
+/// thread.
+const HEAD_START_BYTES: usize = 256 << 20;
 
 /// What became of one region.
 #[derive(Clone)]
-pub(super) enum Fate {
+pub(super) enum PinOutcome {
     Pinned(Arc<Registration>),
     Refused,
     OverBudget,
@@ -42,42 +43,49 @@ impl Placer {
         regions: &[Region],
         budgets_all: bool,
         tracker: &mut Tracker,
-    ) -> Result<Vec<Fate>> {
+    ) -> Result<Vec<PinOutcome>> {
         self.pinner.begin_list();
         let granule = self.pinner.policy.granule;
         let mut groups = group(regions.iter().map(|it| (it.footprint(granule), it.access())));
         let takes_ram: Vec<_> = regions.iter().map(Region::takes_ram).collect();
-        let takes_ram = |group: &Group| group.blocks.iter().any(|&block| takes_ram[block]);
-        let cost = |group: &Group| match budgets_all || takes_ram(group) {
+        let takes_ram = |group: &OverlapGroup| group.blocks.iter().any(|&block| takes_ram[block]);
+        let cost = |group: &OverlapGroup| match budgets_all || takes_ram(group) {
             true => group.addresses.len() as u64,
             false => 0,
         };
         let mut left = self.left();
-        groups.retain(|group| left.checked_sub(cost(group)).map(|rest| left = rest).is_some());
+        groups.retain(|group| {
+            let fits = cost(group) <= left;
+            if fits {
+                left -= cost(group);
+            }
+            fits
+        });
 
-        let mut fates = vec![Fate::OverBudget; regions.len()];
-        let faults = Faults::new(regions, &groups, self.pinner.threads);
+        let mut outcomes = vec![PinOutcome::OverBudget; regions.len()];
+        let prefault = Prefault::new(regions, &groups, self.pinner.threads);
         thread::scope(|scope| {
-            let _stop = faults.start(scope);
+            let _stop = prefault.start(scope);
             self.pinner.hold_reserve(self.ram.reserve, || Ok(()))?;
-            for neighbours in groups.chunk_by(Group::is_followed_by) {
+            for neighbours in groups.chunk_by(OverlapGroup::is_followed_by) {
                 let watches_ram = neighbours.iter().any(takes_ram);
-                self.climb(regions, neighbours, watches_ram, &mut fates, tracker)?;
+                self.pin_adjacent(regions, neighbours, watches_ram, &mut outcomes, tracker)?;
             }
             Ok::<_, crate::Error>(())
         })?;
-        let is_pinned = |group: &&Group| matches!(fates[group.blocks[0]], Fate::Pinned(_));
+        let is_pinned =
+            |group: &&OverlapGroup| matches!(outcomes[group.blocks[0]], PinOutcome::Pinned(_));
         self.spent += groups.iter().filter(is_pinned).map(cost).sum::<u64>();
-        Ok(fates)
+        Ok(outcomes)
     }
 
-    /// Takes the ladder over groups that lie end to end.
-    fn climb(
+    /// Runs the ladder over `groups`, which are adjacent in memory and so can share chunks.
+    fn pin_adjacent(
         &mut self,
         regions: &[Region],
-        groups: &[Group],
+        groups: &[OverlapGroup],
         watches_ram: bool,
-        fates: &mut [Fate],
+        outcomes: &mut [PinOutcome],
         tracker: &mut Tracker,
     ) -> Result<()> {
         let lens: Vec<_> = groups.iter().map(|group| group.addresses.len()).collect();
@@ -93,12 +101,14 @@ impl Placer {
             let register = |allocator: &_| {
                 Registration::new(allocator, blocks().map(|&it| regions[it].clone()).collect())
             };
-            let fate = match self.pinner.ask(&run, blocks().count(), register)? {
-                Answer::Granted(chunk) => Fate::Pinned(Arc::new(chunk)),
-                Answer::PassedOver => Fate::Refused,
+            let outcome = match self.pinner.ask(&run, blocks().count(), register)? {
+                Answer::Granted(chunk) => PinOutcome::Pinned(Arc::new(chunk)),
+                Answer::PassedOver => PinOutcome::Refused,
                 Answer::Refused => continue,
             };
-            blocks().for_each(|&block| fates[block] = fate.clone());
+            for &block in blocks() {
+                outcomes[block] = outcome.clone();
+            }
             tracker.add(run.bytes)?;
         }
         Ok(())
@@ -108,9 +118,10 @@ impl Placer {
 /// The spans of file mappings that threads fault in, in the ladder's order and ahead of it. The
 /// driver would do that on one thread, a page at a time.
 ///
-/// Threads that are not needed only keep the driver from the address space's lock, and cost it a
-/// quarter of its speed. So another starts only while those at work are slower than a driver.
-struct Faults<'a> {
+/// Surplus threads compete with the driver for the address space's lock, which costs the driver a
+/// quarter of its speed. So a further thread starts only while the running ones are slower than a
+/// driver.
+struct Prefault<'a> {
     spans: Vec<(&'a Region, Range<usize>)>,
     next: AtomicUsize,
     done_bytes: AtomicUsize,
@@ -118,25 +129,25 @@ struct Faults<'a> {
     started: Instant,
 }
 
-/// Ends the faulting when it is dropped.
-struct Stop<'a>(&'a Faults<'a>);
+/// Ends the threads of a [`Prefault`] when dropped.
+struct StopOnDrop<'a>(&'a Prefault<'a>);
 
-impl<'a> Faults<'a> {
-    fn new(regions: &'a [Region], groups: &[Group], threads: usize) -> Self {
+impl<'a> Prefault<'a> {
+    fn new(regions: &'a [Region], groups: &[OverlapGroup], threads: usize) -> Self {
         let mut spans = Vec::new();
         for group in groups.iter().filter(|group| group.access == Access::ReadOnly) {
             for region in group.blocks.iter().map(|&block| &regions[block]) {
-                let starts = (0..region.addresses().len()).step_by(SPAN);
-                spans.extend(starts.map(|start| (region, start..start + SPAN)));
+                let starts = (0..region.addresses().len()).step_by(PREFAULT_BYTES);
+                spans.extend(starts.map(|start| (region, start..start + PREFAULT_BYTES)));
             }
         }
         let (unstarted, started) = (threads.min(spans.len()).into(), Instant::now());
         Self { spans, next: 0.into(), done_bytes: 0.into(), unstarted, started }
     }
 
-    fn start(&'a self, scope: &'a thread::Scope<'a, '_>) -> Stop<'a> {
+    fn start(&'a self, scope: &'a thread::Scope<'a, '_>) -> StopOnDrop<'a> {
         self.add_thread(scope);
-        Stop(self)
+        StopOnDrop(self)
     }
 
     fn add_thread(&'a self, scope: &'a thread::Scope<'a, '_>) {
@@ -144,20 +155,20 @@ impl<'a> Faults<'a> {
             while let Some((region, span)) = self.spans.get(self.next.fetch_add(1, Relaxed)) {
                 region.fault_in(span.clone());
                 let len = span.end.min(region.addresses().len()) - span.start;
-                let done = self.done_bytes.fetch_add(len, Relaxed) + len + HEAD_START;
-                if (done as f64) < DRIVERS_SPEED * self.started.elapsed().as_secs_f64() {
+                let done = self.done_bytes.fetch_add(len, Relaxed) + len + HEAD_START_BYTES;
+                if (done as f64) < DRIVER_BYTES_PER_SECOND * self.started.elapsed().as_secs_f64() {
                     self.add_thread(scope);
                 }
             }
         };
         if self.unstarted.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
-            // What a thread that did not start leaves, the driver faults in.
+            // If the thread cannot start, the driver faults the pages in by itself.
             let _ = thread::Builder::new().name("hostpin-read".into()).spawn_scoped(scope, work);
         }
     }
 }
 
-impl Drop for Stop<'_> {
+impl Drop for StopOnDrop<'_> {
     fn drop(&mut self) {
         self.0.next.store(self.0.spans.len(), Relaxed);
     }

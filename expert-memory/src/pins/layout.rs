@@ -10,7 +10,7 @@ use hostpin_hal::HostBuffer;
 
 use crate::Result;
 
-/// A block may close once its padding is at most one part in this many.
+/// A block may end once it has this many bytes of experts for each byte of padding.
 const BYTES_PER_PADDING_BYTE: usize = 256;
 
 pub(super) struct Layout {
@@ -65,15 +65,15 @@ impl Layout {
         self.places[position].clone()
     }
 
-    /// Cuts consecutive `stretches`, each of whole blocks, into one cell for each expert in them.
-    pub fn cut(&self, stretches: impl IntoIterator<Item = HostBuffer>) -> Result<Vec<HostBuffer>> {
+    /// Cuts consecutive `buffers`, each of whole blocks, into one cell for each expert in them.
+    pub fn cut(&self, buffers: impl IntoIterator<Item = HostBuffer>) -> Result<Vec<HostBuffer>> {
         let (mut cells, mut places, mut end) = (Vec::new(), self.places.iter().peekable(), 0);
-        for mut stretch in stretches {
-            end += stretch.len();
+        for mut buffer in buffers {
+            end += buffer.len();
             while let Some(place) = places.next_if(|place| place.end <= end) {
-                let padding = stretch.len() - (end - place.start);
-                stretch.split_front(padding)?;
-                cells.push(stretch.split_front(place.len())?);
+                let padding = buffer.len() - (end - place.start);
+                buffer.split_front(padding)?;
+                cells.push(buffer.split_front(place.len())?);
             }
         }
         Ok(cells)

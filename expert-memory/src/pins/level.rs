@@ -1,4 +1,4 @@
-//! What a downgrade means, by how much an engine leaves to us.
+//! The wording of a downgrade, which depends on the layer of the library that an engine uses.
 
 use crate::{
     Error, Tally,

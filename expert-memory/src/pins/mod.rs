@@ -1,16 +1,17 @@
 //! Pinned RAM, as far as the driver allows: the layer that the complement and the store stand on.
 //!
-//! [`Pinner`] climbs the ladder against the driver. [`Placer`] adds the RAM budget, and takes it
-//! over fresh memory (`placer`), the engine's own (`in_place`) or a model's files (`file_pages`).
+//! [`Pinner`] asks the driver for the chunks that the ladder chooses. [`Placer`] adds the RAM
+//! budget, and pins fresh memory (`placer`), the engine's own (`in_place`) or a model's files
+//! (`file_pages`).
 
 mod block;
 mod downgrades;
 mod file_pages;
+mod fragments;
 mod groups;
 mod in_place;
 mod layout;
 mod level;
-mod pieces;
 mod pinner;
 mod placer;
 mod ram;
@@ -22,7 +23,7 @@ pub use block::Block;
 use block::Memory;
 pub(crate) use file_pages::{InPlace, Obstacle};
 use hostpin_hal::{Access, HostPinAllocator, Region, Route, os::Process};
-use in_place::Fate;
+use in_place::PinOutcome;
 pub(crate) use level::Level;
 pub(crate) use pinner::Pinner;
 pub(crate) use placer::Placer;
@@ -35,7 +36,7 @@ const ALIGNMENT: usize = 256;
 /// More than any machine has, and little enough that no sum of sizes overflows.
 const MAX_BYTES: u64 = 1 << 50;
 
-type Watcher<'a> = Box<dyn FnMut(Progress) -> ControlFlow<()> + Send + 'a>;
+type ProgressCallback<'a> = Box<dyn FnMut(Progress) -> ControlFlow<()> + Send + 'a>;
 
 /// Pins for an engine that owns its memory and its cache.
 ///
@@ -61,7 +62,7 @@ type Watcher<'a> = Box<dyn FnMut(Progress) -> ControlFlow<()> + Send + 'a>;
 /// ```
 pub struct Pins<'a> {
     placer: Placer,
-    watcher: Watcher<'a>,
+    on_progress: ProgressCallback<'a>,
     require_pinned: bool,
     budget_is_set: bool,
     tiers: Tiers,
@@ -74,14 +75,14 @@ impl<'a> Pins<'a> {
     /// Begins pinning with `allocator`.
     pub fn new(allocator: Arc<dyn HostPinAllocator>, config: &Config) -> Result<Self> {
         config.validate()?;
-        let (started, mut warnings) =
-            (Instant::now(), Vec::from_iter(Obstacle::without_store(config)));
+        let started = Instant::now();
+        let mut warnings = Vec::from_iter(Obstacle::without_store(config));
         let ram = Ram::read(allocator.clone(), config)?;
         let budget = config.ram_budget.unwrap_or(ram.room);
         let pinner = Pinner::new(allocator, config, &mut warnings)?;
         Ok(Self {
             placer: Placer::new(Level::Pins, pinner, ram, budget, config, started),
-            watcher: Box::new(|_| ControlFlow::Continue(())),
+            on_progress: Box::new(|_| ControlFlow::Continue(())),
             require_pinned: config.require_pinned,
             budget_is_set: config.ram_budget.is_some(),
             tiers: Tiers::default(),
@@ -94,7 +95,7 @@ impl<'a> Pins<'a> {
     /// Has each later call tell `progress` how far it is, on the calling thread. If that breaks,
     /// the call ends in [`Error::Cancelled`].
     pub fn on_progress(&mut self, progress: impl FnMut(Progress) -> ControlFlow<()> + Send + 'a) {
-        self.watcher = Box::new(progress);
+        self.on_progress = Box::new(progress);
     }
 
     /// What is left of the RAM budget.
@@ -135,10 +136,13 @@ impl<'a> Pins<'a> {
         let total = self.check(sizes.iter().copied())?;
         let padded = |position: usize| sizes[position].next_multiple_of(ALIGNMENT);
         let mut left = self.placer.left();
-        let fits = |&position: &usize| {
-            left.checked_sub(padded(position) as u64).map(|rest| left = rest).is_some()
-        };
-        let chosen: Vec<usize> = (0..sizes.len()).filter(fits).collect();
+        let mut chosen = Vec::new();
+        for position in 0..sizes.len() {
+            if let Some(rest) = left.checked_sub(padded(position) as u64) {
+                left = rest;
+                chosen.push(position);
+            }
+        }
         if self.require_pinned && chosen.len() < sizes.len() {
             return Err(self.placer.budget_too_small(total as usize));
         }
@@ -173,31 +177,34 @@ impl<'a> Pins<'a> {
         for access in [Access::ReadWrite, Access::ReadOnly] {
             if regions.iter().any(|region| region.access() == access) {
                 match self.check_in_place(access) {
-                    // The ladder meets this too, and reports it.
+                    // The ladder will get the same refusal, and report it.
                     Err(Error::Backend(error)) if error.is_refusal() => {}
                     checked => checked?,
                 }
             }
         }
         let (require_pinned, budget_is_set) = (self.require_pinned, self.budget_is_set);
-        let fates = self.attempt(total, |placer, tracker| {
-            let fates = placer.pin_in_place(&regions, budget_is_set, tracker)?;
-            match fates.iter().find(|fate| require_pinned && !matches!(fate, Fate::Pinned(_))) {
-                Some(Fate::OverBudget) if !placer.ram_ran_low => {
+        let outcomes = self.attempt(total, |placer, tracker| {
+            let outcomes = placer.pin_in_place(&regions, budget_is_set, tracker)?;
+            match outcomes
+                .iter()
+                .find(|outcome| require_pinned && !matches!(outcome, PinOutcome::Pinned(_)))
+            {
+                Some(PinOutcome::OverBudget) if !placer.ram_ran_low => {
                     Err(placer.budget_too_small(total as usize))
                 }
                 Some(_) => Err(placer.not_pinned(total as usize)),
-                None => Ok(fates),
+                None => Ok(outcomes),
             }
         })?;
 
         let mut blocks = Vec::with_capacity(regions.len());
-        for (region, fate) in regions.into_iter().zip(fates) {
-            let (tier, chunk) = match fate {
-                Fate::Pinned(chunk) => (Tier::Pinned, Some(chunk)),
-                Fate::Refused => (Tier::Pageable, None),
-                Fate::OverBudget if region.access() == Access::ReadOnly => (Tier::File, None),
-                Fate::OverBudget => {
+        for (region, outcome) in regions.into_iter().zip(outcomes) {
+            let (tier, chunk) = match outcome {
+                PinOutcome::Pinned(chunk) => (Tier::Pinned, Some(chunk)),
+                PinOutcome::Refused => (Tier::Pageable, None),
+                PinOutcome::OverBudget if region.access() == Access::ReadOnly => (Tier::File, None),
+                PinOutcome::OverBudget => {
                     self.placer.over_budget.experts += 1;
                     self.placer.over_budget.bytes += region.addresses().len() as u64;
                     (Tier::Pageable, None)
@@ -219,7 +226,7 @@ impl<'a> Pins<'a> {
         report
     }
 
-    /// The sum of `sizes`, if they can be a call's blocks.
+    /// Checks the sizes of one call's blocks, and returns their sum.
     fn check(&self, sizes: impl Iterator<Item = usize>) -> Result<u64> {
         self.process.check(NAME)?;
         let mut total = 0_u64;
@@ -237,8 +244,8 @@ impl<'a> Pins<'a> {
         Ok(total)
     }
 
-    /// Runs one call's `work`. If it fails its memory is gone, so neither the report nor the
-    /// next call may count it.
+    /// Runs one call's `work`. A failed call frees its memory, so this then restores the ladder and
+    /// the counts, for the report and the next call.
     fn attempt<T>(
         &mut self,
         total: u64,
@@ -246,7 +253,7 @@ impl<'a> Pins<'a> {
     ) -> Result<T> {
         let Placer { spent, ram_ran_low, ref pinner, .. } = self.placer;
         let (chunks, ladder) = (pinner.chunks.len(), pinner.ladder.clone());
-        let mut tracker = Tracker::new(total, &mut self.watcher);
+        let mut tracker = Tracker::new(total, &mut self.on_progress);
         let done = work(&mut self.placer, &mut tracker);
         done.and_then(|done| tracker.finish().map(|()| done)).inspect_err(|_| {
             self.placer.pinner.chunks.truncate(chunks);
@@ -256,12 +263,14 @@ impl<'a> Pins<'a> {
     }
 
     fn count(&mut self, blocks: Vec<Block>) -> Vec<Block> {
-        blocks.iter().for_each(|block| self.tiers.add(block.tier(), block.size()));
+        for block in &blocks {
+            self.tiers.add(block.tier(), block.size());
+        }
         blocks
     }
 }
 
-/// What the error in a forked child calls these.
+/// What the error in a forked child calls a `Pins`.
 const NAME: &str = "pinning";
 
 impl fmt::Debug for Pins<'_> {

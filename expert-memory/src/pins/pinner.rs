@@ -14,22 +14,23 @@ use crate::{
 /// The reserve is taken in at most this many pieces.
 const RESERVE_PIECES: usize = 16;
 /// Less memory than this is not worth a thread to fault it in.
-const MIN_TOUCH: usize = 4 << 20;
+const MIN_TOUCH_BYTES: usize = 4 << 20;
 
-/// Holds the reserve for as long as it lives, which leaves one hole for the engine.
+/// Asks the driver for pins. It holds the engine's pin reserve until it is dropped, so that the
+/// engine then finds that much free in one piece.
 pub(crate) struct Pinner {
     pub allocator: Arc<dyn HostPinAllocator>,
     pub policy: ChunkPolicy,
     pub threads: usize,
     huge_pages: bool,
-    /// Memory stays untouched, and so takes no RAM.
+    /// True in a rehearsal, whose memory stays untouched and so takes no RAM.
     pub(super) is_rehearsal: bool,
-    /// Missing until it is first asked for.
+    /// The pins that are held for the engine. `None` until `hold_reserve` has run.
     pub(super) reserve: Option<Vec<HostBuffer>>,
     pub(super) ladder: Ladder,
     pub(super) chunks: Vec<Tally>,
     pub(super) refusals: Vec<Refusal>,
-    /// The first chunk of the list that is being pinned.
+    /// The position in `chunks` at which the current list of experts or blocks began.
     first_of_list: usize,
 }
 
@@ -85,7 +86,7 @@ impl Pinner {
         self.pin_from(self.pages_to_register(len)?.as_mut(), len)
     }
 
-    /// The same, unless it is refused.
+    /// Like [`pin`](Self::pin), but a refusal gives `None`.
     pub fn try_pin(&self, len: usize) -> Result<Option<HostBuffer>> {
         unless_declined(self.pin(len))
     }
@@ -94,8 +95,9 @@ impl Pinner {
         self.reserve.is_some()
     }
 
-    /// Takes a reserve of up to `bytes`, unless that was done before. `meanwhile` runs once the
-    /// cores are free, before the driver is called.
+    /// Takes a reserve of up to `bytes`, unless one is held already. `meanwhile` runs after the
+    /// reserve's pages are faulted in, which takes every core, and before the driver is asked to
+    /// pin them.
     pub(super) fn hold_reserve(
         &mut self,
         bytes: usize,
@@ -119,7 +121,8 @@ impl Pinner {
         Ok(())
     }
 
-    /// Has `pin` ask for `run`, which holds `experts`, and moves the ladder by the answer.
+    /// Calls `pin` for `run`, which holds `experts` experts, and moves the ladder by the driver's
+    /// answer.
     pub(super) fn ask<T>(
         &mut self,
         run: &Run,
@@ -163,8 +166,8 @@ impl Pinner {
         self.chunks[self.first_of_list..].iter().map(|chunk| chunk.bytes).sum()
     }
 
-    /// Where the reserve holds more than the experts got, shares the two evenly. False if nothing
-    /// was given back.
+    /// If the reserve is larger than all pinned chunks together, releases part of it so that both
+    /// get half. Returns whether any was released.
     fn share_reserve(&mut self, refused: &Run) -> bool {
         let pinned = self.chunks.iter().map(|chunk| chunk.bytes as usize).sum::<usize>();
         let Some(reserve) = &mut self.reserve else { return false };
@@ -230,11 +233,11 @@ pub(super) fn cannot_register(
     }
 }
 
-/// Faults in fresh pages on several threads. The driver would do that on one, while every other
-/// pin waits.
+/// Faults in fresh pages on several threads. The driver would do that on one thread, while every
+/// other pin waits.
 pub(super) fn touch(fresh: &mut [u8], threads: usize) {
     let page = os::page_size();
-    let share_bytes = fresh.len().div_ceil(threads).next_multiple_of(MIN_TOUCH).max(1);
+    let share_bytes = fresh.len().div_ceil(threads).next_multiple_of(MIN_TOUCH_BYTES).max(1);
     hal::threads::for_each(threads, fresh.chunks_mut(share_bytes), |share| {
         for byte in share.iter_mut().step_by(page) {
             *byte = 0;

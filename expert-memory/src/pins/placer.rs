@@ -13,7 +13,7 @@ use super::{
     level::Level,
     pinner::{Answer, Pinner, touch},
     ram::Ram,
-    readers::{Fill, Readers, Work},
+    readers::{FillCell, ReadPlan, Readers},
 };
 use crate::{
     Config, Error, Result, Tally,
@@ -23,7 +23,7 @@ use crate::{
     warning::human,
 };
 
-/// One RAM budget and one ladder, over any number of lists.
+/// Places any number of lists of experts or blocks, within one RAM budget and on one ladder.
 pub(crate) struct Placer {
     pub(super) level: Level,
     pub(super) pinner: Pinner,
@@ -90,12 +90,13 @@ impl Placer {
         self.place(sizes, 0, &fault_in, &mut Tracker::new(0, &mut |_| ControlFlow::Continue(())))
     }
 
-    /// The pinner, for what a load needs more than the engine needs its reserve.
+    /// The pinner, without taking the engine's reserve first. For pins that a load cannot do
+    /// without.
     pub fn first_pinner(&self) -> &Pinner {
         &self.pinner
     }
 
-    /// The pinner, once the engine's reserve is safe from it.
+    /// The pinner, after taking the engine's reserve so that later pins cannot use it up.
     pub fn pinner(&mut self) -> Result<&Pinner> {
         self.pinner.hold_reserve(self.ram.reserve, || Ok(()))?;
         Ok(&self.pinner)
@@ -107,7 +108,7 @@ impl Placer {
         &mut self,
         sizes: &[usize],
         required: usize,
-        fill: Fill,
+        fill: FillCell,
         tracker: &mut Tracker,
     ) -> Result<Vec<HostBuffer>> {
         self.pinner.begin_list();
@@ -122,20 +123,20 @@ impl Placer {
         }
         tracing::debug!(experts = sizes.len(), "reading into RAM");
         let ram = self.ram.clone();
-        let work = Work::new(fill, &layout, &ram);
-        let (stretches, filled) = thread::scope(|scope| {
-            // With many readers, pinning behind them takes a core of its own.
+        let work = ReadPlan::new(fill, &layout, &ram);
+        let (buffers, filled) = thread::scope(|scope| {
+            // With many readers, one core is left to this thread, which pins behind them.
             let threads = self.pinner.threads;
             let mut readers = Readers::start(scope, &work, threads - usize::from(threads > 4))?;
-            let mut stretches = self.pin(&layout, required, &mut readers, tracker)?;
+            let mut buffers = self.pin(&layout, required, &mut readers, tracker)?;
             readers.wait_for(all, tracker)?;
-            stretches.extend(readers.filled.drain(..));
-            Ok::<_, Error>((stretches, readers.limit()))
+            buffers.extend(readers.filled.drain(..));
+            Ok::<_, Error>((buffers, readers.limit()))
         })?;
         tracing::debug!(chunks = self.pinner.chunks.len(), "read and pinned");
         self.ram_ran_low |= filled < all;
-        let stretches = self.lock(stretches, &layout, tracker)?;
-        let cells = layout.cut(stretches)?;
+        let buffers = self.lock(buffers, &layout, tracker)?;
+        let cells = layout.cut(buffers)?;
         let is_pinned = |cell: &HostBuffer| cell.memory() == HostMemory::Pinned;
         if !cells.get(..required).is_some_and(|cells| cells.iter().all(is_pinned)) {
             return Err(self.not_pinned(required_bytes()));
@@ -144,8 +145,8 @@ impl Placer {
         Ok(cells)
     }
 
-    /// Climbs the ladder while the readers work. Returns the filled memory that it took from them
-    /// to register; they keep the rest.
+    /// Runs the ladder while the readers work. Returns the filled memory that was taken from the
+    /// readers to register. The rest stays in `readers.filled`.
     fn pin(
         &mut self,
         layout: &Layout,
@@ -160,8 +161,8 @@ impl Placer {
             image.map_or(Ok(()), |image| readers.fill(image, 0..lens.len()))
         })?;
         self.pinner.ladder.restart();
-        // The blocks before `settled` have their memory. Those from there to the ladder's position
-        // were passed over, and get theirs in one piece.
+        // The blocks before `settled` have their memory. The blocks from there to the ladder's
+        // position were passed over, and get pageable memory in one piece.
         let (mut taken, mut settled, mut previous) = (Vec::new(), 0, 0);
         while let Some(run) = self.pinner.ladder.next(&lens[..readers.limit()]) {
             let experts = layout.experts(run.units.clone());
@@ -202,7 +203,8 @@ impl Placer {
         Ok(taken)
     }
 
-    /// Gives `blocks` pageable memory: on the register route the filled pages, which it returns.
+    /// Gives `blocks` pageable memory. On the register route that is the readers' filled pages,
+    /// which are returned. On the allocate route the readers get a fresh mapping to fill.
     fn leave_pageable(
         &self,
         blocks: Range<usize>,
@@ -220,30 +222,30 @@ impl Placer {
         readers.fill(self.pinner.map(bytes)?, blocks).map(|()| None)
     }
 
-    /// Locks as much of the pageable memory among `stretches` as the system allows.
+    /// Locks as much of the pageable memory among `buffers` as the system allows.
     fn lock(
         &mut self,
-        stretches: Vec<HostBuffer>,
+        buffers: Vec<HostBuffer>,
         layout: &Layout,
         tracker: &mut Tracker,
     ) -> Result<Vec<HostBuffer>> {
         let mut ladder = Ladder::new(self.pinner.policy.max_chunk, self.pinner.policy.min_chunk);
         let (mut done, mut rest) = (Vec::new(), layout.lens());
-        for mut stretch in stretches {
+        for mut buffer in buffers {
             let lens;
-            (lens, rest) = rest.split_at(fitting(rest, stretch.len() as u64));
-            let wants_lock = self.locks && stretch.memory() == HostMemory::Pageable;
+            (lens, rest) = rest.split_at(fitting(rest, buffer.len() as u64));
+            let wants_lock = self.locks && buffer.memory() == HostMemory::Pageable;
             ladder.restart();
             while wants_lock && let Some(run) = ladder.next(lens) {
                 if !ladder.is_worth_asking(&run) {
-                    done.push(stretch.split_front(run.bytes)?);
+                    done.push(buffer.split_front(run.bytes)?);
                     ladder.pass(&run);
                     continue;
                 }
                 tracker.add(0)?;
                 let locked = match self.pinner.is_rehearsal {
-                    true => stretch.lock_front_lazily(run.bytes),
-                    false => stretch.lock_front(run.bytes),
+                    true => buffer.lock_front_lazily(run.bytes),
+                    false => buffer.lock_front(run.bytes),
                 };
                 match locked {
                     Ok(locked) => {
@@ -257,7 +259,7 @@ impl Placer {
                     }
                 }
             }
-            done.push(stretch);
+            done.push(buffer);
         }
         Ok(done)
     }

@@ -1,6 +1,7 @@
 //! How much RAM a load may take.
 //!
-//! Linux can grant pins until the process is killed, so this comes before any driver's answer.
+//! Linux can grant pins until the process is killed, so the RAM budget is checked before the driver
+//! is asked.
 
 use std::sync::Arc;
 

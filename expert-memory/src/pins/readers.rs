@@ -22,19 +22,19 @@ use super::{layout::Layout, ram::Ram};
 use crate::{Error, Result, ladder::Ladder, progress::Tracker};
 
 /// Large enough that handing a span over costs nothing, small enough to keep all readers busy.
-const MAX_SPAN: usize = 16 << 20;
+const MAX_SPAN_BYTES: usize = 16 << 20;
 /// Available RAM is read about once for this many bytes filled.
-const MAX_WATCH_INTERVAL: u64 = 256 << 20;
+const MAX_WATCH_INTERVAL_BYTES: u64 = 256 << 20;
 
 /// Writes the cell of the expert at a position.
-pub(super) type Fill<'a> = &'a (dyn Fn(usize, &mut [u8]) -> Result<()> + Sync);
+pub(super) type FillCell<'a> = &'a (dyn Fn(usize, &mut [u8]) -> Result<()> + Sync);
 
 /// What is to be read, shared by all readers.
-pub(super) struct Work<'a> {
-    fill: Fill<'a>,
+pub(super) struct ReadPlan<'a> {
+    fill: FillCell<'a>,
     layout: &'a Layout,
     ram: &'a Ram,
-    /// The first block that will not be filled. It only falls.
+    /// The first block that will not be filled. It is lowered when RAM runs low or the load ends.
     limit: AtomicUsize,
 }
 
@@ -44,29 +44,29 @@ struct Span {
 }
 
 /// A filled span, or none if it lies past the limit.
-type Outcome = thread::Result<Result<Option<Span>>>;
+type ReadOutcome = thread::Result<Result<Option<Span>>>;
 
 pub(super) struct Readers<'a> {
-    work: &'a Work<'a>,
+    work: &'a ReadPlan<'a>,
     span_bytes: usize,
     to_fill: Sender<Span>,
-    outcomes: Receiver<Outcome>,
-    out_of_turn: BTreeMap<usize, Span>,
+    outcomes: Receiver<ReadOutcome>,
+    out_of_order: BTreeMap<usize, Span>,
     filled_blocks: usize,
     counted_blocks: usize,
     /// Memory that is filled, in order, each piece as long as its allocation allows.
     pub filled: VecDeque<HostBuffer>,
 }
 
-impl<'a> Work<'a> {
-    pub fn new(fill: Fill<'a>, layout: &'a Layout, ram: &'a Ram) -> Self {
+impl<'a> ReadPlan<'a> {
+    pub fn new(fill: FillCell<'a>, layout: &'a Layout, ram: &'a Ram) -> Self {
         Self { fill, layout, ram, limit: AtomicUsize::new(layout.lens().len()) }
     }
 
     fn fill(&self, mut span: Span) -> Result<Option<Span>> {
         let experts = self.layout.experts(span.blocks.clone());
         let start = self.layout.place(experts.start).start;
-        let interval = self.ram.floor.clamp(1, MAX_WATCH_INTERVAL) as usize;
+        let interval = self.ram.floor.clamp(1, MAX_WATCH_INTERVAL_BYTES) as usize;
         let takes_ram = span.memory.memory() == HostMemory::Pageable;
         let watch_is_due = start / interval != (start + span.memory.len()) / interval;
         if takes_ram && watch_is_due && self.ram.is_low(0)? {
@@ -85,7 +85,7 @@ impl<'a> Work<'a> {
 }
 
 impl<'a> Readers<'a> {
-    pub fn start(scope: &'a Scope<'a, '_>, work: &'a Work<'a>, threads: usize) -> Result<Self> {
+    pub fn start(scope: &'a Scope<'a, '_>, work: &'a ReadPlan<'a>, threads: usize) -> Result<Self> {
         let lens = work.layout.lens();
         let (to_fill, spans) = mpsc::channel();
         let (report, outcomes) = mpsc::channel();
@@ -114,10 +114,10 @@ impl<'a> Readers<'a> {
         }
         Ok(Self {
             work,
-            span_bytes: MAX_SPAN.min(lens.iter().sum::<usize>() / (4 * threads)),
+            span_bytes: MAX_SPAN_BYTES.min(lens.iter().sum::<usize>() / (4 * threads)),
             to_fill,
             outcomes,
-            out_of_turn: BTreeMap::new(),
+            out_of_order: BTreeMap::new(),
             filled_blocks: 0,
             counted_blocks: 0,
             filled: VecDeque::new(),
@@ -147,20 +147,22 @@ impl<'a> Readers<'a> {
 
     /// Waits until the blocks before `end` are filled. False if the limit fell short of that.
     ///
-    /// Only those count as progress, however far the readers are, since a group paces its pins by it.
+    /// Only the blocks before `end` count as progress, however far the readers are, because a group
+    /// of stores paces its pins by the progress.
     pub fn wait_for(&mut self, end: usize, tracker: &mut Tracker) -> Result<bool> {
         loop {
-            let counted = self.counted_blocks..self.filled_blocks.min(end).max(self.counted_blocks);
-            self.counted_blocks = counted.end;
-            tracker.add(self.work.layout.bytes(counted))?;
+            let done_blocks = self.filled_blocks.min(end).max(self.counted_blocks);
+            let newly_done = self.counted_blocks..done_blocks;
+            self.counted_blocks = done_blocks;
+            tracker.add(self.work.layout.bytes(newly_done))?;
             if self.filled_blocks >= end.min(self.limit()) {
                 return Ok(self.filled_blocks >= end);
             }
             let outcome = self.outcomes.recv().map_err(|_| Error::Cancelled)?;
             if let Some(span) = outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))? {
-                self.out_of_turn.insert(span.blocks.start, span);
+                self.out_of_order.insert(span.blocks.start, span);
             }
-            while let Some(span) = self.out_of_turn.remove(&self.filled_blocks) {
+            while let Some(span) = self.out_of_order.remove(&self.filled_blocks) {
                 self.filled_blocks = span.blocks.end;
                 let apart = match self.filled.back_mut() {
                     Some(last) => last.join(span.memory).err(),

@@ -108,7 +108,7 @@ pub fn on_the_timeline(rig: &mut Rig) -> Result<()> {
     let cached = store.lease(hit, &timeline)?;
     ensure!(cached.experts().all(|view| view.device_address().is_some()), "not a hit");
     let kept = store.fetch(miss, &timeline)?;
-    // Its fence is from before the capture, and nothing has asked about it yet.
+    // This lease's fence is from before the capture, and has not been queried yet.
     drop(cached);
     let before = store.stats();
     stream.capture(|| {

@@ -141,7 +141,7 @@ pub fn conformance(rig: &mut Rig) -> Result<()> {
     ensure!(failures.is_empty(), failures.join("; "));
     for check in &report.checks {
         let Outcome::Skipped(reason) = &check.outcome else { continue };
-        // Only a real driver has an excuse for lacking a feature that its backend offers.
+        // Only a real driver may lack a feature that its backend offers.
         let is_never_offered = rig.kind == Hip && reason.contains("read-only")
             || reason.contains("mapping device pages")
                 && matches!(rig.kind, Hip | LevelZero | Host)

@@ -23,8 +23,8 @@ fn run_from(first: u32) -> Ids {
     array::from_fn(|_| array::from_fn(|at| i64::from((first + at as u32) % EXPERTS)))
 }
 
-/// A driver that made the shortest copies of a store with the CPU would end the process, if the file
-/// had shrunk.
+/// Shrinks the file, and then makes the shortest copies that a store makes from it. A driver that
+/// made those with the CPU would end the process.
 fn copy_after(
     shrink: impl Fn() -> Result<()>,
     backend: &Arc<dyn Backend>,

@@ -74,7 +74,9 @@ fn open(rig: &mut Rig, machine: &str) -> Result<Arc<dyn Backend>> {
 fn place(backend: &Arc<dyn Backend>, source: Arc<Blank>, mut config: Config) -> Result<Report> {
     let trace = Trace::synthetic(&source.0, 200, 32, 1)?;
     let mut uses = HashMap::<ExpertId, u32>::new();
-    trace.tokens().flatten().flatten().for_each(|&id| *uses.entry(id).or_default() += 1);
+    for &id in trace.tokens().flatten().flatten() {
+        *uses.entry(id).or_default() += 1;
+    }
     config.profile = trace.profile();
     let store = Store::load(backend.clone(), source.clone(), &config)?;
 

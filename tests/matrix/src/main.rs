@@ -91,20 +91,20 @@ fn run_here(options: &Options, backend: &str, platform: &str, case: &str) -> Res
     rig.verdict()
 }
 
-/// What a row that passed has told.
+/// The notes and the skipped checks that a passing row printed.
 struct Pass {
     notes: Vec<String>,
     skipped_checks: Vec<String>,
 }
 
-struct Table<'a> {
+struct Results<'a> {
     words: &'a [String],
     passed: usize,
     failed: usize,
     skipped: usize,
 }
 
-impl Table<'_> {
+impl Results<'_> {
     /// Runs a row if the words select it. Each check that it skips becomes a skipped row.
     fn row(&mut self, names: [&str; 3], evidence: &str, run: impl FnOnce() -> Result<Pass>) {
         let row = format!("{:<12}{:<10}{:<36}", names[0], names[1], names[2]);
@@ -126,7 +126,9 @@ impl Table<'_> {
                 return;
             }
         };
-        skips.iter().for_each(|reason| println!("{row}skipped: {reason}"));
+        for reason in &skips {
+            println!("{row}skipped: {reason}");
+        }
         self.skipped += skips.len();
     }
 }
@@ -140,7 +142,7 @@ fn is_absent(error: &Error) -> bool {
 }
 
 fn table(options: &Options) -> ExitCode {
-    let mut table = Table { words: &options.words, passed: 0, failed: 0, skipped: 0 };
+    let mut table = Results { words: &options.words, passed: 0, failed: 0, skipped: 0 };
     println!("{:<12}{:<10}{:<36}result", "backend", "platform", "machine or case");
     for &kind in BackendKind::ALL {
         let cases = || CASES.iter().filter(|case| case.backends.contains(&kind));
@@ -170,7 +172,7 @@ fn table(options: &Options) -> ExitCode {
             }
         }
     }
-    let Table { passed, failed, skipped, .. } = table;
+    let Results { passed, failed, skipped, .. } = table;
     if !options.no_total {
         println!("\nmatrix: {passed} passed, {failed} failed, {skipped} skipped");
         if passed + failed + skipped == 0 {

@@ -35,7 +35,7 @@ pub fn from_nvml(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
-/// Gives the card 16 lanes and its slot 4, in sysfs, and NVML another story.
+/// Gives the card 16 lanes and its slot 4 in sysfs, while NVML reports another link.
 #[cfg(unix)]
 fn in_a_narrow_slot(rig: &Rig) -> Result<Option<PcieLink>> {
     use anyhow::Context;
@@ -54,7 +54,7 @@ fn in_a_narrow_slot(rig: &Rig) -> Result<Option<PcieLink>> {
     fs::create_dir_all(&listed)?;
     let listed = listed.join(pci.to_string());
     if rig.kind == hostpin_backends::BackendKind::Hip {
-        // It has written amdgpu's figures there.
+        // The emulated library has written amdgpu's figures there.
         fs::remove_dir_all(&listed)?;
     }
     symlink(card, listed)?;
@@ -83,7 +83,7 @@ pub fn none_when_integrated(rig: &mut Rig) -> Result<()> {
 
 #[cfg(unix)]
 pub fn the_command_warns(rig: &mut Rig) -> Result<()> {
-    // One library plays both, so that they see the same card.
+    // One emulated library serves as both, so that they see the same card.
     symlink("libcuda.so.1", rig.folder.path().join("libnvidia-ml.so.1"))?;
     set(LINK, "4 4 16 4 4");
     let narrow = rig.hostpin("devices")?;

@@ -59,7 +59,7 @@ impl ExpertSource for Flaky {
     }
 }
 
-struct Scene {
+struct Fixture {
     decoder: Decoder,
     store: Store,
     source: Arc<Flaky>,
@@ -88,7 +88,7 @@ fn only(ids: &[i64]) -> Ids {
     all
 }
 
-impl Scene {
+impl Fixture {
     fn new(rig: &Rig, backend: Arc<dyn Backend>, mut config: Config) -> Result<Self> {
         (config.resolve, config.ring_slots) = (true, RING_SLOTS.try_into().ok());
         // By the host there is no doorbell to take most of the pins.
@@ -195,13 +195,13 @@ fn steps(rig: &Rig, emulated: usize) -> usize {
 }
 
 pub fn every_tier(rig: &mut Rig) -> Result<()> {
-    Scene::open(rig, replay::config())?.adapt(steps(rig, 4))
+    Fixture::open(rig, replay::config())?.adapt(steps(rig, 4))
 }
 
 pub fn machines(rig: &mut Rig) -> Result<()> {
     note(expected_way(rig));
     let device = rig.open()?;
-    let run = |backend| Scene::new(rig, backend, replay::config())?.adapt(steps(rig, 1));
+    let run = |backend| Fixture::new(rig, backend, replay::config())?.adapt(steps(rig, 1));
     for name in ["windows-dual-gpu", "windows-single-gpu", "arc-a770", "wddm-shared-vram"] {
         let backend = with_few_pins(Machine::open(name)?.lay_over(device.clone()))?;
         run(backend).context(name)?;
@@ -213,72 +213,72 @@ pub fn machines(rig: &mut Rig) -> Result<()> {
 }
 
 pub fn bad_input(rig: &mut Rig) -> Result<()> {
-    let mut scene = Scene::open(rig, replay::config())?;
+    let mut fixture = Fixture::open(rig, replay::config())?;
     let cold: [i64; WIDTH] = array::from_fn(|at| ON_FILE - 1 - at as i64);
-    let error = scene.failure(&cold)?;
+    let error = fixture.failure(&cold)?;
     let is_named = matches!(error, Error::RingTooSmall { misses: WIDTH, slots: RING_SLOTS, .. });
     ensure!(is_named, "too many misses gave: {error}");
-    scene.step(&only(&cold[1..]))?;
+    fixture.step(&only(&cold[1..]))?;
 
-    scene.source.fails.store(true, Relaxed);
-    let error = scene.failure(&[0, ON_FILE]);
-    scene.source.fails.store(false, Relaxed);
+    fixture.source.fails.store(true, Relaxed);
+    let error = fixture.failure(&[0, ON_FILE]);
+    fixture.source.fails.store(false, Relaxed);
     let (error, unread) = (error?, ExpertId::new(0, ON_FILE as u32));
     let is_named = matches!(error, Error::Read { expert, .. } if expert == unread);
     ensure!(is_named, "a failed read gave: {error}");
-    scene.step(&only(&[0, ON_FILE]))?;
+    fixture.step(&only(&[0, ON_FILE]))?;
 
     for bad in [EXPERTS.into(), -2, 1 << 32, i64::MIN] {
-        let error = scene.failure(&[0, bad, ON_FILE])?.to_string();
+        let error = fixture.failure(&[0, bad, ON_FILE])?.to_string();
         ensure!(error.contains(&format!("no expert {bad} of layer 0")), "{bad} gave: {error}");
-        scene.decode(1)?;
+        fixture.decode(1)?;
     }
     Ok(())
 }
 
 pub fn stalled_read(rig: &mut Rig) -> Result<()> {
-    let mut scene = Scene::open(rig, replay::config())?;
+    let mut fixture = Fixture::open(rig, replay::config())?;
     // With many bounce buffers, many blocks wait.
     let on_file: [i64; RING_SLOTS] = array::from_fn(|at| ON_FILE - at as i64);
-    scene.source.stalls.store(true, Relaxed);
+    fixture.source.stalls.store(true, Relaxed);
     let started = Instant::now();
     // Every layer asks, and only the first may wait.
-    let outcome = scene.try_step(&[only(&on_file)[0]; LAYERS as usize]);
+    let outcome = fixture.try_step(&[only(&on_file)[0]; LAYERS as usize]);
     let waited = started.elapsed();
-    scene.source.stalls.store(false, Relaxed);
+    fixture.source.stalls.store(false, Relaxed);
     match outcome? {
         Some(Error::Busy(cause)) if cause.contains("in time") => {}
         other => bail!("after {waited:.2?} the step ended with {other:?}"),
     }
     ensure!(!rig.hardware || waited < WATCHDOG, "the kernel waited for {waited:.2?}");
     note(format!("gave up after {waited:.2?}"));
-    scene.step(&only(&[0, ON_FILE]))?;
-    scene.decode(2)
+    fixture.step(&only(&[0, ON_FILE]))?;
+    fixture.decode(2)
 }
 
 pub fn second_stream(rig: &mut Rig) -> Result<()> {
-    let mut scene = Scene::open(rig, replay::config())?;
-    if Way::of(&scene.decoder, &scene.store) == Way::Host {
+    let mut fixture = Fixture::open(rig, replay::config())?;
+    if Way::of(&fixture.decoder, &fixture.store) == Way::Host {
         // With no kernels, only an engine's own stream can be told from another.
-        let stream = capture::Stream::new(rig, &scene.backend)?;
+        let stream = capture::Stream::new(rig, &fixture.backend)?;
         // SAFETY: the timeline is dropped before the stream is destroyed.
-        let timeline = unsafe { stream.adopt(&scene.backend) }?;
-        is_refused(&mut scene, &timeline)?;
+        let timeline = unsafe { stream.adopt(&fixture.backend) }?;
+        is_refused(&mut fixture, &timeline)?;
         drop(timeline);
         return stream.destroy();
     }
-    let mut other = decoder::new(&scene.backend, &scene.store)?;
-    is_refused(&mut scene, other.timeline())?;
-    match Way::of(&other, &scene.store) {
-        Way::Graph => race(&mut scene, &mut other, if rig.hardware { 1000 } else { 4 })?,
+    let mut other = decoder::new(&fixture.backend, &fixture.store)?;
+    is_refused(&mut fixture, other.timeline())?;
+    match Way::of(&other, &fixture.store) {
+        Way::Graph => race(&mut fixture, &mut other, if rig.hardware { 1000 } else { 4 })?,
         _ if rig.hardware => skip_check("two graphs at once: the backend captures none"),
         _ => {}
     }
     Ok(())
 }
 
-fn is_refused(scene: &mut Scene, other: &Arc<dyn Timeline>) -> Result<()> {
-    let Scene { decoder, store, .. } = scene;
+fn is_refused(fixture: &mut Fixture, other: &Arc<dyn Timeline>) -> Result<()> {
+    let Fixture { decoder, store, .. } = fixture;
     decoder.set_ids(&only(&[ON_FILE]))?;
     let step = store.begin_step(decoder.timeline())?;
     let second = store.begin_step(other).map(drop);
@@ -289,24 +289,24 @@ fn is_refused(scene: &mut Scene, other: &Arc<dyn Timeline>) -> Result<()> {
     let is_clear = resolved.as_ref().is_err_and(|error| error.contains("that step's stream"));
     ensure!(is_clear, "a resolve on another stream gave {resolved:?}");
     step.finish()?;
-    scene.step(&only(&[0, ON_FILE]))
+    fixture.step(&only(&[0, ON_FILE]))
 }
 
 /// Breaks the rule that a step has one stream, where no call can refuse that. Such a step may fail
 /// and may give wrong slots, but it must end, and must leave every expert right.
-fn race(scene: &mut Scene, other: &mut Decoder, most: usize) -> Result<()> {
+fn race(fixture: &mut Fixture, other: &mut Decoder, most: usize) -> Result<()> {
     let (started, mut rounds, mut failed) = (Instant::now(), 0, 0);
     // A kernel that has lost the doorbell to the other takes a second to give up.
     while rounds < most && started.elapsed() < Duration::from_secs(5) {
         rounds += 1;
-        let ids = [scene.route(), scene.route()];
-        scene.decoder.set_ids(&ids[0])?;
+        let ids = [fixture.route(), fixture.route()];
+        fixture.decoder.set_ids(&ids[0])?;
         other.set_ids(&ids[1])?;
-        let (first, second) = (scene.decoder.timeline().clone(), other.timeline().clone());
-        let step = scene.store.begin_step(&first)?;
+        let (first, second) = (fixture.decoder.timeline().clone(), other.timeline().clone());
+        let step = fixture.store.begin_step(&first)?;
         // Both graphs lie within the step, so all memory that they name is held.
         second.wait_for(&first.record()?)?;
-        let launched = scene.decoder.enqueue().and_then(|()| other.enqueue());
+        let launched = fixture.decoder.enqueue().and_then(|()| other.enqueue());
         first.wait_for(&second.record()?)?;
         launched?;
         match step.finish() {
@@ -316,14 +316,14 @@ fn race(scene: &mut Scene, other: &mut Decoder, most: usize) -> Result<()> {
         }
         // The experts that were contended are the likeliest to be cached wrongly.
         for ids in &ids {
-            scene.step(ids).with_context(|| format!("after race {rounds}"))?;
+            fixture.step(ids).with_context(|| format!("after race {rounds}"))?;
         }
     }
     note(format!("{failed} of {rounds} steps with two graphs failed"));
-    scene.check_every_expert()
+    fixture.check_every_expert()
 }
 
 /// What Intel's loaders must get through.
 pub fn briefly(rig: &Rig) -> Result<()> {
-    Scene::open(rig, replay::config())?.decode(4)
+    Fixture::open(rig, replay::config())?.decode(4)
 }

@@ -148,7 +148,9 @@ impl<'a> Rig<'a> {
             windows.filter(|(_, it)| *it == name.as_bytes()).map(|it| it.0).collect();
         ensure!(!found.is_empty(), "{symbol} is not exported");
         // Changing the last letter leaves the export table's order as good as it was.
-        found.into_iter().for_each(|at| bytes[at + symbol.len()] += 1);
+        for at in found {
+            bytes[at + symbol.len()] += 1;
+        }
         self.library = self.folder.path().join(format!("without-{symbol}{DLL_SUFFIX}"));
         Ok(fs::write(&self.library, bytes)?)
     }

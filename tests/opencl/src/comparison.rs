@@ -10,12 +10,12 @@ use hostpin_decoder::Decoder;
 use hostpin_hal::Backend;
 
 use crate::{
-    engine::{Engine, Seen},
+    engine::{Engine, StepResult},
     model::{Layer, Model},
 };
 
 /// A model, and budgets that put some of it in every tier.
-pub struct Scene {
+pub struct Scenario {
     pub name: &'static str,
     layers: &'static [Layer],
     /// The ids of one call.
@@ -23,13 +23,13 @@ pub struct Scene {
     ring_slots: usize,
     cache_kib: u64,
     ram_kib: u64,
-    /// Those of the doorbell and the staging buffers too.
+    /// All that can be pinned, the doorbell and the staging buffers included.
     pins_kib: u64,
     steps: u32,
 }
 
-pub const SCENES: &[Scene] = &[
-    Scene {
+pub const SCENARIOS: &[Scenario] = &[
+    Scenario {
         name: "decoding from three banks",
         layers: &[(24, 4096), (33, 7008), (70, 4096), (100, 1040)],
         count: 14,
@@ -39,7 +39,7 @@ pub const SCENES: &[Scene] = &[
         pins_kib: 1150,
         steps: 120,
     },
-    Scene {
+    Scenario {
         name: "batches of 700 ids in layers of 4,096 experts",
         layers: &[(4096, 256), (4096, 256)],
         count: 700,
@@ -49,7 +49,7 @@ pub const SCENES: &[Scene] = &[
         pins_kib: 1100,
         steps: 24,
     },
-    Scene {
+    Scenario {
         name: "experts of several bounce buffers",
         layers: &[(32, 600_016)],
         count: 5,
@@ -61,7 +61,7 @@ pub const SCENES: &[Scene] = &[
     },
 ];
 
-impl Scene {
+impl Scenario {
     /// Returns a summary of what was compared.
     pub fn compare(&self, opencl: &Arc<dyn Backend>, width: IdWidth) -> Result<String> {
         let (sim, model) = (Sim::new(), Arc::new(Model::new(self.layers)?));
@@ -75,15 +75,15 @@ impl Scene {
         let (mut rng, mut endings) = (Rng::with_seed(width.bytes() as u64), BTreeSet::new());
         for number in 0..self.steps {
             let mut ids = self.route(number, &mut rng);
-            let unreadable = self.spoil(number, &mut ids, width, &mut rng);
+            let unreadable = self.inject_fault(number, &mut ids, width, &mut rng);
             let step = |engine: &mut Engine| {
                 *model.unreadable.lock() = unreadable;
-                let seen = engine.step(&Vec::from_iter(ids.chunks(self.count)));
+                let result = engine.step(&Vec::from_iter(ids.chunks(self.count)));
                 *model.unreadable.lock() = None;
                 // What has landed by the next step must not depend on time.
                 engine.store.settle()?;
                 sim.run_all();
-                seen
+                result
             };
             let (found, expected) = (step(&mut real)?, step(&mut simulated)?);
             agree(&found, &expected, &mut real.decoder, &model)
@@ -112,7 +112,7 @@ impl Scene {
         config.ram_budget = Some(self.ram_kib << 10);
         (config.max_chunk, config.pin_reserve) = (Some(self.ram_kib as usize * 128), Some(0));
         (config.vram_reserve, config.lock, config.swaps.half_life) = (0, false, 4.0);
-        // With more, what is staged before a read fails would depend on time.
+        // With more threads, what is staged before a read fails would depend on timing.
         config.threads = 1.try_into().ok();
         let limit = format!("format = 1\npins.regions = ['{} KiB']", self.pins_kib);
         let backend = Machine::parse("few pins", &limit)?.lay_over(on);
@@ -137,9 +137,15 @@ impl Scene {
         ids
     }
 
-    /// Gives some steps a bad id, and returns for others an expert to make unreadable. There is
-    /// only one, since any thread of a kernel may be the first to report.
-    fn spoil(&self, step: u32, ids: &mut [i64], width: IdWidth, rng: &mut Rng) -> Option<ExpertId> {
+    /// Gives some steps a bad id, and returns for others an expert to make unreadable. A step has
+    /// only one fault, since any thread of a kernel may be the first to report.
+    fn inject_fault(
+        &self,
+        step: u32,
+        ids: &mut [i64],
+        width: IdWidth,
+        rng: &mut Rng,
+    ) -> Option<ExpertId> {
         let at = rng.usize(..ids.len());
         let (layer, experts) = (at / self.count, self.layers[at / self.count].0);
         match step % 8 {
@@ -158,9 +164,16 @@ impl Scene {
     }
 }
 
-fn agree(found: &Seen, expected: &Seen, decoder: &mut Decoder, model: &Model) -> Result<()> {
-    let outcome = |seen: &Seen| [seen.outcome.as_ref().map_err(ToString::to_string).copied()];
-    let slots = |seen: &Seen| Vec::from_iter(seen.lookups.iter().map(|lookup| lookup.slot));
+fn agree(
+    found: &StepResult,
+    expected: &StepResult,
+    decoder: &mut Decoder,
+    model: &Model,
+) -> Result<()> {
+    let outcome =
+        |result: &StepResult| [result.outcome.as_ref().map_err(ToString::to_string).copied()];
+    let slots =
+        |result: &StepResult| Vec::from_iter(result.lookups.iter().map(|lookup| lookup.slot));
     same("outcome", &outcome(found), &outcome(expected))?;
     same("slot", &slots(found), &slots(expected))?;
     same("statistics", &[found.stats], &[expected.stats])?;

@@ -14,7 +14,7 @@ pub struct Engine {
     pub store: Store,
 }
 
-pub struct Seen {
+pub struct StepResult {
     pub outcome: expert_memory::Result<()>,
     pub lookups: Vec<Lookup>,
     pub stats: Stats,
@@ -35,8 +35,8 @@ impl Engine {
         Ok(Self { decoder, store })
     }
 
-    pub fn step(&mut self, layers: &[&[i64]]) -> Result<Seen> {
+    pub fn step(&mut self, layers: &[&[i64]]) -> Result<StepResult> {
         let outcome = self.decoder.start_step(layers)?.finish();
-        Ok(Seen { outcome, lookups: self.decoder.lookups()?, stats: self.store.stats() })
+        Ok(StepResult { outcome, lookups: self.decoder.lookups()?, stats: self.store.stats() })
     }
 }

@@ -32,10 +32,10 @@ fn main() -> Result<()> {
     let skipped = launches.find(|it| it.name.contains("kernel") && it.outcome != Outcome::Passed);
     ensure!(skipped.is_none(), "{skipped:?}");
 
-    for scene in comparison::SCENES {
+    for scenario in comparison::SCENARIOS {
         for width in [IdWidth::Bits32, IdWidth::Bits64] {
-            let name = format!("{}, with ids of {} bytes", scene.name, width.bytes());
-            let summary = scene.compare(&backend, width).context(name.clone())?;
+            let name = format!("{}, with ids of {} bytes", scenario.name, width.bytes());
+            let summary = scenario.compare(&backend, width).context(name.clone())?;
             println!("passed   {name}: {summary}");
         }
     }

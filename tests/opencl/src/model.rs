@@ -23,7 +23,9 @@ impl Model {
             let expert = |id| Expert::new(ExpertId::new(layer, id), vec![Part::new("w", size)]);
             experts.extend((0..count).map(expert));
             let mut contents = vec![vec![0; size]; count as usize];
-            contents.iter_mut().for_each(|expert| rng.fill(expert));
+            for expert in &mut contents {
+                rng.fill(expert);
+            }
             bytes.push(contents);
         }
         Ok(Self { catalog: Catalog::new(experts)?, bytes, unreadable: Mutex::default() })

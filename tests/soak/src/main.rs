@@ -35,7 +35,7 @@ const TOP_K: usize = 4;
 const PINS: usize = 9;
 /// The MiB that the doorbell pins.
 const TRAYS: usize = 8;
-/// What the allocator and the driver may still settle by after the first quarter of the run.
+/// How much the allocator and the driver may still grow after the first quarter of the run.
 const MAX_GROWTH: u64 = 16 << 20;
 
 /// Random bytes in RAM, by layer and expert.
@@ -52,7 +52,9 @@ impl Source {
         let catalog = Catalog::new(ids.map(expert).collect())?;
         let mut bytes: Vec<_> = catalog.experts().iter().map(|it| vec![0; it.bytes()]).collect();
         let mut rng = fastrand::Rng::with_seed(1);
-        bytes.iter_mut().for_each(|expert| rng.fill(expert));
+        for expert in &mut bytes {
+            rng.fill(expert);
+        }
         Ok(Self { catalog, bytes })
     }
 

@@ -8,9 +8,9 @@ use hostpin_hal::{Backend, CopyQueue, HostBuffer, RawCopy, Timeline};
 
 pub struct Reader {
     pub queue: Arc<dyn CopyQueue>,
-    /// What is not handed to a download yet.
+    /// The part of the buffer that no download has been given yet.
     free: HostBuffer,
-    /// Being downloaded into, so untouched until `finish`.
+    /// The targets of pending downloads, which stay untouched until `finish`.
     busy: Vec<HostBuffer>,
     found: Vec<u8>,
 }
@@ -43,7 +43,9 @@ impl Reader {
     pub fn finish(&mut self) -> Result<&[u8]> {
         self.queue.record()?.wait()?;
         self.found.clear();
-        self.busy.iter().for_each(|bytes| self.found.extend_from_slice(bytes));
+        for bytes in &self.busy {
+            self.found.extend_from_slice(bytes);
+        }
         while let Some(mut before) = self.busy.pop() {
             std::mem::swap(&mut before, &mut self.free);
             self.free.join(before).ok().context("the pieces of one buffer do not join")?;
@@ -60,7 +62,7 @@ impl Drop for Reader {
     }
 }
 
-/// Enqueues destroying what is in a loan made on `queue`.
+/// Enqueues zeroing the memory of a loan that was made on `queue`.
 pub fn overwrite(queue: &dyn CopyQueue, loan: &Loan) -> Result<()> {
     for range in loan.ranges() {
         // SAFETY: the range is ours until the queue has passed the loan's drop.

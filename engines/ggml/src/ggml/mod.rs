@@ -23,9 +23,9 @@ const WORD: usize = size_of::<usize>();
 ///
 /// Its tables of functions have grown within an API version, which moves the fields behind them.
 /// So those places are measured, and not declared.
-pub struct Host {
+pub struct Ggml {
     pub api: Api,
-    /// 2 or 3.
+    /// The version of ggml's backend API: 2 or 3.
     pub version: c_int,
     /// The word of a `ggml_backend_buffer` that names its type.
     pub buffer_type_word: usize,
@@ -33,7 +33,7 @@ pub struct Host {
     pub backend_device_word: usize,
 }
 
-impl Host {
+impl Ggml {
     /// Finds ggml in this process, or says why it cannot be served.
     pub fn find() -> Result<Self, String> {
         let api = Api::resolve(symbols::finder()).map_err(|missing| {
@@ -107,7 +107,8 @@ impl Host {
     }
 }
 
-/// Which word of its argument `getter` returns, found by showing it words that hold their numbers.
+/// The index of the word that `getter` reads from its argument. It is found by passing words that
+/// each hold their own index.
 fn word_read_by(getter: impl FnOnce(*mut c_void) -> *mut c_void) -> usize {
     let mut words: [usize; MAX_WORDS] = array::from_fn(|number| number);
     getter(words.as_mut_ptr().cast()).addr()

@@ -9,38 +9,41 @@ use crate::{
     inventory::{Inventory, Reading},
 };
 
-pub(super) struct Chunks {
+/// The mappings of a model's files, and the pinned chunks in them.
+pub(super) struct FileChunks {
     pub by_address: BTreeMap<usize, Arc<Registration>>,
     pub files: BTreeMap<usize, MappedFile>,
 }
 
-pub(super) enum Piece<'a> {
-    /// At these addresses.
+/// Consecutive bytes of an expert's image that one copy sends.
+pub(super) enum Fragment<'a> {
+    /// Bytes of the file, at these addresses in a pinned chunk.
     InChunk(&'a Arc<Registration>, Range<usize>),
-    /// These bytes of the image, such as a bias or what a chunk's edge cuts off. They are
-    /// [too short](Scattered::SHORT) to stay in the file.
+    /// A range of the expert's image that is [too short](Scattered::SHORT) to stay in the file,
+    /// such as a bias or what a chunk's edge cuts off.
     Short(Range<usize>),
     Padding(usize),
 }
 
-impl Piece<'_> {
+impl Fragment<'_> {
     pub fn short_len(&self) -> usize {
         if let Self::Short(bytes) = self { bytes.len() } else { 0 }
     }
 }
 
-/// The images of `experts`. `copies` gets so many `zeros` for the padding, then the short pieces.
+/// Builds the image of each of `experts`. `copies` is filled with `zeros` zero bytes, which serve
+/// as all padding, and then with the short fragments.
 pub(super) fn assemble(
-    experts: &[(usize, Vec<Piece>)],
+    experts: &[(usize, Vec<Fragment>)],
     inventory: &Inventory,
     mut copies: HostBuffer,
     zeros: usize,
 ) -> Result<Vec<(usize, Arc<Scattered>)>> {
     copies[..zeros].fill(0);
     let mut at = zeros;
-    for (expert, pieces) in experts {
-        for piece in pieces {
-            let Piece::Short(bytes) = piece else { continue };
+    for (expert, fragments) in experts {
+        for fragment in fragments {
+            let Fragment::Short(bytes) = fragment else { continue };
             inventory.read(
                 *expert,
                 bytes.start,
@@ -51,30 +54,30 @@ pub(super) fn assemble(
         }
     }
     let (copies, mut at) = (Arc::new(copies), zeros);
-    let image = |(expert, pieces): &(usize, Vec<Piece>)| {
+    let image = |(expert, fragments): &(usize, Vec<Fragment>)| {
         let mut image = Scattered::default();
-        for piece in pieces {
-            match piece {
-                Piece::InChunk(chunk, addresses) => image.push(chunk, addresses.clone()),
-                Piece::Short(bytes) => image.push_buffer(&copies, at..at + bytes.len()),
-                Piece::Padding(len) => image.push_buffer(&copies, 0..*len),
+        for fragment in fragments {
+            match fragment {
+                Fragment::InChunk(chunk, addresses) => image.push(chunk, addresses.clone()),
+                Fragment::Short(bytes) => image.push_buffer(&copies, at..at + bytes.len()),
+                Fragment::Padding(len) => image.push_buffer(&copies, 0..*len),
             }?;
-            at += piece.short_len();
+            at += fragment.short_len();
         }
         Ok((*expert, Arc::new(image)))
     };
     experts.iter().map(image).collect()
 }
 
-impl Chunks {
-    /// The expert's pieces, if all of it is pinned.
-    pub fn pieces(
+impl FileChunks {
+    /// The fragments of `expert`, or `None` if some of its bytes are not pinned.
+    pub fn fragments(
         &self,
         inventory: &Inventory,
         model: &Model,
         expert: usize,
-    ) -> Option<Vec<Piece<'_>>> {
-        let (mut pieces, mut size) = (Vec::new(), 0);
+    ) -> Option<Vec<Fragment<'_>>> {
+        let (mut fragments, mut size) = (Vec::new(), 0);
         let ends = inventory.parts(expert).skip(1).map(|part| part.start);
         for ((file, mut left), end) in
             model.extents(expert).zip(ends.chain([inventory.size(expert)]))
@@ -83,20 +86,23 @@ impl Chunks {
                 let start = self.files[&file].address() + left.start;
                 let (_, chunk) = self.by_address.range(..=start).next_back()?;
                 let len = chunk.addresses().end.saturating_sub(start).min(left.len());
-                pieces.push(match len {
+                fragments.push(match len {
                     0 => return None,
-                    1..=Scattered::SHORT => Piece::Short(size..size + len),
-                    _ => Piece::InChunk(chunk, start..start + len),
+                    1..=Scattered::SHORT => Fragment::Short(size..size + len),
+                    _ => Fragment::InChunk(chunk, start..start + len),
                 });
-                (left.start, size) = (left.start + len, size + len);
+                left.start += len;
+                size += len;
             }
-            pieces.extend((size < end).then(|| Piece::Padding(end - size)));
+            if size < end {
+                fragments.push(Fragment::Padding(end - size));
+            }
             size = end;
         }
-        Some(pieces)
+        Some(fragments)
     }
 
-    /// Each chunk, with the `experts` that begin in it.
+    /// The bytes of each chunk, and the number of `experts` that begin in the chunk.
     pub fn tallies(&self, model: &Model, experts: impl Iterator<Item = usize>) -> Vec<Tally> {
         let first_byte = |expert: usize| {
             let (file, bytes) = model.extents(expert).find(|(_, bytes)| !bytes.is_empty())?;
