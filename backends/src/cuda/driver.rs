@@ -287,8 +287,7 @@ unsafe impl Driver for Cuda {
     }
 
     fn create_event(&self) -> Result<Handle> {
-        // The event is not a blocking one, whose interrupts add 6 µs to a fetch even when no thread
-        // sleeps.
+        // Not a blocking event, whose interrupts would add 6 µs to a fetch even if no thread slept.
         let flags = CU_EVENT_DISABLE_TIMING;
         // SAFETY: the answer goes to a handle.
         out(Handle::NULL, |event| unsafe { self.api.cuEventCreate(event, flags) })

@@ -93,9 +93,11 @@ impl Limited {
     fn pin(&self, len: usize, pin: impl FnOnce() -> Result<NonNull<u8>>) -> Result<NonNull<u8>> {
         let place = self.pins.lock()?.take(len as u64).ok_or(refused("the machine's pin limit"))?;
         let pinned = pin();
-        match pinned {
-            Ok(start) => _ = self.pins.lock()?.places.insert(start.addr().get(), place),
-            Err(_) => self.pins.lock()?.give_back(place),
+        let mut pins = self.pins.lock()?;
+        if let Ok(start) = pinned {
+            pins.places.insert(start.addr().get(), place);
+        } else {
+            pins.give_back(place);
         }
         pinned
     }

@@ -397,7 +397,7 @@ typedef struct {
     uint64_t bytes;
 } HostpinPartInfo;
 
-// Hears how far a load is, on the thread that asked for it. `done_bytes` never falls and ends at
+// Is told how far a load is, on the thread that started it. `done_bytes` never falls and ends at
 // `total_bytes`. Return 0 to go on, or anything else to cancel.
 typedef int (*HostpinProgressFn)(void *user_data, uint64_t done_bytes, uint64_t total_bytes);
 
@@ -426,7 +426,7 @@ typedef struct {
     const HostpinExpertId *experts;
     // The first argument of `progress`.
     void *progress_user_data;
-    // Hears of the load, and can cancel it.
+    // Is told the load's progress, and can cancel the load.
     HostpinProgressFn progress;
     // The most RAM for the complement; the rest stays in the source. By default what is
     // available, less a headroom. On an integrated GPU it covers the cache too.
@@ -959,7 +959,7 @@ HostpinStatus hostpin_report_json(const HostpinReport *report, const char **out)
 void hostpin_report_release(HostpinReport *report);
 
 // Begins pinning. `config` may be NULL; its `flags`, its `route` and its fields from
-// `progress_user_data` to `threads` apply. Its `progress` hears of each later call, and can cancel
+// `progress_user_data` to `threads` apply. Its `progress` runs in each later call, and can cancel
 // it, so `progress_user_data` must last through them.
 HostpinStatus hostpin_pins_begin(const HostpinBackend *backend,
                                  const HostpinConfig *config,
@@ -1087,7 +1087,7 @@ HostpinStatus hostpin_step_finish(const HostpinStep *step);
 void hostpin_step_release(HostpinStep *step);
 
 // Divides the layers of `source` among `count` members, and loads a store for each. `config` may
-// be NULL, and its callback hears of all the stores together. A failure releases everything.
+// be NULL, and its callback reports on all stores together. A failure releases everything.
 HostpinStatus hostpin_group_load(const HostpinMember *members,
                                  size_t count,
                                  const HostpinSource *source,

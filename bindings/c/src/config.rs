@@ -68,7 +68,7 @@ impl HostpinOptional {
     }
 }
 
-/// Hears how far a load is, on the thread that asked for it. `done_bytes` never falls and ends at
+/// Is told how far a load is, on the thread that started it. `done_bytes` never falls and ends at
 /// `total_bytes`. Return 0 to go on, or anything else to cancel.
 pub type HostpinProgressFn = Option<
     unsafe extern "C-unwind" fn(user_data: *mut c_void, done_bytes: u64, total_bytes: u64) -> c_int,
@@ -93,7 +93,7 @@ pub struct HostpinConfig {
     pub experts: *const HostpinExpertId,
     /// The first argument of `progress`.
     pub progress_user_data: *mut c_void,
-    /// Hears of the load, and can cancel it.
+    /// Is told the load's progress, and can cancel the load.
     pub progress: HostpinProgressFn,
     /// The most RAM for the complement; the rest stays in the source. By default what is
     /// available, less a headroom. On an integrated GPU it covers the cache too.

@@ -99,7 +99,7 @@ impl HostpinRegion {
 }
 
 /// Begins pinning. `config` may be NULL; its `flags`, its `route` and its fields from
-/// `progress_user_data` to `threads` apply. Its `progress` hears of each later call, and can cancel
+/// `progress_user_data` to `threads` apply. Its `progress` runs in each later call, and can cancel
 /// it, so `progress_user_data` must last through them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_pins_begin(

@@ -47,7 +47,9 @@ pub fn lease(plan: &Plan) -> Result<Row> {
     };
     // The timeline is a queue of the device, so dropping a lease records a real fence.
     let lease = |experts: &[ExpertId]| {
-        store.lease(experts, timeline)?.experts().for_each(|it| _ = black_box(it.device_address()));
+        for expert in store.lease(experts, timeline)?.experts() {
+            black_box(expert.device_address());
+        }
         Ok(())
     };
     let contenders = vec![

@@ -36,7 +36,9 @@ impl Plan {
     pub fn new(args: &Args, scales: bool) -> Result<Self> {
         let path = args.model.as_deref().map(crate::hub::resolve).transpose()?;
         let given = path.as_ref().map(Model::open).transpose()?;
-        given.iter().flat_map(Model::warnings).for_each(crate::terminal::warn);
+        for warning in given.iter().flat_map(Model::warnings) {
+            crate::terminal::warn(warning);
+        }
         let backend = args.target.open()?;
         let is_gpu = backend.info().backend.parse().is_ok_and(BackendKind::is_gpu);
         let usual = match (is_gpu, scales) {

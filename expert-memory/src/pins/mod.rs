@@ -254,12 +254,17 @@ impl<'a> Pins<'a> {
         let Placer { spent, ram_ran_low, ref pinner, .. } = self.placer;
         let (chunks, ladder) = (pinner.chunks.len(), pinner.ladder.clone());
         let mut tracker = Tracker::new(total, &mut self.on_progress);
-        let done = work(&mut self.placer, &mut tracker);
-        done.and_then(|done| tracker.finish().map(|()| done)).inspect_err(|_| {
+        let result = work(&mut self.placer, &mut tracker).and_then(|value| {
+            tracker.finish()?;
+            Ok(value)
+        });
+        if result.is_err() {
             self.placer.pinner.chunks.truncate(chunks);
             self.placer.pinner.ladder = ladder;
-            (self.placer.spent, self.placer.ram_ran_low) = (spent, ram_ran_low);
-        })
+            self.placer.spent = spent;
+            self.placer.ram_ran_low = ram_ran_low;
+        }
+        result
     }
 
     fn count(&mut self, blocks: Vec<Block>) -> Vec<Block> {

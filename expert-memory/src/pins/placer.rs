@@ -219,7 +219,8 @@ impl Placer {
             let front = readers.filled.front_mut().map(|pages| pages.split_front(bytes));
             return Ok(front.transpose()?);
         }
-        readers.fill(self.pinner.map(bytes)?, blocks).map(|()| None)
+        readers.fill(self.pinner.map(bytes)?, blocks)?;
+        Ok(None)
     }
 
     /// Locks as much of the pageable memory among `buffers` as the system allows.

@@ -40,8 +40,10 @@ pub fn run(backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
     let (store, is_over, resizes) =
         (steps.store.clone(), AtomicBool::new(false), AtomicU64::new(0));
     let resize = |rng: &mut Rng| {
-        let size = unless_busy(store.resize(rng.u64(3 << 20..9 << 20)))?;
-        anyhow::Ok(resizes.fetch_add(size.is_some().into(), Relaxed))
+        if unless_busy(store.resize(rng.u64(3 << 20..9 << 20)))?.is_some() {
+            resizes.fetch_add(1, Relaxed);
+        }
+        anyhow::Ok(())
     };
     thread::scope(|scope| {
         // Another thread tries too, and is refused unless it comes between two steps.
@@ -125,7 +127,10 @@ impl Steps {
                 ensure!(found == ExpertId::new((at / WIDTH) as u32, id), "{found} was blamed");
                 self.bad_steps += 1;
             }
-            (finished, _) => ensure!(finished.map(|()| bad.is_none())?, "a bad id went unnoticed"),
+            (finished, _) => {
+                finished?;
+                ensure!(bad.is_none(), "a bad id went unnoticed");
+            }
         }
         for lookup in self.decoder.lookups()? {
             if (0..EXPERTS.into()).contains(&lookup.id) {
