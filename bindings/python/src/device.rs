@@ -12,7 +12,7 @@ use expert_memory::{
 };
 use hostpin_backends::{BackendKind, machine::Machine};
 use parking_lot::Mutex;
-use pyo3::{exceptions::PyBufferError, intern, prelude::*};
+use pyo3::{exceptions::PyBufferError, prelude::*};
 use pythonize::pythonize;
 
 use crate::{dlpack, error::OrRaise, events, interpreter};
@@ -92,16 +92,16 @@ impl Device {
         if !matches!(self.kind, Some(BackendKind::Cuda | BackendKind::Hip)) {
             return Ok(Stream { timeline: self.host.clone(), is_permanent: true });
         }
-        let modules = py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?;
-        let cuda = modules.call_method1(intern!(py, "get"), (intern!(py, "torch.cuda"),))?;
+        let modules = py.import("sys")?.getattr("modules")?;
+        let cuda = modules.call_method1("get", ("torch.cuda",))?;
         if cuda.is_none() || !interpreter::method(&cuda, "is_initialized")?.is_truthy()? {
             return Ok(Stream { timeline: self.adopt(0)?, is_permanent: true });
         }
-        let current_stream = cuda.getattr(intern!(py, "current_stream"))?;
+        let current_stream = cuda.getattr("current_stream")?;
         let stream = interpreter::call(&current_stream, (self.backend.info().index,))?;
         let handle = handle(&stream)?;
         // PyTorch never destroys its own streams. One that it only wraps has its handle for an id.
-        let is_permanent = handle == 0 || stream.getattr(intern!(py, "stream_id"))?.ne(handle)?;
+        let is_permanent = handle == 0 || stream.getattr("stream_id")?.ne(handle)?;
         Ok(Stream { timeline: self.adopt(handle)?, is_permanent })
     }
 
@@ -118,7 +118,7 @@ impl Device {
 }
 
 fn handle(stream: &Bound<'_, PyAny>) -> PyResult<usize> {
-    stream.getattr_opt(intern!(stream.py(), "cuda_stream"))?.as_ref().unwrap_or(stream).extract()
+    stream.getattr_opt("cuda_stream")?.as_ref().unwrap_or(stream).extract()
 }
 
 /// `report` with the device that it is about, as in the JSON of `hostpin load`.

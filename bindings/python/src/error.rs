@@ -14,6 +14,18 @@ import_exception!(hostpin._errors, FormatError);
 import_exception!(hostpin._errors, NotPinnedError);
 import_exception!(hostpin._errors, UnavailableError);
 
+/// Looks up every exception's class now, which PyO3 would do on its first use. See `forks`.
+pub fn import_classes(py: Python<'_>) {
+    py.get_type::<ArgumentError>();
+    py.get_type::<BusyError>();
+    py.get_type::<DeviceError>();
+    py.get_type::<DeviceLostError>();
+    py.get_type::<FileError>();
+    py.get_type::<FormatError>();
+    py.get_type::<NotPinnedError>();
+    py.get_type::<UnavailableError>();
+}
+
 pub trait OrRaise<T> {
     fn or_raise(self) -> PyResult<T>;
 }

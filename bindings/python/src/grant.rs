@@ -107,7 +107,8 @@ impl Grant {
         self: &Arc<Self>,
         py: Python<'py>,
     ) -> PyResult<impl Fn(&Part, Place) -> PyResult<Bound<'py, PyAny>>> {
-        let from_dlpack = interpreter::function(py, "torch", "from_dlpack")?;
+        let import = interpreter::function(py, "hostpin._imports", "optional")?;
+        let from_dlpack = interpreter::call(&import, ("torch",))?.getattr("from_dlpack")?;
         let owner = self.share(self.device.current(py)?)?;
         Ok(move |part: &Part, place| {
             let capsule = self.export(part, place, owner.clone())?.into_capsule(py, false)?;

@@ -7,7 +7,7 @@
 use std::{hint, mem, path::PathBuf, thread};
 
 use pyo3::{
-    ffi, intern,
+    ffi,
     prelude::*,
     types::{PyList, PyString, PyTuple},
 };
@@ -50,9 +50,9 @@ impl Drop for StopThread {
     }
 }
 
-/// A function of a module, which is imported if it has to be.
+/// A function of a module. `forks` must list the module, unless Python always has it loaded.
 pub fn function<'py>(py: Python<'py>, module: &str, name: &str) -> PyResult<Bound<'py, PyAny>> {
-    let import = py.import(intern!(py, "builtins"))?.getattr(intern!(py, "__import__"))?;
+    let import = py.import("builtins")?.getattr("__import__")?;
     // With names to import from it, the answer is the module itself and not its package.
     call(&import, (module, py.None(), py.None(), (name,)))?.getattr(name)
 }

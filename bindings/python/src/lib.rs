@@ -1,11 +1,12 @@
 //! The native module of the Python package `hostpin`. `_native.pyi` declares it to Python's tools.
 //!
-//! Three rules hold throughout:
+//! Four rules hold throughout:
 //!
 //! - Whatever can wait, a destructor included, runs with the GIL released.
 //! - A tensor owns no Python object and its deleter never enters Python, because frameworks free
 //!   tensors on any thread, with or without the GIL.
 //! - Python code is run only through `interpreter`, because its thread may be ended there.
+//! - Nothing is initialised on first use, so there is no `intern!`. `forks` says why.
 
 #![cfg(feature = "module")]
 
@@ -16,6 +17,7 @@ mod device;
 mod dlpack;
 mod error;
 mod events;
+mod forks;
 mod grant;
 mod group;
 mod interpreter;
@@ -34,6 +36,8 @@ use pyo3::prelude::*;
 
 #[pymodule]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::{
         bank::Bank,
@@ -53,7 +57,8 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_init]
-    fn init() {
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::events::collect();
+        crate::forks::initialise(module)
     }
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use expert_memory::{ExpertId, Profile};
-use pyo3::{exceptions::PyOverflowError, intern, prelude::*};
+use pyo3::{exceptions::PyOverflowError, prelude::*};
 use pythonize::pythonize;
 
 use crate::{
@@ -98,7 +98,7 @@ impl FromPyObject<'_, '_> for Number {
 /// The experts of `layer` that an iterable, an array or a tensor names.
 pub fn ids(layer: u32, experts: &Bound<'_, PyAny>) -> PyResult<Vec<ExpertId>> {
     // A tensor on a GPU would wait for its stream once for each element.
-    let listed = experts.getattr_opt(intern!(experts.py(), "tolist"))?;
+    let listed = experts.getattr_opt("tolist")?;
     let listed = listed.map(|tolist| interpreter::call(&tolist, ())).transpose()?;
     let numbers = interpreter::list(listed.as_ref().unwrap_or(experts))?;
     numbers.iter().map(|number| Ok(ExpertId::new(layer, number.extract::<Number>()?.0))).collect()

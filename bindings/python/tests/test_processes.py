@@ -122,6 +122,98 @@ def test_a_child_forked_during_a_step_gets_errors_and_leaves_it_to_the_parent(pa
     run(path, IN_CHILD, program)
 
 
+# A thread makes a call for the first time. The main thread forks whenever it gets the GIL, and each
+# child makes the same call.
+DURING_FIRST_CALL = """
+import os, signal, sys, threading, warnings
+import hostpin
+
+warnings.simplefilter("ignore")
+
+def open_store(**settings):
+    return hostpin.Store(path, backend="host", **settings)
+
+def attempt(call):
+    try:
+        call()
+    except (hostpin.Error, TypeError):
+        pass
+
+def fork_during(call):
+    start = threading.Event()
+    thread = threading.Thread(target=lambda: start.wait() and attempt(call))
+    thread.start()
+    sys.setswitchinterval(1e-6)
+    start.set()
+    while True:
+        # Holds the GIL, so that the thread gets as far as it can without the GIL.
+        sum(range(20_000))
+        if not (child := os.fork()):
+            signal.alarm(10)  # Ends a child that hangs.
+            attempt(call)
+            os._exit(0)
+        if os.waitpid(child, 0)[1]:
+            sys.exit("a child hung")
+        if not thread.is_alive():
+            return
+"""
+FIRST_CALLS = [
+    "open_store().fetch(1, [7])",
+    "open_store().fetch(1, [99])",
+    "open_store().fetch('one', [7])",
+    "open_store(experts=[3])",
+    "open_store(lock=1)",
+    "open_store(ram_budget=0)",
+    "open_store(profile={(1, 2): 3})",
+    "open_store(resolve=True).resolve(1, None)",
+    "hostpin.Model(path + '.gone')",
+    "hostpin.Model(path).files",
+    "hostpin.Pins(backend='host').pin([b'x'])[0].chunk",
+    "hostpin.Pins(backend='host').allocate([(9, 'u1')])",
+]
+
+
+@needs_fork
+@pytest.mark.parametrize("call", FIRST_CALLS)
+def test_a_child_forked_during_a_threads_first_call_does_not_hang(path, call):
+    run(path, DURING_FIRST_CALL, f"fork_during(lambda: {call})")
+
+
+@needs_fork
+@pytest.mark.parametrize(
+    ("library", "call"),
+    [
+        ("numpy", "hostpin.Pins(backend='host').allocate([(9, 'u1')])"),
+        ("torch", "hostpin.Store(path, backend='host').lease(1, [5]).tensors()"),
+    ],
+)
+def test_a_child_forked_while_hostpin_imports_a_library_is_told(path, library, call, tmp_path):
+    (tmp_path / f"{library}.py").write_text("import __main__; __main__.pause()")
+    program = f"""
+    import os, signal, sys, threading, time, warnings
+    import hostpin, pytest
+
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
+    sys.path.insert(0, {str(tmp_path)!r})
+    inside = threading.Event()
+
+    def pause():
+        inside.set()
+        time.sleep(600)
+
+    threading.Thread(target=lambda: {call}, daemon=True).start()
+    assert inside.wait(60)
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+    else:
+        signal.alarm(10)  # Ends a child that hangs.
+        with pytest.raises(hostpin.UnavailableError, match="forked while another thread"):
+            {call}
+        assert hostpin.Store(path, backend="host").fetch(1, [7])[0].parts
+    """
+    run(path, program)
+
+
 def test_a_program_exits_cleanly_during_a_step(path):
     program = """
     import numpy, hostpin

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
+from . import _imports
 from ._errors import ArgumentError
 
 
@@ -167,8 +168,7 @@ def _plan_tensor(torch: Any, shape: tuple[int, ...], dtype: Any) -> Plan:
 
 
 def _plan_array(shape: tuple[int, ...], name: Any) -> Plan:
-    import numpy
-
+    numpy = _imports.optional("numpy")
     dtype = numpy.dtype(name)
     if dtype.hasobject:
         raise ArgumentError("an array of Python objects cannot be allocated")

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, SupportsIndex
 import torch
 
 from .. import ArgumentError, DowngradeWarning, Error, FileError, Model, Settings, Store, StoreGroup
+from .._imports import importing
 from . import _checkpoint, _devices, _hollow, _ranks, _serving
 from ._devices import Name
 from ._experts import NAME
@@ -31,6 +32,7 @@ REFUSED_OPTIONS = {
 }
 
 
+@importing()
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     *,

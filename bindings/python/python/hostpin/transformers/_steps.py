@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._triton import has_triton
 
-from .. import DowngradeWarning, Store, StoreGroup
+from .. import DowngradeWarning, Store, StoreGroup, _imports
 from ._ranks import Ranks
 
 
@@ -198,8 +198,7 @@ def _obstacle(options: Any) -> str | None:
     if not has_triton():
         return "Triton is missing, or this GPU is too old for it"
     # In PyTorch 2.11, the import gives its state only to the thread that makes it first.
-    from torch._inductor import cudagraph_trees
-
+    cudagraph_trees = _imports.optional("torch._inductor.cudagraph_trees")
     try:
         if options.mode in ("reduce-overhead", "max-autotune"):
             cudagraph_trees.get_obj(cudagraph_trees.local, "tree_manager_containers")
