@@ -3,8 +3,8 @@
 import hashlib
 import math
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -143,7 +143,7 @@ class Runner:
 
         token, tokens = following(self.prompt(SHORT_PROMPT, seed)), []
         graph = torch.cuda.CUDAGraph()
-        with model._optimize_model_for_decode():
+        with nullcontext() if store else _batched_mm(model):
             token = following(token)
             with torch.cuda.graph(graph):
                 token.copy_(following(token))
@@ -177,6 +177,17 @@ class Runner:
         # A mock would keep the tensors of every call.
         with mock.patch("transformers.integrations.moe._can_use_grouped_mm", new=_never):
             return self.read(seed)
+
+
+@contextmanager
+def _batched_mm(model: Any) -> Iterator[None]:
+    """The implementation with which `generate` decodes a resident model."""
+    before = model.get_experts_implementation()
+    model.set_experts_implementation("batched_mm")
+    try:
+        yield
+    finally:
+        model.set_experts_implementation(before)
 
 
 def _never(*_arguments: object) -> bool:

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import zoo
 from comparing import PADDED, PROMPT, assert_same, plain, server_of
 
 import hostpin
@@ -42,5 +43,17 @@ with torch.no_grad():
             model(**inputs)
 with pytest.raises(hostpin.Error, match=["failed on rank 1: .*no.csv", "no.csv"][rank]):
     from_pretrained(folder, device=device, expert_parallel=True, profile=[None, "no.csv"][rank])
+if "ergo" in zoo.architectures():
+    # Its norm has weights for each expert.
+    zoo.lively("ergo").save_pretrained(normed := f"{folder}/ergo")
+    dist.barrier()
+    shared = from_pretrained(normed, device=device, expert_parallel=True)
+    server_of(shared).steps_uncompiled = True
+    assert_same(shared, plain(normed, shared.device), tokens=3)
+if rank == 1:
+    Experts = type(reference.model.layers[0].mlp.experts)
+    Experts._apply_gate = lambda _module, gate_up: gate_up.chunk(2, -1)[0]
+with pytest.raises(hostpin.Error, match=["failed on rank 1: .*differ by", "differ by"][rank]):
+    from_pretrained(folder, device=device, expert_parallel=True)
 print(f"rank {rank} agrees over {dist.get_backend(server_of(model).ranks.group)}")
 dist.destroy_process_group()

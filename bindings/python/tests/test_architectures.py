@@ -5,7 +5,7 @@ import re
 import warnings
 
 import pytest
-from zoo import architectures, build
+from zoo import architectures, build, uses_the_interface
 
 import hostpin
 
@@ -17,22 +17,26 @@ REFUSED = {
     ("jetmoe", "published"): "each behind its own router",
     ("jetmoe", "modules"): "each behind its own router",
     ("ernie4_5_vl_moe", "modules"): "each behind its own router",
-    ("longcat_flash", "modules"): "holds 8 experts, but its layer has 6",
 }
 WARNED = {
-    # Its experts that do nothing are saved with two of the three matrices.
-    "longcat_flash": "expert 6 of layer 0 lacks",
+    "dots3_note": "served as layers 4 to 7",
     "nllb_moe": "served as layers 4 to 7",
     "qwen3_omni_moe": "served as layers 4 to 7",
     "switch_transformers": "served as layers 4 to 7",
 }
+if not uses_the_interface("longcat_flash"):
+    # Before transformers 5.25, its experts that do nothing are saved with two of three matrices.
+    REFUSED["longcat_flash", "modules"] = "holds 8 experts, but its layer has 6"
+    WARNED["longcat_flash"] = "expert 6 of layer 0 lacks"
 
 
 def routed_parameters(model):
     """Goes by the classes of the modules, of which the files say nothing."""
     modules = [it for it in model.modules() if re.search("Experts$|NaiveMoe$", type(it).__name__)]
     routed = (it for it in modules if "Shared" not in type(it).__name__.replace("MoeShared", ""))
-    return sum(it.numel() for it in {it for module in routed for it in module.parameters()})
+    named = (it for module in routed for it in module.named_parameters())
+    # A norm after the experts stays with the engine.
+    return sum(it.numel() for it in {it for name, it in named if "post_expert_norm" not in name})
 
 
 def served_parameters(model):

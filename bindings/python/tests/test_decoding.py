@@ -93,6 +93,19 @@ def test_packed_and_rearranged_experts_compile(architecture, device, tmp_path, m
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("architecture", ["ergo", "muse_spark"])
+def test_a_norm_after_each_expert_compiles(architecture, device, tmp_path):
+    if architecture not in zoo.architectures():
+        pytest.skip(f"transformers {transformers.__version__} lacks {architecture}")
+    built = zoo.lively(architecture)
+    built.save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, device=device, vram_budget=0)
+    reference, counter = type(built).from_pretrained(tmp_path, device_map=device), Counter(model)
+    assert_same(model, reference, tokens=4, **static(device, "eager"))
+    assert counter.calls.count("step") == 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_second_model_does_not_run_on_the_first_ones_store(device, folder):
     for _ in range(2):
         model = from_pretrained(folder, device=device, vram_budget=0)
@@ -150,6 +163,11 @@ def test_a_step_that_generate_ran_ahead_of_ends_before_other_work(device, folder
     with pytest.raises(KeyboardInterrupt):
         generate(model, PROMPT, logits_processor=[interrupt, watch], **static(device, "eager"))
     get_store(model).settle()
+
+
+def test_a_model_that_nothing_else_holds_can_generate(folder):
+    tokens = from_pretrained(folder, device="cpu").generate(PROMPT, max_new_tokens=3)
+    assert tokens.tolist() == plain(folder).generate(PROMPT, max_new_tokens=3).tolist()
 
 
 def test_a_large_batch_and_a_prompt_in_chunks_are_not_compiled(folder):

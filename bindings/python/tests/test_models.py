@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+import transformers
 import zoo
 from comparing import DEVICES, PROMPT, assert_same, server_of
 
@@ -28,7 +29,8 @@ def pair(architecture, folder, device="cpu", original=True):
     built.save_pretrained(folder, save_original_format=original)
     quarter = hostpin.Model(folder).expert_bytes // 4
     model = from_pretrained(folder, device=device, vram_budget=quarter, ring_slots=3)
-    return model, type(built).from_pretrained(folder, device_map=device)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return model, type(built).from_pretrained(folder, config=config, device_map=device)
 
 
 def roll_experts(model):
@@ -61,20 +63,33 @@ def test_an_architecture_gives_the_logits_of_plain_transformers(
     assert (logits(model) - logits(reference)).abs().max() > 1e-3
 
 
+# Plain transformers 5.17 cannot run the tiny DeepSeek V4 in bfloat16.
+@pytest.mark.parametrize("architecture", [it for it in SERVED if it != "deepseek_v4"])
+def test_an_architecture_in_bfloat16_rounds_as_plain_transformers(architecture, tmp_path):
+    built = zoo.lively(architecture)
+    built.save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    reference = type(built).from_pretrained(tmp_path, config=config, dtype=torch.bfloat16)
+    model = from_pretrained(tmp_path, device="cpu", dtype=torch.bfloat16)
+    torch.testing.assert_close(*(logits(getattr(it, "thinker", it)) for it in (model, reference)))
+
+
 @pytest.mark.parametrize("architecture", ["inkling", "nemotron_h", "qwen3_5_moe", "qwen3_vl_moe"])
 def test_a_checkpoint_may_have_the_names_and_layout_of_the_modules(architecture, tmp_path):
     model, reference = pair(architecture, tmp_path, original=False)
     torch.testing.assert_close(logits(model), logits(reference), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("architecture", "name"),
-    [
-        ("ernie4_5_vl_moe", "model.language_model.layers.1.mlp.vision_moe.experts"),
-        ("qwen3_omni_moe", "talker.model.layers.1.mlp.experts"),
-    ],
-)
-def test_the_experts_for_images_and_speech_are_served_too(architecture, name, tmp_path):
+OTHER_EXPERTS = {
+    "dots3_note": "model.vision_tower.blocks.2.mlp.experts",
+    "ernie4_5_vl_moe": "model.language_model.layers.1.mlp.vision_moe.experts",
+    "qwen3_omni_moe": "talker.model.layers.1.mlp.experts",
+}
+
+
+@pytest.mark.parametrize("architecture", [it for it in OTHER_EXPERTS if it in SERVED])
+def test_the_experts_for_images_and_speech_are_served_too(architecture, tmp_path):
+    name = OTHER_EXPERTS[architecture]
     ours, theirs = (it.get_submodule(name) for it in pair(architecture, tmp_path))
     hidden = torch.randn(5, theirs.down_proj.shape[1])
     routing = torch.rand(5, theirs.num_experts).topk(2)

@@ -16,6 +16,7 @@ import torch
 import transformers
 import zoo
 from comparing import DEVICES, PADDED, PROMPT, assert_same, generate, plain
+from conftest import run
 from safetensors.torch import load_file, save_file
 
 import hostpin
@@ -339,6 +340,33 @@ def test_threads_generate_side_by_side_through_one_slot(folder):
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: generate(model, PROMPT).sequences.tolist(), range(3)))
     assert results == [generate(plain(folder), PROMPT).sequences.tolist()] * 3
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_while_a_thread_loads_a_model_is_told(folder):
+    program = """
+    import os, threading, warnings
+    import hostpin.transformers, pytest, transformers
+
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
+    transformers.logging.disable_progress_bar()
+    inside, forked = threading.Event(), threading.Event()
+
+    def load(progress=None):
+        hostpin.transformers.from_pretrained(path, device="cpu", progress=progress)
+
+    thread = threading.Thread(target=load, args=(lambda *_: (inside.set(), forked.wait()),))
+    thread.start()
+    assert inside.wait(120)
+    if child := os.fork():
+        forked.set()
+        assert os.waitpid(child, 0)[1] == 0
+    else:
+        with pytest.raises(hostpin.UnavailableError, match="forked while another thread"):
+            load()
+        os._exit(0)
+    """
+    run(folder, program)
 
 
 def test_the_model_is_for_inference_and_frees_its_store(folder, tmp_path):

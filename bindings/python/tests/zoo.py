@@ -23,6 +23,7 @@ SMALL = {
 }
 CHANGES = {
     "aria": {"text_config": {"model_type": "aria_text"}},
+    "bailing_hybrid": {"layer_group_size": 2},
     "dbrx": {"attn_config": {"rope_theta": 1e4}, "ffn_config": {"ffn_hidden_size": 16}},
     "deepseek_ocr2": {
         "text_config": {"mlp_layer_types": ["dense"] + ["sparse"] * 3},
@@ -30,14 +31,22 @@ CHANGES = {
     },
     "diffusion_gemma": {"vision_config": {"model_type": "gemma4_vision"}},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note": {
+        "text_config": {"layer_types": ["full_attention"] * 4, "head_dim": 64},
+        "vision_config": {"pyramid_num_routed": [-1, -1, 4, 6], "num_experts_per_tok": 2},
+        "audio_config": {"adapter_input_size": 32},
+    },
     "ernie4_5_vl_moe": {"text_config": {"moe_intermediate_size": [32, 16], "hidden_size": 256}},
     "glm4v_moe": {"text_config": {"rope_parameters": {"mrope_section": [2, 1, 1]}}},
     "glm5_next": {"text_config": {"qk_rope_head_dim": 0}},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "hy_v4_vl": {"text_config": {"rope_parameters": {"mrope_section": [6, 5, 5]}}},
     "inkling": {"vision_config": {"patch_size": 2}},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"qk_head_dim": 64},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "nemotron_h": {"n_groups": 1, "layers_block_type": ["mamba", "moe", "attention", "moe"]},
     "qwen3_omni_moe": {
@@ -51,25 +60,50 @@ CHANGES = {
     "qwen4_exp": {
         "text_config": {"indexer_budget": 8, "indexer_compress_ratio": 2, "indexer_kv_heads": 1}
     },
+    "qwen4_moe": {"text_config": {"indexer_kv_heads": 1}},
+    "step3p7": {"text_config": {"sliding_window": 8}},
     "vitpose_backbone": {"part_features": 8, "out_indices": [1]},
     "zaya": {"num_experts_per_tok": 1},
 }
-MODEL_TYPES = {"inkling": "inkling_mm_model", "nllb_moe": "nllb-moe"}
+CHANGES["nemotron3_5_transcribe"] = {
+    "text_config": CHANGES["nemotron_h"],
+    "word_timestamp_config": {"blank_token_id": 1},
+}
+CHANGES["nemotron_h_omni"] = {
+    "text_config": CHANGES["nemotron_h"],
+    "vision_config": {"video_temporal_patch_size": 2, "max_img_size": 224},
+    "vision_hidden_size": 32,
+}
+MODEL_TYPES = {
+    "inkling": "inkling_mm_model",
+    "nemotron3_5_transcribe": "nemo_speechlm",
+    "nllb_moe": "nllb-moe",
+}
+# These have no experts of their own, and wrap a model that uses the experts interface.
+WRAPPERS = ("kimi_k25", "nemotron3_5_transcribe", "nemotron_h_omni")
 
 
 def architectures():
-    """The packages whose configurations count experts, and one that only wraps such a model."""
-    sources = Path(transformers.models.__path__[0]).glob("*/configuration_*.py")
+    """The packages whose configurations count experts, and the wrappers that are installed."""
+    models = Path(transformers.models.__path__[0])
+    sources = models.glob("*/configuration_*.py")
     found = (it for it in sources if re.search(r"\n    \w*experts\w*:", it.read_text("utf-8")))
-    return sorted([it.parent.name for it in found] + ["kimi_k25"])
+    wrappers = [it for it in WRAPPERS if (models / it).is_dir()]
+    return sorted([it.parent.name for it in found] + wrappers)
+
+
+def modelling_package(architecture):
+    """An architecture may have only a configuration, and borrow its model from another."""
+    if any(Path(transformers.models.__path__[0], architecture).glob("modeling_*.py")):
+        return architecture
+    borrowed = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[architecture]]
+    return borrowed.__module__.split(".")[-2]
 
 
 def uses_the_interface(architecture):
-    package = Path(transformers.models.__path__[0], architecture)
+    package = Path(transformers.models.__path__[0], modelling_package(architecture))
     sources = (it.read_text("utf-8") for it in package.glob("modeling_*.py"))
-    return architecture == "kimi_k25" or any(
-        "\n@use_experts_implementation" in it for it in sources
-    )
+    return architecture in WRAPPERS or any("\n@use_experts_implementation" in it for it in sources)
 
 
 def small(config, changes):
@@ -93,13 +127,18 @@ def small(config, changes):
 def build(architecture):
     """The whole model, with a head if there is one."""
     config = CONFIG_MAPPING[MODEL_TYPES.get(architecture, architecture)]
+    settings = small(config, CHANGES.get(architecture, {}))
+    if modelling_package(architecture) != architecture:
+        return transformers.AutoModelForCausalLM.from_config(config(**settings))
     package = getattr(transformers.models, architecture)
-    heads = r"(CausalLM|ConditionalGeneration|Classification|Backbone|ForBlockDiffusion)$"
+    heads = (
+        r"(CausalLM|ConditionalGeneration|Classification|Backbone|ForBlockDiffusion|Reasoning_V3)$"
+    )
     classes = (getattr(package, it) for it in dir(package) if re.search(heads, it))
     model = max(
         (it for it in classes if it.config_class is config), key=lambda it: it.can_generate()
     )
-    return model(config(**small(config, CHANGES.get(architecture, {}))))
+    return model(config(**settings))
 
 
 @torch.no_grad()

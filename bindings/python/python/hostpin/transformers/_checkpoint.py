@@ -97,5 +97,8 @@ def _family(config: Any) -> Any:
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     named = [getattr(transformers, it, None) for it in config.architectures or []]
     multimodal = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None)
-    classes = [causal, *named, multimodal]
-    return next((it for it in classes if getattr(it, "config_class", None) is type(config)), None)
+    for family in (causal, *named, multimodal):
+        if getattr(family, "config_class", None) is type(config):
+            return family
+    # An architecture may have only a configuration, and borrow the class of another.
+    return None if config.sub_configs else causal

@@ -1,23 +1,19 @@
 """The `hostpin` implementation of transformers' experts interface.
 
-It brings the routed experts to the device, and multiplies them as `generate` does a resident
-model's: by transformers' `batched_mm` in a decode step, and in groups otherwise. A last bit that
-rounds the other way can change a router's choice, and then every later token.
+It brings the routed experts to the device, where `_arithmetic` multiplies them.
 """
 
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.moe import (
-    ExpertsInterface,
-    batched_mm_experts_forward,
-    grouped_mm_experts_forward,
-)
+from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
 from .. import ArgumentError
-from . import _prompts
+from . import _arithmetic, _prompts
 from ._layer import Layer
 from ._layout import Matrix
 
@@ -28,31 +24,47 @@ def forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """For each token, the weighted sum of its experts' outputs."""
-    arguments = module, hidden_states, top_k_index
+    arguments = module, hidden_states, top_k_index, top_k_weights
     if not hasattr(module, NAME):
         # A draft's layer, which `generate` loads by itself with the model's configuration.
-        resident: Tensor = grouped_mm_experts_forward(*arguments, top_k_weights)
+        resident: Tensor = grouped_mm_experts_forward(*arguments)
         return resident
-    layer: Layer | None = getattr(module, NAME)
-    if layer is None:
-        # The model is being measured, and has no store yet.
-        return torch.zeros_like(hidden_states)
+    layer: Layer | Callable[..., Tensor] = getattr(module, NAME)
+    if not isinstance(layer, Layer):
+        return layer(*arguments)
     if hidden_states.requires_grad and torch.is_grad_enabled():
         raise ArgumentError("hostpin serves experts for inference only; use torch.no_grad()")
+    hidden = hidden_states.float() if layer.layout.is_widened else hidden_states
+    return _served(layer, module, hidden, top_k_index, top_k_weights).to(hidden_states.dtype)
+
+
+def _served(layer: Layer, module: Any, hidden: Tensor, routes: Tensor, weights: Tensor) -> Tensor:
     if not layer.server.is_in_step():
-        rows = _prompts.outputs(layer, *arguments)
+        rows = _prompts.outputs(layer, module, hidden, routes)
     elif layer.server.ranks:
-        held = layer.holds(top_k_index)
-        rows = _resolved_in_parts(layer, module, hidden_states, top_k_index.where(held, -1))
+        held = layer.holds(routes)
+        rows = _resolved_in_parts(layer, module, hidden, routes.where(held, -1))
         rows = rows.where(held.reshape(-1, 1), 0)
-    elif top_k_index.numel() > layer.server.width:
-        rows = _resolved_in_parts(layer, *arguments)
+    elif routes.numel() > layer.server.width:
+        rows = _resolved_in_parts(layer, module, hidden, routes)
     else:
-        return _resolved(layer, *arguments, top_k_weights, after=hidden_states)
-    weighted: Tensor = rows.unflatten(0, top_k_weights.shape) * top_k_weights.unsqueeze(-1)
+        return _resolved(layer, module, hidden, routes, weights, after=hidden)
+    weighted = _arithmetic.weighted(rows, weights)
     if layer.server.ranks:
         layer.server.ranks.add_up(weighted)
-    return weighted.sum(1).to(rows.dtype)
+    return weighted.sum(1)
+
+
+@contextmanager
+def substituted(modules: Collection[Any], substitute: Callable[..., Tensor]) -> Iterator[None]:
+    """Has `forward` call `substitute` for these modules, which have no store yet."""
+    for module in modules:
+        setattr(module, NAME, substitute)
+    try:
+        yield
+    finally:
+        for module in modules:
+            delattr(module, NAME)
 
 
 def _resolved(
@@ -67,10 +79,7 @@ def _resolved(
         slots = slots.clamp(min=0)
     matrices = layout.matrices.items()
     unread = {name: Unread(it, layer.bank, slots, hidden.dtype) for name, it in matrices}
-    places = torch.arange(routes.numel(), device=routes.device).view(routes.shape)
-    chosen = Chosen(module, experts, unread)
-    output: Tensor = batched_mm_experts_forward(chosen, hidden, places, weights)
-    return output
+    return _arithmetic.batched(module, unread, hidden, routes, weights)
 
 
 def _resolved_in_parts(layer: Layer, module: Any, hidden: Tensor, routes: Tensor) -> Tensor:
@@ -95,20 +104,6 @@ class Unread:
 
     def __getitem__(self, experts: Tensor) -> Tensor:
         return self.matrix.gather(self.bank, self.slots[experts], self.dtype)
-
-
-class Chosen:
-    """What transformers' code takes for an experts module, with only some of its experts."""
-
-    def __init__(self, module: Any, experts: Tensor, matrices: dict[str, Unread]) -> None:
-        self.module, self.experts, self.matrices = module, experts, matrices
-        self.num_experts = experts.shape[0]
-
-    def __getattr__(self, name: str) -> Any:
-        if name in self.matrices:
-            return self.matrices[name]
-        found = getattr(self.module, name)
-        return found[self.experts] if name.endswith("_proj_bias") else found
 
 
 ExpertsInterface.register(NAME, forward)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers import core_model_loading as rules
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -19,6 +20,7 @@ from ._layout import Layout, Matrix, Source, matrices
 from ._quantisation import scale_names
 
 FLOATS = ("BF16", "F16", "F32", "F64")
+JOINS = (rules.Concatenate, rules.ErnieFuseAndSplitTextVisionExperts, rules.MergeModulelist)
 Part = Mapping[str, Any]
 
 
@@ -63,6 +65,8 @@ class Finder:
                 layout.matrices[short] = self._matrix(full, parameter, layout, sources)
             if layout is not None:
                 self._check_experts(layout)
+                if _needs_precision(self.model):
+                    layout.widen(parameter.dtype)
                 layouts[name] = layout
         served = {it.layer for it in layouts.values()}
         for name, (layer, _, _) in found.items():
@@ -112,7 +116,10 @@ class Finder:
         matrix = Matrix([self._source(parts, position) for _, position in sources])
         converter = sources[0][0].converter
         ranks = [target.rank for target, _ in sources]
-        if ranks != list(range(len(converter.source_patterns) if converter else 1)):
+        operations = converter.operations if converter else []
+        if ranks == [0] and operations and _passes_through(converter):
+            operations = operations[1:]
+        elif ranks != list(range(len(converter.source_patterns) if converter else 1)):
             found = ", ".join(parts[position]["name"] for _, position in sources)
             raise FormatError(f"{self.folder}: {name} cannot be made from {found} alone")
 
@@ -125,7 +132,7 @@ class Finder:
             return list(stack.shape[1:])
 
         wanted = list(parameter.shape[1:])
-        for it in converter.operations if converter else []:
+        for it in operations:
             if isinstance(it, rules.MergeModulelist) and it.dim == 0:
                 pass
             elif isinstance(it, rules.ErnieFuseAndSplitTextVisionExperts) and it.stack_dim == 0:
@@ -187,6 +194,28 @@ class Finder:
                     f"{self.folder}: expert {expert} of layer {layout.layer} differs from expert "
                     f"{layout.experts[0]} in {odd[0]}; all need the same matrices, in the same form"
                 )
+
+
+def _needs_precision(model: Any) -> bool:
+    """Whether the architecture overrides transformers' default with its modules' own forward. One
+    that does so multiplies in float32, because its routers are sensitive to rounding."""
+    usual = PreTrainedModel.get_correct_experts_implementation(model, None)
+    return bool(usual != "eager" == model.get_correct_experts_implementation(None))
+
+
+def _passes_through(converter: Any) -> bool:
+    """Whether the converter's other sources are optional, and without them its first operation
+    returns the first source. So it is with an operation that unpacks weights if they are packed."""
+    patterns, targets = converter.source_patterns, converter.target_patterns
+    first = converter.operations[0]
+    if len(patterns) == 1 or isinstance(first, JOINS):
+        return False
+    source = torch.ones(2, 2, 2, device="cpu")
+    try:
+        results = list(first.convert({patterns[0]: [source]}, patterns, targets).values())
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return False
+    return len(results) == 1 and results[0] is source and bool(source.eq(1).all())
 
 
 def _is_scale(name: str) -> bool:

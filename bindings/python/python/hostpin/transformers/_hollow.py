@@ -1,6 +1,8 @@
 """Having transformers load all of a model but its experts' matrices."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError, Model
+from . import _private_api
 from ._devices import DeviceMap, device_of
 from ._finder import Finder
 from ._layout import Layout, matrices
@@ -36,31 +39,32 @@ def experts_modules(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def load(
-    family: Any,
+    skeleton: Any,
     quantisation: Quantisation,
     checkpoint: Model,
     folder: Path,
     options: dict[str, Any],
 ) -> tuple[Any, dict[Any, Layout]]:
-    """A `family` whose experts modules are hollow, and the layout of each of them."""
+    """A model like `skeleton` whose experts modules are hollow, and the layout of each of them."""
+    family, config_class = type(skeleton), type(skeleton.config)
     layouts: dict[Any, Layout] = {}
-    unguarded: list[Any] = []
-    options = quantisation.options(family, folder, options)
+    to_guard: list[Any] = []
+    options = quantisation.options(config_class, folder, options)
 
     def load_weights(model: Any, state: Any, files: Any, settings: Any, *rest: Any) -> Any:
         modules = experts_modules(model)
         finder = Finder(model, checkpoint, quantisation.block, options.get("key_mapping"))
         layouts.update({modules[name]: it for name, it in finder.layouts(modules).items()})
         _hollow_out(model, modules, options["device_map"])
-        unguarded.extend(layouts)
+        to_guard.extend(layouts)
         model.load_adapter = partial(load_adapter, model)
         quantisation.take_over(settings.weight_mapping, settings.dtype)
         return family._load_pretrained_model(model, state, files, settings, *rest)
 
     def guard() -> None:
         """Only once accelerate, which reaches for every parameter, has put each on its device."""
-        while unguarded:
-            module = unguarded.pop()
+        while to_guard:
+            module = to_guard.pop()
             module.__class__ = _guarded(module.__class__, tuple(layouts[module].matrices))
 
     def load_adapter(model: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -70,17 +74,31 @@ def load(
 
     members = {
         "__new__": lambda _loader, *arguments, **keywords: family(*arguments, **keywords),
+        "config_class": config_class,
         "_load_pretrained_model": staticmethod(load_weights),
     }
     loader: Any = type(family.__name__, (family,), members)
     try:
         model = loader.from_pretrained(folder, **options)
+        if not layouts:
+            raise _private_api.changed("it loaded the model without `_load_pretrained_model`")
         del model.load_adapter
         guard()
         return model, dict(layouts)
     finally:
         # The class lives until the next collection, and must not keep the store until then.
         layouts.clear()
+
+
+@contextmanager
+def unguarded(module: Any) -> Iterator[None]:
+    """Lets the matrices of an experts module from `load` be read and replaced."""
+    guarded = type(module)
+    (module.__class__,) = guarded.__bases__
+    try:
+        yield
+    finally:
+        module.__class__ = guarded
 
 
 def _hollow_out(model: Any, modules: dict[str, Any], devices: DeviceMap) -> None:

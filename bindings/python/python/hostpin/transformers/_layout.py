@@ -56,6 +56,14 @@ class Layout:
     layer: int
     experts: range
     matrices: dict[str, Matrix] = field(default_factory=dict)
+    is_widened: bool = False
+    """The module multiplies in float32, whatever the model's type."""
+
+    def widen(self, dtype: torch.dtype) -> None:
+        """Has the matrices rounded to the model's `dtype`, and then multiplied in float32."""
+        self.is_widened = True
+        for matrix in self.matrices.values():
+            matrix.changes.append(lambda stack: stack.to(dtype).float())
 
 
 def matrices(module: torch.nn.Module) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ import torch
 
 from .. import ArgumentError, DowngradeWarning, Error, FileError, Model, Settings, Store, StoreGroup
 from .._imports import importing
-from . import _checkpoint, _devices, _hollow, _ranks, _serving
+from . import _checkpoint, _devices, _hollow, _private_api, _ranks, _self_test, _serving
 from ._devices import Name
 from ._experts import NAME
 from ._layer import Layer
@@ -68,6 +68,7 @@ def from_pretrained(
     if device_map is not None and (device is not None or options.get("max_memory")):
         raise ArgumentError("`device_map` goes with neither `device` nor `max_memory`")
     kept = None if keep_profile is None else _writable(keep_profile)
+    _private_api.check()
     given = os.fspath(name_or_path)
     name = _checkpoint.folder_of(given)
     skeleton, quantisation = _checkpoint.architecture(name, hub_options)
@@ -96,9 +97,10 @@ def from_pretrained(
             key: it if it.type == "cuda" else torch.device("cpu") for key, it in devices.items()
         }
         options.update(device_map=placed, experts_implementation=NAME)
-        model, layouts = _hollow.load(type(skeleton), quantisation, checkpoint, folder, options)
+        model, layouts = _hollow.load(skeleton, quantisation, checkpoint, folder, options)
         # A graph for gradients would keep every expert that it used.
         model.requires_grad_(False)
+        _self_test.check(model, layouts)
         _serving.serve(model, checkpoint, layouts, devices, ranks, context, settings)
     for module in model.modules():
         if hasattr(module, "save_pretrained") and _hollow.experts_modules(module):

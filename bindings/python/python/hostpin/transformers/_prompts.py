@@ -1,16 +1,11 @@
-"""Prompts and large batches: half of the ring is multiplied while the other half is filled.
+"""Prompts and large batches: half of the ring is multiplied while the other half is filled."""
 
-The products are those of transformers' `grouped_mm` implementation. That one is not called, since
-for each part it would sort the rows again and, on most GPUs, wait for their counts.
-"""
-
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations import moe
 
+from . import _arithmetic
 from ._layer import Layer
 
 # A pass of more tokens than this evicts nothing.
@@ -60,11 +55,12 @@ def _in_parts(layer: Layer, module: Any, hidden: Tensor, routes: Tensor) -> Tens
         with layer.store.fetch(layout.layer, numbers[at : at + size]) as lease:
             if server.ring_slots > 1:
                 _prefetch(layer, numbers[at + size : at + 2 * size], guesses, size)
-            slots = _on_device(lease.slots, hidden)
+            slots = _arithmetic.on_device(lease.slots, hidden)
             matrices = layout.matrices.items()
             stacks = {name: it.gather(layer.bank, slots, hidden.dtype) for name, it in matrices}
-        results[order[rows]] = _apply(module, stacks, hidden[tokens[rows]], experts[rows], part)
-        del stacks
+        products = _arithmetic.grouped(module, stacks, hidden[tokens[rows]], experts[rows], part)
+        results[order[rows]] = products
+        del stacks, products
     return results
 
 
@@ -89,48 +85,3 @@ def _prefetch(layer: Layer, coming: list[int], guesses: list[int], room: int) ->
         numbers = [ahead.layout.experts[it] for it in guesses if it in ahead.own]
         if numbers := numbers[: room - len(coming)]:
             ahead.store.prefetch(ahead.layout.layer, numbers)
-
-
-def _apply(
-    module: Any, stacks: dict[str, Tensor], rows: Tensor, experts: Tensor, lengths: list[int]
-) -> Tensor:
-    """The experts in `stacks`, each on its run of `rows`. `experts` has each row's number."""
-
-    def linear(name: str, inputs: Tensor) -> Tensor:
-        weights = stacks[name] if module.is_transposed else stacks[name].mT
-        product = _grouped(inputs.to(weights.dtype), weights, lengths)
-        if module.has_bias:
-            product += getattr(module, f"{name}_bias")[experts]
-        return product
-
-    if module.has_gate:
-        return linear("down_proj", module._apply_gate(linear("gate_up_proj", rows)))
-    return linear("down_proj", module.act_fn(linear("up_proj", rows)))
-
-
-def _grouped(rows: Tensor, weights: Tensor, lengths: list[int]) -> Tensor:
-    """Each run of `rows` times its matrix, with no wait for the device."""
-    if _has_kernel(rows, weights):
-        ends = _on_device(list(accumulate(lengths)), rows, torch.int32)
-        return torch.nn.functional.grouped_mm(rows, weights, offs=ends)
-    product = rows.new_empty(len(rows), weights.shape[2])
-    for run, weight, out in zip(rows.split(lengths), weights, product.split(lengths), strict=True):
-        torch.mm(run, weight, out=out)
-    return product
-
-
-def _has_kernel(rows: Tensor, weights: Tensor) -> bool:
-    """PyTorch has one for bfloat16 in whole vectors, on two generations. Elsewhere it loops."""
-    return (
-        rows.is_cuda
-        and rows.dtype == torch.bfloat16
-        and weights.shape[1] % 8 == weights.shape[2] % 8 == 0
-        and not torch.version.hip
-        and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
-        and moe._can_use_grouped_mm(rows, weights, None)
-    )
-
-
-def _on_device(numbers: list[Any], like: Tensor, dtype: torch.dtype = torch.long) -> Tensor:
-    """Made there directly, it would wait for the device."""
-    return torch.tensor(numbers, dtype=dtype).to(like.device, non_blocking=True)

@@ -36,14 +36,14 @@ class Quantisation(NamedTuple):
     method: str | None = None
     block: _packing.Block = None
 
-    def options(self, family: Any, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
+    def options(self, config_class: Any, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
         """transformers' arguments, so that it unpacks and puts in no quantised modules."""
         if self.method is None:
             return options
         if self.method == COMPRESSED:
             # It differs from transformers' own FP8 in the names alone.
             names = {r"\.weight_scale$": ".weight_scale_inv"} | (options.get("key_mapping") or {})
-            options = _with_config(family, folder, options) | {"key_mapping": names}
+            options = _with_config(config_class, folder, options) | {"key_mapping": names}
             options["config"].quantization_config = {"quant_method": "fp8"}
         return options | {"quantization_config": FORMS[self.method](dequantize=True)}
 
@@ -89,14 +89,14 @@ class Quantisation(NamedTuple):
                 raise FormatError(f"{path}: {name}: {error}") from None
 
 
-def _with_config(family: Any, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
+def _with_config(config_class: Any, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
     """With a configuration that may be changed, and that has taken the options meant for it."""
     given = options.get("config") or folder
     if isinstance(given, transformers.PreTrainedConfig):
         return options | {"config": deepcopy(given)}
     kept = {key: options[key] for key in options.keys() & {"config", "dtype", "torch_dtype"}}
     others = {key: options[key] for key in options.keys() - kept.keys()}
-    config, unused = family.config_class.from_pretrained(given, return_unused_kwargs=True, **others)
+    config, unused = config_class.from_pretrained(given, return_unused_kwargs=True, **others)
     return {**unused, **kept, "config": config}
 
 

@@ -1,6 +1,6 @@
 """How much VRAM the model needs beside the cache: for a context, and to multiply experts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError
-from ._experts import NAME
+from ._experts import substituted
 from ._layout import matrices
 
 # The experts that are unpacked at one time take this share of the free VRAM, or at least so much.
@@ -43,16 +43,15 @@ def _expert_bytes(modules: Iterable[Any]) -> int:
 
 
 @torch.no_grad()
-def context_bytes(decoder: Any, modules: Iterable[Any], tokens: int) -> dict[Any, int]:
+def context_bytes(decoder: Any, modules: Collection[Any], tokens: int) -> dict[Any, int]:
     """The key-value cache of so many tokens, by device. It is measured on two short passes, since
     latent, sliding, shared and linear attention each keep something else."""
-    for module in modules:
-        setattr(module, NAME, None)
     caches = []
-    for length in PROBES:
-        ids = torch.zeros(1, length, dtype=torch.long, device=decoder.device)
-        cache = getattr(decoder(input_ids=ids, use_cache=True), "past_key_values", None)
-        caches.append(getattr(cache, "layers", []))
+    with substituted(modules, lambda _module, hidden, *_routing: torch.zeros_like(hidden)):
+        for length in PROBES:
+            ids = torch.zeros(1, length, dtype=torch.long, device=decoder.device)
+            cache = getattr(decoder(input_ids=ids, use_cache=True), "past_key_values", None)
+            caches.append(getattr(cache, "layers", []))
     sizes: dict[Any, list[int]] = {}
     for short, long in zip(*caches, strict=True):
         for tensor in _tensors(vars(long))[-1:]:

@@ -6,26 +6,30 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial, wraps
 from threading import RLock, local
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.utils._triton import has_triton
 
 from .. import DowngradeWarning, Store, StoreGroup, _imports
 from ._ranks import Ranks
 
+# The attribute of a served model that gives a context manager for its `generate` to run in.
+AROUND_GENERATE = "_hostpin_around_generate"
+
 
 class _Current(local):
-    """The step that this thread is in, and the loop, by their servers' keys."""
+    """The step that this thread is in, and the `generate`, by their servers' keys."""
 
     places: list[tuple[Store, torch.cuda.Stream | None]]
 
     def __init__(self) -> None:
         # Not a default in the class, which the compiler of PyTorch 2.11 takes for the value.
-        self.key = self.decoding = ""
+        self.key = self.generating = ""
 
 
 _current = _Current()
@@ -57,6 +61,8 @@ class Server:
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     """A constant of compiled code. Otherwise a later model at the same addresses could replay a
     graph that names this store."""
+    _is_surveyed: bool = False
+    """`reads_files` and `may_overlap` were set after the last prompt."""
     _lock: RLock = field(default_factory=RLock)
     _unfinished: ExitStack = field(default_factory=ExitStack)
 
@@ -91,8 +97,11 @@ class Server:
         # PyTorch keeps what it compiles with the code object, and allows each only a few versions.
         whole.__code__ = whole.__code__.replace()
         model._call_impl = partial(self._call, weak)
-        model.get_compiled_call = partial(self._compile, weak, whole)
-        model._optimize_model_for_decode = partial(self._decoding, weak)
+        model.get_compiled_call = partial(self._compile, whole)
+        family: Any = type(model)
+        if hasattr(family, "generate"):
+            setattr(model, AROUND_GENERATE, self._generating)
+            _wrap_generate(family)
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
@@ -104,28 +113,33 @@ class Server:
             self.may_compile = before
 
     def _survey(self) -> None:
-        """Notes where the experts are, which a resize changes."""
+        """Notes where the experts are, which a resize changes, once after each prompt."""
+        if self._is_surveyed:
+            return
         reports = [store.report() for store in self.stores]
         tiers = {name for each in reports for name, it in each["tiers"].items() if it["experts"]}
         self.reads_files = "file" in tiers
         # A file that is pinned in place fails a step when it changes.
         may_change = self.follows_free_vram or any(it["route"] == "in-place" for it in reports)
         self.may_overlap = tiers <= {"vram", "pinned"} and not may_change
+        self._is_surveyed = True
 
     def _call(self, weak: Callable[[], Any], /, *arguments: Any, **keywords: Any) -> Any:
         model = weak()
         if self.ranks:
             self.ranks.check_same([*arguments, *keywords.values()])
-        # A step gives up on a slow disk, and only a compiled one gains enough to be worth that.
-        if torch.compiler.is_compiling() or not self.steps_uncompiled or self.reads_files:
+        if torch.compiler.is_compiling() or not self.steps_uncompiled:
             return type(model)._call_impl(model, *arguments, **keywords)
-        with self._step() if self._is_decode(arguments, keywords) else nullcontext():
+        if is_decode := self._is_decode(arguments, keywords):
+            self._survey()
+        else:
+            self._is_surveyed = False
+        # A step gives up on a slow disk, and only a compiled one gains enough to be worth that.
+        with self._step() if is_decode and not self.reads_files else nullcontext():
             return type(model)._call_impl(model, *arguments, **keywords)
 
-    def _compile(
-        self, weak: Callable[[], Any], whole: Callable[..., Any], options: Any
-    ) -> Callable[..., Any]:
-        options = options or weak()._default_compile_config()
+    def _compile(self, whole: Callable[..., Any], options: Any) -> Callable[..., Any]:
+        options = options or transformers.CompileConfig()
         compiled = torch.compile(whole, **options.to_dict())
         is_gpu = self.devices[0].type == "cuda"
         can_compile = self.stores[0].can_capture or not is_gpu
@@ -138,22 +152,22 @@ class Server:
 
         def call(*arguments: Any, **keywords: Any) -> Any:
             if can_compile and self.may_compile and self._is_decode(arguments, keywords):
-                with self._step(overlaps=self.may_overlap and _current.decoding == self.key):
+                self._survey()
+                with self._step(overlaps=self.may_overlap and _current.generating == self.key):
                     return compiled(*arguments, **keywords)
             return whole(*arguments, **keywords)
 
         return call
 
     @contextmanager
-    def _decoding(self, weak: Callable[[], Any]) -> Iterator[None]:
-        """Around `generate`'s loop, whose last step ends here."""
-        self._survey()
-        before, _current.decoding = _current.decoding, self.key
+    def _generating(self) -> Iterator[None]:
+        """Around `generate`, whose last step ends here."""
+        self._is_surveyed = False
+        before, _current.generating = _current.generating, self.key
         try:
-            with type(weak())._optimize_model_for_decode(weak()):
-                yield
+            yield
         finally:
-            _current.decoding = before
+            _current.generating = before
             with self._lock:
                 self._unfinished.close()
 
@@ -184,6 +198,25 @@ class Server:
                 del _current.places
             if overlaps:
                 self._unfinished = step.pop_all()
+
+
+@cache
+def _wrap_generate(family: Any) -> None:
+    """transformers has no public hook for the end of `generate`, so this wraps the method. It does
+    nothing for models that hostpin does not serve.
+
+    The wrapper is on the class. One on the model would either hold the model, so that `del` would
+    not free the store, or lose the model in `from_pretrained(name).generate(prompt)`.
+    """
+    own = vars(family).get("generate")
+
+    @wraps(family.generate)
+    def generate(model: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        method = partial(own, model) if own else super(family, model).generate
+        with vars(model).get(AROUND_GENERATE, nullcontext)():
+            return method(*arguments, **keywords)
+
+    family.generate = generate
 
 
 def _tokens(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor | None:
