@@ -3,7 +3,7 @@
 Those are unpacked once, at the load. The experts stay packed, and `_layout` finds their scales.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -52,6 +52,7 @@ class Quantisation(NamedTuple):
         for operation in (it for each in transforms for it in getattr(each, "operations", [])):
             if isinstance(operation, Fp8Dequantize):
                 operation._dequantize_one = partial(self._unpack, dtype)
+                operation.convert = partial(_convert_and_cast, operation.convert)
 
     def _unpack(
         self,
@@ -87,6 +88,14 @@ class Quantisation(NamedTuple):
                 _packing.block_of([1, 1, *shapes[name]], [1, 1, *shapes[known[0]]], self.block)
             except ValueError as error:
                 raise FormatError(f"{path}: {name}: {error}") from None
+
+
+def _convert_and_cast(convert: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """transformers 5.21 to 5.23 leave an unquantised weight in the file's type, not the model's."""
+    converted, name = convert(*arguments, **keywords), keywords.get("full_layer_name", "")
+    if isinstance(converted.get(name), Tensor):
+        converted[name] = converted[name].to(keywords["model"].get_parameter_or_buffer(name).dtype)
+    return converted
 
 
 def _with_config(config_class: Any, folder: Path, options: dict[str, Any]) -> dict[str, Any]:
