@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use expert_memory::{Catalog, Config, Member, Profile, SwapPolicy, Trace};
+use expert_memory::{BankLayout, Catalog, Config, Member, Profile, SwapPolicy, Trace};
 use hostpin_backends::{
     BackendKind, DeviceName,
     machine::{Machine, parse_size},
@@ -179,6 +179,9 @@ pub struct Placement {
     /// Keep each layer's experts in one array in VRAM, as an engine with fused kernels does
     #[arg(long)]
     banks: bool,
+    /// Give each of an expert's tensors an array of its own, or group them as in 0,1,1; implies --banks
+    #[arg(long, value_name = "one-array|by-part|LIST", default_value = "one-array")]
+    bank_layout: BankLayout,
     /// Shrink the cache when other programs need VRAM, and grow it back
     #[arg(long)]
     follow_free_vram: bool,
@@ -208,6 +211,7 @@ impl Placement {
         config.lendable_bytes = self.lendable;
         config.mirror = self.mirror;
         config.banks = self.banks;
+        config.bank_layout = self.bank_layout.clone();
         config.follow_free_vram = self.follow_free_vram;
         config.tail_padding = self.tail_padding;
         config.require_pinned = self.require_pinned;

@@ -2,9 +2,9 @@
 
 use std::{ptr::NonNull, sync::Arc};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use crc32fast::Hasher;
-use expert_memory::{Expert, ExpertId, ExpertSource, ExpertView, Lease, Part};
+use expert_memory::{Expert, ExpertId, ExpertSource, ExpertView, Lease, Part, Tier};
 use hostpin_hal::{Backend, CopyQueue, Hold, HostBuffer, RawCopy, threads};
 
 /// Enough to keep every core comparing, and little enough not to change what a load can pin.
@@ -117,12 +117,11 @@ impl Readback {
 /// An expert's parts that have any bytes, packed into the buffer from `offset` on.
 fn parts(view: ExpertView<'_>, mut offset: usize) -> Result<impl Iterator<Item = PartCopy<'_>>> {
     let Expert { id: expert, ref parts, .. } = *view.expert();
-    let base = view.device_address().with_context(|| format!("{expert} is not on the device"))?;
-    let parts = parts.iter().zip(view.part_ranges()).enumerate();
-    let parts = parts.map(move |(number, (part, range))| {
-        let copy = PartCopy { expert, number, part, address: base + range.start as u64, offset };
+    ensure!(view.tier() == Tier::Vram, "{expert} is not on the device");
+    let parts = parts.iter().enumerate().filter_map(move |(number, part)| {
+        let copy = PartCopy { expert, number, part, address: view.part_address(number)?, offset };
         offset += part.bytes;
-        copy
+        Some(copy)
     });
     Ok(parts.filter(|copy| copy.part.bytes > 0))
 }

@@ -2,10 +2,10 @@
 
 use std::io;
 
-use expert_memory::{Bank, ExpertId, ExpertSource};
+use expert_memory::{Bank, BankPart, ExpertId, ExpertSource};
 use hostpin_hal::kernel;
 
-/// The kernel that sums reads this many bytes at a time.
+/// The kernel that sums is fastest with whole reads of this many bytes.
 const READ_BYTES: usize = 16;
 
 /// One array on the device, with an entry for each slot. A layer's experts lie in one or more.
@@ -19,12 +19,16 @@ pub struct SlotArray {
     pub bytes: usize,
 }
 
-/// The arrays that hold `bank`'s experts. The padding around parts is zeros, which add nothing to
-/// a sum.
+/// The arrays that hold `bank`'s experts: the whole slots if all parts share one array, and otherwise
+/// each part alone. The padding between parts is zeros, which add nothing to a sum.
 pub fn slot_arrays(bank: &Bank) -> Vec<SlotArray> {
-    let end = bank.part_ranges().last().map_or(0, |part| part.end);
-    let bytes = end.next_multiple_of(READ_BYTES);
-    vec![SlotArray { address: bank.address(), stride: bank.stride(), bytes }]
+    if is_one_array(bank) {
+        let end = bank.part_ranges().last().map_or(0, |part| part.end);
+        let bytes = end.next_multiple_of(READ_BYTES).min(bank.stride());
+        return vec![SlotArray { address: bank.address(), stride: bank.stride(), bytes }];
+    }
+    let array = |BankPart { address, stride, bytes, .. }| SlotArray { address, stride, bytes };
+    bank.part_views().map(array).collect()
 }
 
 /// The sum, over all of [`slot_arrays`], of a slot that holds the expert `id` of `source`.
@@ -37,7 +41,13 @@ pub(crate) fn expected_sum(
     for (part, range) in bank.part_ranges().enumerate() {
         let mut bytes = vec![0; range.len()];
         source.read(id, part, 0, &mut bytes)?;
-        sum = sum.wrapping_add(kernel::digest(&bytes, range.start));
+        let offset = if is_one_array(bank) { range.start } else { 0 };
+        sum = sum.wrapping_add(kernel::digest(&bytes, offset));
     }
     Ok(sum)
+}
+
+fn is_one_array(bank: &Bank) -> bool {
+    let mut parts = bank.part_views().zip(bank.part_ranges());
+    parts.all(|(part, range)| part.address == bank.address() + range.start as u64)
 }

@@ -71,7 +71,7 @@ impl Complement {
         self.process.check("the experts' RAM")?;
         let index = self.inventory.index_of(id)?;
         let host = self.cells[index].as_ref();
-        Ok(ExpertView { inventory: &self.inventory, index, device: None, host })
+        Ok(ExpertView { inventory: &self.inventory, index, device: None, device_parts: None, host })
     }
 
     /// What the load did.

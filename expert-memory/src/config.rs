@@ -1,6 +1,6 @@
 //! Settings for a load.
 
-use std::num::NonZeroUsize;
+use std::{num::NonZeroUsize, str::FromStr};
 
 use hostpin_hal::{ChunkPolicy, Route, threads};
 
@@ -48,7 +48,8 @@ pub struct Config {
     /// VRAM to leave for the engine: 700 MiB by default.
     pub vram_reserve: u64,
     /// Device slots for misses, which bounds the misses held at one time. By default about
-    /// 128 MiB of them, and at most two layers' worth. Each bank has this many of its own.
+    /// 128 MiB of them, and at most two layers' worth. Banks may share them, so count the misses of
+    /// all layers that are leased together.
     pub ring_slots: Option<NonZeroUsize>,
     /// How much of the cache is also kept in RAM, so that lending it sends no expert to the file
     /// and the refill runs at link speed. None by default. An integrated GPU keeps nothing twice.
@@ -60,7 +61,9 @@ pub struct Config {
     pub mirror: bool,
     /// Lay each layer's slots out in a [`Bank`](crate::Bank), for fused kernels. Off by default.
     pub banks: bool,
-    /// What the bytes from one slot to the next must be a multiple of, besides 256: 1 by default.
+    /// How a bank's slots are divided into arrays. Any layout but the default implies banks.
+    pub bank_layout: BankLayout,
+    /// What the bytes from one slot to the next must be a multiple of, in every array: 1 by default.
     pub stride_multiple: usize,
     /// Have a thread shrink the cache when less VRAM is free than the reserve, whoever took it, and
     /// grow it back when there is room. Off by default.
@@ -93,10 +96,46 @@ impl Default for Config {
             swaps: SwapPolicy::default(),
             mirror: false,
             banks: false,
+            bank_layout: BankLayout::default(),
             stride_multiple: 1,
             follow_free_vram: false,
             resolve: false,
             is_rehearsal: false,
+        }
+    }
+}
+
+/// Which of an expert's parts lie together in a [`Bank`](crate::Bank). A bank is one or more
+/// arrays, each with an address and a stride of its own, and an expert has the same slot in all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BankLayout {
+    /// One array, whose slots hold whole experts as RAM does. The stride is a multiple of 256.
+    #[default]
+    OneArray,
+    /// An array for each part. Its stride is the part's own length, so the array is a contiguous
+    /// tensor. With [`Config::tail_padding`] the stride is longer, by whole blocks of a ggml type.
+    ByPart,
+    /// For each part, in order, the number of its array. An array of one part is as in
+    /// [`ByPart`](Self::ByPart). The stride of several parts is a multiple of 256 and of the block
+    /// of each part's ggml type.
+    Grouped(Vec<u32>),
+}
+
+impl FromStr for BankLayout {
+    type Err = Error;
+
+    /// `one-array`, `by-part`, or the parts' arrays as in `0,1,1`.
+    fn from_str(text: &str) -> Result<Self> {
+        let unknown =
+            |_| Error::Invalid(format!("{text:?} is not one-array, by-part or a list like 0,1,1"));
+        match text.trim().to_ascii_lowercase().replace('_', "-").as_str() {
+            "one-array" => Ok(Self::OneArray),
+            "by-part" => Ok(Self::ByPart),
+            list => {
+                let arrays = list.split(',').map(|number| number.trim().parse().map_err(unknown));
+                arrays.collect::<Result<_>>().map(Self::Grouped)
+            }
         }
     }
 }
@@ -146,7 +185,7 @@ impl Config {
     }
 
     pub(crate) fn has_banks(&self) -> bool {
-        self.banks || self.resolve
+        self.banks || self.resolve || self.bank_layout != BankLayout::OneArray
     }
 
     pub(crate) fn threads(&self) -> usize {

@@ -72,13 +72,55 @@ pub enum Error {
     },
     /// What is needed is in use. The same call can succeed once that is released.
     #[error("busy: {0}")]
-    Busy(&'static str),
+    Busy(Busy),
     /// The progress callback asked to stop.
     #[error("cancelled")]
     Cancelled,
 }
 
+/// What an [`Error::Busy`] waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Busy {
+    /// A [`Step`](crate::Step) has not been finished.
+    #[error("a step is under way")]
+    Step,
+    /// The ring is long enough for the misses, but live leases hold too many of its slots.
+    #[error("live leases hold the slots for uncached experts")]
+    RingLeased,
+    /// A live lease or a loan holds slots that are to be lent or freed.
+    #[error("a live lease or a loan holds slots that would have to go")]
+    SlotsLeased,
+    /// A bank that is not mapped cannot move while the engine has a handle, a lease or a loan on it.
+    #[error(
+        "this driver must move a bank to resize it, and the engine still holds a handle, a lease or a loan on it"
+    )]
+    BankInUse,
+    /// A bank that is not mapped gave up its VRAM to move, and has none yet.
+    #[error("the driver has not given the cache its VRAM again after a resize")]
+    BankMoving,
+    /// The store makes one loan at a time.
+    #[error("another loan is out")]
+    Loan,
+    /// A kernel stopped waiting for misses that the host was still reading.
+    #[error("a layer's uncached experts were not read in time")]
+    SlowRead,
+    /// The call came from a progress callback of the same pins.
+    #[error("the pins are calling `progress`")]
+    Callback,
+}
+
+impl From<Busy> for Error {
+    fn from(reason: Busy) -> Self {
+        Self::Busy(reason)
+    }
+}
+
 impl Error {
+    pub(crate) fn is_device_lost(&self) -> bool {
+        matches!(self, Self::Backend(hostpin_hal::Error::DeviceLost { .. }))
+    }
+
     pub(crate) fn no_layer(layer: u32) -> Self {
         Self::Invalid(format!("there is no expert of layer {layer} here"))
     }

@@ -94,6 +94,11 @@ impl Inventory {
         &self.ranking
     }
 
+    /// The chosen experts, in the order of the catalog.
+    pub fn held(&self) -> impl Iterator<Item = usize> {
+        (0..self.sizes.len()).filter(|&index| self.sizes[index] > 0)
+    }
+
     /// One more than the largest index.
     pub fn capacity(&self) -> usize {
         self.sizes.len()
@@ -145,6 +150,11 @@ impl Inventory {
             next += stride(part.bytes, self.tail_padding);
             start..start + part.bytes
         })
+    }
+
+    /// Where each part lies together with the zeros after it.
+    pub fn padded_parts(&self, index: usize) -> impl Iterator<Item = Range<usize>> {
+        self.parts(index).map(|part| part.start..part.start + stride(part.len(), self.tail_padding))
     }
 
     /// Fails if a file of these experts is no longer the one that was opened.

@@ -71,8 +71,8 @@ mod warning;
 
 pub use catalog::{Catalog, Expert, ExpertId, Part};
 pub use complement::Complement;
-pub use config::{Config, SwapPolicy};
-pub use error::{Error, Result};
+pub use config::{BankLayout, Config, SwapPolicy};
+pub use error::{Busy, Error, Result};
 pub use hostpin_hal as hal;
 pub use hostpin_hal::resolve::{IdWidth, Routing};
 pub use model::{Format, Location, Model, OtherTensor, Reason};
@@ -85,7 +85,8 @@ pub use replay::Replay;
 pub use report::{RamReport, Refusal, Report, Stop, Tally, Tiers, VramReport};
 pub use source::ExpertSource;
 pub use store::{
-    Bank, DeviceReport, GroupReport, Lease, Loan, Member, Stats, Step, Store, StoreGroup, Waits,
+    Bank, BankPart, DeviceReport, GroupReport, Lease, Loan, Member, Stats, Step, Store, StoreGroup,
+    Waits,
 };
 pub use synthetic::SyntheticModel;
 pub use trace::Trace;

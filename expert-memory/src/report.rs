@@ -158,6 +158,6 @@ pub struct VramReport {
     pub shrunk_bytes: u64,
     /// The ring's slots, for misses.
     pub ring_bytes: u64,
-    /// Their number, in each bank if there are banks: the most misses that can be held at one time.
+    /// Their number, which every bank can use: the most misses that can be held at one time.
     pub ring_slots: usize,
 }

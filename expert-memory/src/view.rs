@@ -41,6 +41,8 @@ pub struct ExpertView<'a> {
     pub(crate) inventory: &'a Inventory,
     pub(crate) index: usize,
     pub(crate) device: Option<u64>,
+    /// Where each part is, if the parts lie in several arrays of a bank.
+    pub(crate) device_parts: Option<&'a [u64]>,
     pub(crate) host: Option<&'a HostBuffer>,
 }
 
@@ -66,9 +68,18 @@ impl<'a> ExpertView<'a> {
         self.inventory.parts(self.index)
     }
 
-    /// Its address in VRAM.
+    /// Its address in VRAM. With a [`BankLayout`](crate::BankLayout) other than the default only
+    /// each [part](Self::part_address) has one.
     pub fn device_address(&self) -> Option<u64> {
-        self.device
+        self.device.filter(|_| self.device_parts.is_none())
+    }
+
+    /// The address in VRAM of part number `part`.
+    pub fn part_address(&self, part: usize) -> Option<u64> {
+        match self.device_parts {
+            Some(addresses) => addresses.get(part).copied(),
+            None => Some(self.device? + self.part_ranges().nth(part)?.start as u64),
+        }
     }
 
     /// Its bytes, if it is in RAM.

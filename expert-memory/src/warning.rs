@@ -34,6 +34,8 @@ pub enum WarningKind {
     GraphsOff,
     /// A swap, a refill or a write-back failed around a step, whose result is right all the same.
     NotAdapting,
+    /// The system forbids io_uring, so threads read the experts that stay in the file.
+    NoIoUring,
 }
 
 /// A downgrade. It is serialised as one string, the message and then the remedy.

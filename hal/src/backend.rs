@@ -82,6 +82,7 @@ pub unsafe trait HostPinAllocator: Send + Sync {
 }
 
 const MAPPING: &str = "mapping device pages";
+const SHARING: &str = "mapping device pages at a second address";
 
 /// One device of one vendor.
 ///
@@ -147,6 +148,28 @@ pub unsafe trait Backend: HostPinAllocator {
     unsafe fn unmap_pages(&self, address: u64, len: usize) -> Result<()> {
         let _ = (address, len);
         Err(Error::Unsupported(MAPPING))
+    }
+
+    /// Maps the memory at `source` behind reserved addresses too, which takes no more VRAM. A backend
+    /// that has this has [`unshare_pages`](Self::unshare_pages) too.
+    ///
+    /// # Safety
+    ///
+    /// - `address` and `len` are as for [`map_pages`](Self::map_pages).
+    /// - `source` and `len` are the range of one `map_pages`, which outlives this mapping.
+    unsafe fn share_pages(&self, address: u64, source: u64, len: usize) -> Result<()> {
+        let _ = (address, source, len);
+        Err(Error::Unsupported(SHARING))
+    }
+
+    /// Ends that second mapping, and keeps the addresses.
+    ///
+    /// # Safety
+    ///
+    /// The range is that of one [`share_pages`](Self::share_pages), and nothing uses it.
+    unsafe fn unshare_pages(&self, address: u64, len: usize) -> Result<()> {
+        let _ = (address, len);
+        Err(Error::Unsupported(SHARING))
     }
 
     /// Free VRAM at this moment.

@@ -39,7 +39,8 @@ mod transfer;
 
 pub use backend::{Backend, CopyQueue, HostPinAllocator, RawCopy};
 pub use buffer::{
-    Access, DeviceBuffer, DeviceSpace, HostBuffer, HostMemory, Region, Registration, Scattered,
+    Access, DeviceBuffer, DeviceSpace, Filler, HostBuffer, HostMemory, Region, Registration,
+    Scattered, SharedPages,
 };
 pub use device::{DeviceInfo, DeviceKind, FreeVram, PciAddress};
 pub use error::{Error, Result};

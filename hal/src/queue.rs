@@ -1,6 +1,6 @@
 //! Checked copies. All validation of a copy is here, for every backend.
 
-use std::{mem, ops::Range, sync::Arc};
+use std::{mem, ops::Range, ptr::NonNull, sync::Arc};
 
 use crate::{
     Backend, CopyQueue, DeviceBuffer, Error, Held, Hold, HostBuffer, RawCopy, Result, Scattered,
@@ -89,43 +89,41 @@ impl Queue {
         &self,
         copies: impl IntoIterator<Item = CopyOp<'a, HostBuffer, DeviceBuffer>>,
     ) -> Result<Hold> {
-        let describe = |copy: &CopyOp<HostBuffer, DeviceBuffer>| {
+        let describe = |copy: &CopyOp<HostBuffer, DeviceBuffer>, raw: &mut Vec<RawCopy>| {
             let device = self.ours(copy.target.in_flight())?;
             let part = copy.checked(copy.source.len(), device.len())?;
             // SAFETY: `checked` put the range inside the buffer.
-            let start = unsafe { copy.source.start().add(part.start) };
-            Ok(RawCopy::new(start, device.address() + copy.offset as u64, part.len()))
+            raw.extend(unsafe {
+                let host = copy.source.start().add(part.start);
+                raw_copies(host, device, copy.offset..copy.offset + part.len())
+            });
+            Ok(())
         };
         // SAFETY: `batch` passes checked ranges and keeps them as the trait requires.
         self.batch(copies, describe, |raw| unsafe { self.raw.upload(raw) })
     }
 
-    /// Enqueues one batch of copies to the device, each of all the pieces of an image to the start
-    /// of a buffer.
+    /// Enqueues one batch of copies to the device, each of all the pieces of an image.
     pub fn gather<'a>(
         &self,
-        copies: impl IntoIterator<Item = (&'a Arc<Scattered>, &'a mut Transfer<DeviceBuffer>)>,
+        copies: impl IntoIterator<Item = CopyOp<'a, Scattered, DeviceBuffer>>,
     ) -> Result<Hold> {
-        let (mut raw, mut sources, mut targets) = (Vec::new(), Vec::<Held>::new(), Vec::new());
-        for (source, target) in copies {
-            let device = self.ours(target.in_flight())?;
-            let (len, room, mut to) = (source.size(), device.len(), device.address());
-            if len > room {
-                return Err(Error::Invalid(format!("a copy of {len} bytes to a buffer of {room}")));
+        let describe = |copy: &CopyOp<Scattered, DeviceBuffer>, raw: &mut Vec<RawCopy>| {
+            let device = self.ours(copy.target.in_flight())?;
+            if copy.checked(copy.source.size(), device.len())?.len() < copy.source.size() {
+                return Err(Error::Invalid("a scattered image is copied whole".into()));
             }
-            for (start, len) in source.pieces() {
-                raw.push(RawCopy::new(start, to, len));
-                to += len as u64;
+            let mut offset = copy.offset;
+            for (host, len) in copy.source.pieces() {
+                // SAFETY: the piece has `len` bytes.
+                raw.extend(unsafe { raw_copies(host, device, offset..offset + len) });
+                offset += len;
             }
-            sources.push(source.clone());
-            targets.push(target);
-        }
-        self.submit(sources, &mut targets, || match raw.is_empty() {
-            true => Ok(()),
-            // SAFETY: each piece lies in one chunk, which the hold keeps pinned and shared, and
-            // together they fit a buffer that `submit` keeps exclusive.
-            false => unsafe { self.raw.upload(&raw) },
-        })
+            Ok(())
+        };
+        // SAFETY: each piece lies in one chunk, which `batch` keeps pinned and shared, and together
+        // they fit a buffer that it keeps exclusive.
+        self.batch(copies, describe, |raw| unsafe { self.raw.upload(raw) })
     }
 
     /// Enqueues one batch of copies to the host.
@@ -133,12 +131,12 @@ impl Queue {
         &self,
         copies: impl IntoIterator<Item = CopyOp<'a, DeviceBuffer, HostBuffer>>,
     ) -> Result<Hold> {
-        let describe = |copy: &CopyOp<DeviceBuffer, HostBuffer>| {
+        let describe = |copy: &CopyOp<DeviceBuffer, HostBuffer>, raw: &mut Vec<RawCopy>| {
             let (device, host) = (self.ours(copy.source)?, copy.target.in_flight());
             let part = copy.checked(device.len(), host.size())?;
-            // SAFETY: `checked` put the offset inside the buffer.
-            let start = unsafe { host.start().add(copy.offset) };
-            Ok(RawCopy::new(start, device.address() + part.start as u64, part.len()))
+            // SAFETY: `checked` put the range inside the buffer.
+            raw.extend(unsafe { raw_copies(host.start().add(copy.offset), device, part) });
+            Ok(())
         };
         // SAFETY: `batch` passes checked ranges and keeps them as the trait requires.
         self.batch(copies, describe, |raw| unsafe { self.raw.download(raw) })
@@ -152,32 +150,37 @@ impl Queue {
             Item = (&'a mut Transfer<DeviceBuffer>, &'a mut Transfer<HostBuffer>, usize),
         >,
     ) -> Result<Hold> {
-        self.write_back_in_pieces(copies, None)
+        let copies = copies.into_iter().map(|(source, target, len)| (source, 0..len, target));
+        self.write_back_ranges(copies, None)
     }
 
-    /// Like [`write_back`](Self::write_back), with a call of the driver for each `piece` of so many
-    /// bytes. The pauses between those leave room on the link for a kernel's reads.
-    pub fn write_back_in_pieces<'a>(
+    /// Like [`write_back`](Self::write_back), for a range of each source. With `call_bytes`, the
+    /// driver is called for so many bytes at a time, and the pauses between the calls leave room on
+    /// the link for a kernel's reads.
+    pub fn write_back_ranges<'a>(
         &self,
         copies: impl IntoIterator<
-            Item = (&'a mut Transfer<DeviceBuffer>, &'a mut Transfer<HostBuffer>, usize),
+            Item = (&'a mut Transfer<DeviceBuffer>, Range<usize>, &'a mut Transfer<HostBuffer>),
         >,
-        piece: Option<usize>,
+        call_bytes: Option<usize>,
     ) -> Result<Hold> {
         let (mut raw, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new());
-        for (source, target, len) in copies {
+        for (source, bytes, target) in copies {
             let (device, host) = (self.ours(source.in_flight())?, target.in_flight());
             let (from, to) = (device.len(), host.size());
-            if len == 0 || len > from.min(to) {
-                let copy = format!("a copy of {len} bytes from a buffer of {from} to one of {to}");
+            if bytes.is_empty() || bytes.end > from || bytes.len() > to {
+                let copy =
+                    format!("a copy of bytes {bytes:?} of a buffer of {from} to one of {to}");
                 return Err(Error::Invalid(copy));
             }
-            let piece = piece.unwrap_or(len).max(1);
-            raw.extend((0..len).step_by(piece).map(|at| {
-                // SAFETY: the offset is inside the buffer.
-                let start = unsafe { host.start().add(at) };
-                RawCopy::new(start, device.address() + at as u64, piece.min(len - at))
-            }));
+            let step = call_bytes.unwrap_or(bytes.len()).max(1);
+            for start in bytes.clone().step_by(step) {
+                let part = start..bytes.end.min(start + step);
+                // SAFETY: the host's buffer has room for all of `bytes`.
+                raw.extend(unsafe {
+                    raw_copies(host.start().add(start - bytes.start), device, part)
+                });
+            }
             source.order_before(&self.timeline)?;
             sources.push(source);
             targets.push(target);
@@ -185,13 +188,15 @@ impl Queue {
         let mut was_enqueued = false;
         let outcome = self.submit(Vec::new(), &mut targets, || {
             was_enqueued = !raw.is_empty();
-            let mut calls = raw.chunks(if piece.is_some() { 1 } else { raw.len().max(1) });
+            let mut calls = raw.chunks(if call_bytes.is_some() { 1 } else { raw.len().max(1) });
             // SAFETY: the ranges are checked. Both ends get the hold, so neither is freed, lent or
             // written before it has passed.
             calls.try_for_each(|call| unsafe { self.raw.download(call) })
         });
         if was_enqueued && let Some(hold) = targets[0].last_write() {
-            sources.into_iter().for_each(|source| source.push(hold.clone()));
+            for source in sources {
+                source.push(hold.clone());
+            }
         }
         outcome
     }
@@ -199,28 +204,24 @@ impl Queue {
     /// Enqueues zeroing all of `target`.
     pub fn zero(&self, target: &mut Transfer<DeviceBuffer>) -> Result<Hold> {
         let buffer = self.ours(target.in_flight())?;
-        let (address, len) = (buffer.address(), buffer.len());
-        self.submit(Vec::new(), &mut [target], || match len {
-            0 => Ok(()),
-            // SAFETY: the range is one buffer of this backend, which `submit` keeps exclusive.
-            _ => unsafe { self.raw.zero(address, len) },
-        })
+        let ranges = Vec::from_iter(buffer.ranges(0..buffer.len()));
+        // SAFETY: each range is in one buffer of this backend, which `submit` keeps exclusive.
+        let zero = |(_, address, len)| unsafe { self.raw.zero(address, len) };
+        self.submit(Vec::new(), &mut [target], || ranges.into_iter().try_for_each(zero))
     }
 
+    /// `describe` appends the raw copies of one copy.
     fn batch<'a, S: Send + Sync + 'static, D: 'a>(
         &self,
         copies: impl IntoIterator<Item = CopyOp<'a, S, D>>,
-        describe: impl Fn(&CopyOp<S, D>) -> Result<RawCopy>,
+        describe: impl Fn(&CopyOp<S, D>, &mut Vec<RawCopy>) -> Result<()>,
         enqueue: impl FnOnce(&[RawCopy]) -> Result<()>,
     ) -> Result<Hold> {
         let (mut raw, mut sources, mut targets) = (Vec::new(), Vec::<Held>::new(), Vec::new());
         for copy in copies {
-            let described = describe(&copy)?;
-            if described.len > 0 {
-                raw.push(described);
-                sources.push(copy.source.clone());
-                targets.push(copy.target);
-            }
+            describe(&copy, &mut raw)?;
+            sources.push(copy.source.clone());
+            targets.push(copy.target);
         }
         self.submit(sources, &mut targets, || if raw.is_empty() { Ok(()) } else { enqueue(&raw) })
     }
@@ -252,6 +253,23 @@ impl Queue {
         }
         Err(Error::Invalid("a device buffer of another backend".into()))
     }
+}
+
+/// The copies between `bytes` of `device` and the host memory from `host` on.
+///
+/// # Safety
+///
+/// The host's buffer has as many bytes from `host` on.
+unsafe fn raw_copies(
+    host: NonNull<u8>,
+    device: &DeviceBuffer,
+    bytes: Range<usize>,
+) -> impl Iterator<Item = RawCopy> {
+    // SAFETY: each offset is less than the length of `bytes`.
+    let host_at = move |offset| unsafe { host.add(offset) };
+    device
+        .ranges(bytes)
+        .map(move |(offset, address, len)| RawCopy::new(host_at(offset), address, len))
 }
 
 /// A backend that panics between a copy and its fence would unwind into freeing live buffers.

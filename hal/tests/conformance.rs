@@ -15,8 +15,7 @@ fn the_host_and_the_simulator_pass_every_check_but_that_the_host_has_no_pages_or
     for backend in [Host::new() as Arc<dyn Backend>, sim.clone()] {
         let report = run(&backend);
         let others = report.checks.iter().filter(|check| check.outcome != Outcome::Passed);
-        let lacks =
-            ["mapping device pages", "running kernels", "running kernels", "running kernels"];
+        let lacks = [&["mapping device pages"; 2][..], &["running kernels"; 3]].concat();
         let lacks = if backend.info().backend == "host" { &lacks[..] } else { &[] };
         let expected = lacks.iter().map(|it| Outcome::Skipped(format!("{it} is not supported")));
         assert!(others.map(|check| check.outcome.clone()).eq(expected), "{report}");

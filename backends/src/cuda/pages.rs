@@ -17,6 +17,29 @@ impl Cuda {
             ..Default::default()
         }
     }
+
+    /// A mapping keeps its memory, so the handle is released at once.
+    ///
+    /// # Safety
+    ///
+    /// The range is free pages of a reservation, and `memory` is a live handle on `len` bytes.
+    unsafe fn map_and_release(
+        &self,
+        address: u64,
+        len: usize,
+        memory: CUmemGenericAllocationHandle,
+    ) -> Result<()> {
+        let flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = CUmemAccessDesc { location: self.location(), flags };
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mapped = self.api.cuMemMap(address, len, 0, memory, 0);
+            let released = self.api.cuMemRelease(memory);
+            mapped?;
+            let opened = released.and_then(|()| self.api.cuMemSetAccess(address, len, &access, 1));
+            opened.inspect_err(|_| _ = self.api.cuMemUnmap(address, len))
+        }
+    }
 }
 
 // SAFETY: reservations are disjoint and start on a page, and mapped memory is opened to the whole
@@ -51,16 +74,18 @@ unsafe impl Pages for Cuda {
     }
 
     unsafe fn map(&self, address: u64, len: usize) -> Result<()> {
-        let flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = CUmemAccessDesc { location: self.location(), flags };
-        // SAFETY: the caller's promise. A mapping keeps its memory, so the handle can go at once.
+        // SAFETY: the answer goes to a handle, and the rest is the caller's promise.
         unsafe {
             let memory = out(0, |to| self.api.cuMemCreate(to, len, &self.properties(), 0))?;
-            let mapped = self.api.cuMemMap(address, len, 0, memory, 0);
-            let released = self.api.cuMemRelease(memory);
-            mapped?;
-            let opened = released.and_then(|()| self.api.cuMemSetAccess(address, len, &access, 1));
-            opened.inspect_err(|_| _ = self.api.cuMemUnmap(address, len))
+            self.map_and_release(address, len, memory)
+        }
+    }
+
+    unsafe fn share(&self, address: u64, source: u64, len: usize) -> Result<()> {
+        // SAFETY: the answer goes to a handle, and the rest is the caller's promise.
+        unsafe {
+            let memory = out(0, |to| self.api.cuMemRetainAllocationHandle(to, source as _))?;
+            self.map_and_release(address, len, memory)
         }
     }
 

@@ -187,6 +187,8 @@ declare! {
         fn cuMemSetAccess(
             address: CUdeviceptr, len: usize, access: *const CUmemAccessDesc, count: usize
         );
+        // CUDA 11.
+        fn cuMemRetainAllocationHandle(memory: *mut CUmemGenericAllocationHandle, address: *mut c_void);
         // CUDA 11.4.
         fn cuGraphInstantiateWithFlags(ready: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong);
         // CUDA 13.

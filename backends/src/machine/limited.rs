@@ -245,6 +245,16 @@ unsafe impl Backend for Limited {
         unsafe { self.inner.unmap_pages(address, len) }
     }
 
+    unsafe fn share_pages(&self, address: u64, source: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.share_pages(address, source, len) }
+    }
+
+    unsafe fn unshare_pages(&self, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.unshare_pages(address, len) }
+    }
+
     fn free_vram(&self) -> Result<FreeVram> {
         let real = self.inner.free_vram()?;
         if self.limits.vram == Vram::default() {

@@ -106,6 +106,8 @@ pub(crate) unsafe trait Pages {
     fn reserve(&self, len: usize) -> Result<u64>;
     unsafe fn free(&self, address: u64, len: usize) -> Result<()>;
     unsafe fn map(&self, address: u64, len: usize) -> Result<()>;
+    unsafe fn share(&self, address: u64, source: u64, len: usize) -> Result<()>;
+    /// Ends a mapping of either kind.
     unsafe fn unmap(&self, address: u64, len: usize) -> Result<()>;
 }
 

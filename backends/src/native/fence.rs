@@ -3,8 +3,8 @@
 use std::{
     hint,
     sync::{
-        Arc, LazyLock, Weak,
-        atomic::{AtomicBool, Ordering},
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     thread,
     time::{Duration, Instant},
@@ -20,10 +20,14 @@ use super::{
 
 /// How long a wait polls before it sleeps. Waking costs tens of microseconds, which is much of a
 /// small copy; but on two cores, polling takes one from the threads that are being waited for.
-static POLL: LazyLock<Duration> = LazyLock::new(|| match thread::available_parallelism() {
-    Ok(cores) if cores.get() > 2 => Duration::from_millis(1),
-    _ => Duration::ZERO,
-});
+fn poll_time() -> Duration {
+    // Not a `LazyLock`, which a child would wait for if it was forked while that is being filled.
+    static CORES: AtomicUsize = AtomicUsize::new(0);
+    if CORES.load(Ordering::Relaxed) == 0 {
+        CORES.store(thread::available_parallelism().map_or(1, usize::from), Ordering::Relaxed);
+    }
+    if CORES.load(Ordering::Relaxed) > 2 { Duration::from_millis(1) } else { Duration::ZERO }
+}
 
 /// A stream that may be captured into a graph.
 pub(super) trait Capturable<D>: Send + Sync {
@@ -103,7 +107,7 @@ unsafe impl<D: Driver> Fence for EventFence<D> {
         self.device.call(|driver| {
             let start = Instant::now();
             while !self.poll(driver, &origin)?.ok_or(Error::capturing())? {
-                if start.elapsed() < *POLL {
+                if start.elapsed() < poll_time() {
                     // Pause between queries, which take locks that copies on other threads need.
                     for _ in 0..16 {
                         hint::spin_loop();

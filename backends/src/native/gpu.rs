@@ -150,6 +150,16 @@ unsafe impl<D: Driver> Backend for Gpu<D> {
         self.device.call(|driver| unsafe { driver.pages()?.unmap(address, len) })
     }
 
+    unsafe fn share_pages(&self, address: u64, source: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.device.call(|driver| unsafe { driver.pages()?.share(address, source, len) })
+    }
+
+    unsafe fn unshare_pages(&self, address: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.device.call(|driver| unsafe { driver.pages()?.unmap(address, len) })
+    }
+
     fn free_vram(&self) -> Result<FreeVram> {
         let runtime = self.device.call(D::runtime_free_bytes)?;
         let card = match self.device.info.kind {

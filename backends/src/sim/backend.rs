@@ -4,7 +4,7 @@ use std::{ptr::NonNull, sync::Arc};
 
 use hostpin_hal::{
     Access, Backend, ChunkPolicy, CopyQueue, DeviceInfo, Error, FreeVram, HostPinAllocator,
-    PinLedger, Result, Route, os,
+    PinLedger, Result, Route, kernel, os,
 };
 
 use super::{
@@ -159,6 +159,18 @@ unsafe impl Backend for Sim {
         state.release(Call::UnmapPages, (address, len), |m| m.free_device(address, len, true))
     }
 
+    unsafe fn share_pages(&self, address: u64, source: u64, len: usize) -> Result<()> {
+        let mut state = self.shared.enter()?;
+        state.faults.enter(Call::SharePages)?;
+        let shared = state.memory.share(address, source, len);
+        state.police(shared)
+    }
+
+    unsafe fn unshare_pages(&self, address: u64, len: usize) -> Result<()> {
+        let mut state = self.shared.enter()?;
+        state.release(Call::UnsharePages, (address, len), |m| m.unshare(address, len))
+    }
+
     fn free_vram(&self) -> Result<FreeVram> {
         let mut state = self.shared.enter()?;
         state.faults.enter(Call::FreeVram)?;
@@ -174,7 +186,7 @@ unsafe impl Backend for Sim {
     fn create_stream(&self) -> Result<Arc<dyn CopyQueue>> {
         let mut state = self.shared.enter()?;
         state.faults.enter(Call::CreateStream)?;
-        if state.faults.no_kernels {
+        if state.faults.no_kernels || !kernel::CAN_SIMULATE {
             return Err(Error::Unsupported("running kernels"));
         }
         drop(state);

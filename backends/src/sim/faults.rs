@@ -31,6 +31,8 @@ pub enum Call {
     UnmapPages,
     CreateStream,
     Launch,
+    SharePages,
+    UnsharePages,
 }
 
 /// A pin that a [rule](super::Sim::refuse_pins) may refuse.

@@ -72,6 +72,10 @@ pub(super) struct Memory {
     quarantine: VecDeque<Pin>,
     device: BTreeMap<u64, usize>,
     reservations: BTreeMap<u64, usize>,
+    /// Second mappings by address, each with its length and the address of the first.
+    shared: BTreeMap<u64, (usize, u64)>,
+    /// By the address of a first mapping: how many second ones it has.
+    sharers: BTreeMap<u64, usize>,
     next_device_address: u64,
     pub contents: Sparse,
     pub alias_offset: Option<u64>,
@@ -101,6 +105,8 @@ impl Memory {
             quarantine: VecDeque::new(),
             device: BTreeMap::new(),
             reservations: BTreeMap::new(),
+            shared: BTreeMap::new(),
+            sharers: BTreeMap::new(),
             next_device_address: FIRST_DEVICE_ADDRESS,
             contents: Sparse::default(),
             alias_offset: Some(ALIAS_OFFSET),
@@ -194,6 +200,9 @@ impl Memory {
             let kind = if mapped { "mapping" } else { "allocation" };
             return Err(format!("freeing {len} bytes at {address:#x}, which are no {kind}"));
         }
+        if self.sharers.get(&address).is_some_and(|&count| count > 0) {
+            return Err(format!("unmapping the pages at {address:#x}, which are still shared"));
+        }
         self.device.remove(&address);
         self.contents.poison(address, len);
         Ok(())
@@ -218,13 +227,37 @@ impl Memory {
     }
 
     pub fn map(&mut self, address: u64, len: usize) -> Result<(), String> {
+        self.check_mappable(address, len)?;
+        self.device.insert(address, len);
+        Ok(())
+    }
+
+    pub fn share(&mut self, address: u64, source: u64, len: usize) -> Result<(), String> {
+        self.check_mappable(address, len)?;
+        if self.device.get(&source) != Some(&len) || self.reservation_of(source, len).is_none() {
+            return Err(format!("sharing {len} bytes at {source:#x}, which are no mapping"));
+        }
+        self.shared.insert(address, (len, source));
+        *self.sharers.entry(source).or_default() += 1;
+        Ok(())
+    }
+
+    pub fn unshare(&mut self, address: u64, len: usize) -> Result<(), String> {
+        let Some(&(_, source)) = self.shared.get(&address).filter(|it| it.0 == len) else {
+            return Err(format!("unsharing {len} bytes at {address:#x}, which are no mapping"));
+        };
+        self.shared.remove(&address);
+        *self.sharers.entry(source).or_default() -= 1;
+        Ok(())
+    }
+
+    fn check_mappable(&self, address: u64, len: usize) -> Result<(), String> {
         nonzero(len)?;
         let offset = self.reservation_of(address, len).map(|start| (address - start) as usize);
         let is_whole = offset.is_some_and(|offset| (offset | len).is_multiple_of(DEVICE_PAGE));
         if !is_whole || self.is_backed(address, len) {
             return Err(format!("mapping {len} bytes at {address:#x}: no free reserved pages"));
         }
-        self.device.insert(address, len);
         Ok(())
     }
 
@@ -234,30 +267,44 @@ impl Memory {
     }
 
     fn is_backed(&self, address: u64, len: usize) -> bool {
-        let last = self.device.range(..address + len as u64).next_back();
-        last.is_some_and(|(&start, &backed)| overlap(address, len, start, backed))
+        let last = self.last_mapping_before(address + len as u64);
+        last.is_some_and(|(start, backed, _)| overlap(address, len, start, backed))
     }
 
-    /// Only mapped pages lie end to end, so only there can a range run on into the next.
-    pub fn check_device(&self, address: u64, len: usize) -> Result<(), String> {
+    /// The start and length of an allocation or a mapping, and where its contents are kept.
+    fn last_mapping_before(&self, end: u64) -> Option<(u64, usize, u64)> {
+        let own = self.device.range(..end).next_back().map(|(&start, &len)| (start, len, start));
+        let shared = self.shared.range(..end).next_back();
+        own.max(shared.map(|(&start, &(len, source))| (start, len, source)))
+    }
+
+    /// Where the contents of a device range are kept: each part's offsets in the range, and its
+    /// address. Shared pages have their contents at their first mapping. Only mapped pages lie end
+    /// to end, so only there can a range run on into the next.
+    pub fn locate(&self, address: u64, len: usize) -> Result<Vec<(Range<usize>, u64)>, String> {
         nonzero(len)?;
-        if let Some((&start, &(mut outer))) = self.device.range(..=address).next_back() {
-            while !inside(address, len, start, outer)
-                && let Some(next) = self.device.get(&(start + outer as u64))
-            {
-                outer += next;
-            }
-            if inside(address, len, start, outer) {
-                return Ok(());
-            }
+        let mut parts = Vec::new();
+        let mut done = 0;
+        while done < len {
+            let at = address.saturating_add(done as u64);
+            let mapping = self.last_mapping_before(at.saturating_add(1));
+            let Some((start, mapped, kept_at)) = mapping.filter(|it| inside(at, 1, it.0, it.1))
+            else {
+                let outside = "are not inside one device allocation";
+                return Err(format!("{len} bytes at {address:#x} {outside}"));
+            };
+            let end = len.min(done + mapped - (at - start) as usize);
+            parts.push((done..end, kept_at + (at - start)));
+            done = end;
         }
-        Err(format!("{len} bytes at {address:#x} are not inside one device allocation"))
+        Ok(parts)
     }
 
-    /// Checks both ends of a copy, and notes the host pages that it uses.
-    pub fn admit(&mut self, copy: &RawCopy, writes_host: bool) -> Result<(), String> {
+    /// Checks both ends of a copy, and notes the host pages that it uses. Returns the same copy in
+    /// parts, each with the address at which its [contents are kept](Self::locate).
+    pub fn admit(&mut self, copy: &RawCopy, writes_host: bool) -> Result<Vec<RawCopy>, String> {
         let (host, len) = (host_address(copy.host), copy.len);
-        self.check_device(copy.device, len)?;
+        let parts = self.locate(copy.device, len)?;
         if self.quarantine.iter().any(|pin| overlap(host, len, host_address(pin.start), pin.len)) {
             return Err(format!("a copy uses freed memory at {host:#x}"));
         }
@@ -272,7 +319,9 @@ impl Memory {
             let used = pin.used.entry((host - host_address(pin.start)) as usize).or_default();
             *used = len.max(*used);
         }
-        Ok(())
+        // SAFETY: each part starts inside the copy.
+        let host = |part: &Range<usize>| unsafe { copy.host.add(part.start) };
+        Ok(parts.iter().map(|(part, at)| RawCopy::new(host(part), *at, part.len())).collect())
     }
 
     /// The host memory behind an alias, or `None` for device memory.
@@ -282,7 +331,7 @@ impl Memory {
         len: usize,
         is_written: bool,
     ) -> Result<Option<NonNull<u8>>, String> {
-        let Err(outside) = self.check_device(address, len) else { return Ok(None) };
+        let Err(outside) = self.locate(address, len) else { return Ok(None) };
         let offset = |pin: &Pin| {
             pin.alias.filter(|&start| inside(address, len, start, pin.len)).map(|it| address - it)
         };
@@ -302,7 +351,9 @@ impl Memory {
             return Ok(unsafe { self.host_bytes(host, len) }.into_owned());
         }
         let mut bytes = vec![0; len];
-        self.contents.read(address, &mut bytes);
+        for (part, kept_at) in self.locate(address, len)? {
+            self.contents.read(kept_at, &mut bytes[part]);
+        }
         Ok(bytes)
     }
 

@@ -32,8 +32,8 @@
 
 mod backend;
 mod faults;
+mod kernel_memory;
 mod memory;
-mod reach;
 mod sparse;
 mod spill;
 mod stream;

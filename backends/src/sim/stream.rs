@@ -58,7 +58,11 @@ impl Stream {
         state.faults.check_device()?;
         let host = state.memory.host_behind(address, len, false);
         let host = state.police(host)?.map(host_address);
-        state.work.push(self.id, Op::Read { address, len, host, reader: Box::new(reader) });
+        let kept_at = match host {
+            Some(host) => vec![(0..len, host)],
+            None => state.memory.locate(address, len).unwrap_or_default(),
+        };
+        state.work.push(self.id, Op::Read { address, len, kept_at, reader: Box::new(reader) });
         Ok(())
     }
 
@@ -66,9 +70,10 @@ impl Stream {
     pub fn write(&self, address: u64, bytes: Vec<u8>) -> Result<()> {
         let mut state = self.uncaptured()?;
         state.faults.check_device()?;
-        let checked = state.memory.check_device(address, bytes.len());
-        state.police(checked)?;
-        state.work.push(self.id, Op::Write { address, bytes });
+        let parts = state.memory.locate(address, bytes.len());
+        for (part, address) in state.police(parts)? {
+            state.work.push(self.id, Op::Write { address, bytes: bytes[part].into() });
+        }
         Ok(())
     }
 
@@ -188,14 +193,12 @@ impl Copier {
         let mut state = self.0.uncaptured()?;
         let fate = state.faults.enter(call);
         state.faults.check_device()?;
-        let checked = match copies {
+        let admit = |copy| state.memory.admit(copy, call == Call::Download);
+        let admitted = match copies {
             [] => Err("an empty batch".into()),
-            _ => {
-                copies.iter().try_for_each(|copy| state.memory.admit(copy, call == Call::Download))
-            }
+            _ => copies.iter().map(admit).collect::<Result<Vec<_>, _>>(),
         };
-        state.police(checked)?;
-        let mut copies = copies.to_vec();
+        let mut copies = state.police(admitted)?.concat();
         fastrand::Rng::with_seed(state.work.tick()).shuffle(&mut copies);
         if fate.is_err() {
             copies.truncate(copies.len().div_ceil(2));
@@ -258,9 +261,10 @@ unsafe impl CopyQueue for Copier {
 
     unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {
         let mut state = self.0.enter(Call::Zero)?;
-        let checked = state.memory.check_device(address, len);
-        state.police(checked)?;
-        state.work.push(self.0.id, Op::Zero { address, len });
+        let parts = state.memory.locate(address, len);
+        for (part, address) in state.police(parts)? {
+            state.work.push(self.0.id, Op::Zero { address, len: part.len() });
+        }
         Ok(())
     }
 }

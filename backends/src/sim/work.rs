@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    ops::Range,
     slice,
 };
 
@@ -9,8 +10,8 @@ use hostpin_hal::{RawCopy, kernel::Launch};
 
 use super::{
     Shared, State,
+    kernel_memory::KernelMemory,
     memory::{host_address, overlap},
-    reach::Reach,
 };
 
 /// The point after the operations of one stream that are numbered up to `position`.
@@ -22,11 +23,13 @@ pub(super) struct Point {
 
 pub(super) type Reader = Box<dyn FnOnce(&[u8]) + Send>;
 
+/// A device address here is [where the contents are kept](super::memory::Memory::locate), but for
+/// the `address` of a read.
 pub(super) enum Op {
     Upload(Checked),
     Download(Checked),
     Zero { address: u64, len: usize },
-    Read { address: u64, len: usize, host: Option<u64>, reader: Reader },
+    Read { address: u64, len: usize, kept_at: Vec<(Range<usize>, u64)>, reader: Reader },
     Write { address: u64, bytes: Vec<u8> },
     Kernel(Launch),
     WaitFor(Point),
@@ -53,7 +56,9 @@ impl Op {
                 writes(host_address(copy.host), copy.len) || reads(copy.device, copy.len)
             }
             Self::Zero { address, len } => writes(*address, *len),
-            Self::Read { address, len, host, .. } => reads(host.unwrap_or(*address), *len),
+            Self::Read { address, len, kept_at, .. } => {
+                reads(*address, *len) || kept_at.iter().any(|(part, at)| reads(*at, part.len()))
+            }
             Self::Write { address, bytes } => writes(*address, bytes.len()),
             Self::Kernel(_) | Self::WaitFor(_) => false,
         }
@@ -81,7 +86,7 @@ impl Op {
             }
             Self::Kernel(launch) => {
                 let check_unraced = &|at, len, writes| work.check_unraced(point, at, len, writes);
-                let outcome = launch.simulate(&mut Reach { memory, check_unraced });
+                let outcome = launch.simulate(&mut KernelMemory { memory, check_unraced });
                 violations.extend(outcome.err().map(|cause| format!("in a kernel, {cause}")));
             }
             Self::WaitFor(_) => {}

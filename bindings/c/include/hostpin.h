@@ -59,6 +59,10 @@
 // Get ready for `hostpin_store_resolve_i32`, to decode in a graph. It implies banks.
 #define HOSTPIN_CONFIG_RESOLVE 64
 
+// Give each part an array of its own in its bank, whose stride is the part's length: a contiguous
+// tensor. With `tail_padding` the stride is longer, by whole blocks of a ggml type. It implies banks.
+#define HOSTPIN_CONFIG_BANK_BY_PART 128
+
 // In place of a part's number: all of the expert, with its padding, as one copy would move it.
 #define HOSTPIN_WHOLE 4294967295
 
@@ -242,6 +246,8 @@ enum HostpinWarningKind
     HOSTPIN_WARNING_KIND_GRAPHS_OFF = 11,
     // A swap, a refill or a write-back failed around a step, whose result is right all the same.
     HOSTPIN_WARNING_KIND_NOT_ADAPTING = 12,
+    // The system forbids io_uring, so threads read the experts that stay in the file.
+    HOSTPIN_WARNING_KIND_NO_IO_URING = 13,
 };
 #ifndef __cplusplus
 typedef uint32_t HostpinWarningKind;
@@ -253,8 +259,8 @@ typedef struct HostpinBackend HostpinBackend;
 // Where a layer's experts are in VRAM: its cached ones and its misses alike.
 //
 // Each part is one tensor over slots, so a fused kernel takes the numbers from
-// `hostpin_lease_slots` for expert ids. Read only the slots that a lease or a resolve names: the
-// others hold other experts, or have no memory behind them.
+// `hostpin_lease_slots` for expert ids. Every slot can be read, but only those that a lease or a
+// resolve names hold the layer's experts. During a resize, a slot without an expert may be missing.
 typedef struct HostpinBank HostpinBank;
 
 // The blocks of one call, in the order in which they were listed. They outlive their pins.
@@ -410,7 +416,7 @@ typedef struct {
 } HostpinOptional;
 
 // How to place experts. A sized struct in which zero is every field's default. Sizes are in
-// bytes. A complement alone ignores the fields from `vram_budget` to `stride_multiple`.
+// bytes. A complement alone ignores the fields from `vram_budget` on.
 typedef struct {
     // Set by `HOSTPIN_INIT`.
     size_t struct_size;
@@ -444,7 +450,8 @@ typedef struct {
     // VRAM to leave for the engine: 700 MiB by default.
     HostpinOptional vram_reserve;
     // Device slots for misses, which bounds the misses held at one time. By default about 128 MiB
-    // of them, and at most two layers' worth. Each bank has this many of its own.
+    // of them, and at most two layers' worth. Banks may share them, so count the misses of all
+    // layers that are leased together.
     uint64_t ring_slots;
     // How much of the cache is also kept in RAM, so that a loan of it is refilled at link speed.
     uint64_t lendable_bytes;
@@ -455,13 +462,18 @@ typedef struct {
     // Uses by which a newcomer must lead: 1.5 by default, and one less for a fetched miss.
     // `FLT_MIN` is as good as none.
     float swap_margin;
-    // What the bytes from one slot to the next must be a multiple of, besides 256. At most 16 MiB.
+    // What the bytes from one slot to the next must be a multiple of, in every array. At most 16 MiB.
     uint64_t stride_multiple;
+    // The length of `bank_layout`, which is the number of parts of every expert.
+    size_t bank_layout_count;
+    // For each part, the number of the array that has it in its bank. It implies banks. An array of
+    // one part is as with `HOSTPIN_CONFIG_BANK_BY_PART`. NULL leaves the layout to the flags.
+    const uint32_t *bank_layout;
 } HostpinConfig;
 
 // Where an expert, or one part of it, is. A sized struct.
 //
-// An expert has one layout in every tier: each part starts on a multiple of 256 bytes, and the
+// By default an expert has one layout in every tier: each part starts on a multiple of 256 bytes, and the
 // gaps are zero. Its memory is read-only, and never crosses from one pinned chunk to another.
 typedef struct {
     // Set by `HOSTPIN_INIT`.
@@ -474,7 +486,7 @@ typedef struct {
     uint64_t offset;
     // The part's length.
     uint64_t bytes;
-    // The part in VRAM, or 0.
+    // The part in VRAM, or 0. With a bank layout other than the default, `HOSTPIN_WHOLE` has none.
     uint64_t device_address;
     // The part in RAM, or NULL.
     const void *host;
@@ -531,8 +543,8 @@ typedef struct {
     size_t struct_size;
     // The part in slot 0.
     uint64_t device_address;
-    // The bytes from one slot to the next: a multiple of 256 and of the config's
-    // `stride_multiple`.
+    // The bytes from one slot to the next: a multiple of the config's `stride_multiple`, and by
+    // default of 256. Parts in different arrays have different strides.
     uint64_t stride;
     // One more than the highest slot number that a lease or a resolve can give.
     uint64_t slots;
@@ -758,9 +770,11 @@ HostpinStatus hostpin_timeline_adopt(const HostpinBackend *backend,
 void hostpin_timeline_release(HostpinTimeline *timeline);
 
 // Opens a GGUF file, a safetensors file, any shard of either, a safetensors index, or a folder
-// that holds one model. Only the headers are read. An expert's parts are in the byte order of
+// that holds one model. A download that is not over is refused. An expert's parts are in the byte order of
 // their tensors' names. `flags` is 0 or `HOSTPIN_SOURCE_NO_DIRECT_READS`.
-HostpinStatus hostpin_source_open(const char *path, uint32_t flags, HostpinSource **out);
+HostpinStatus hostpin_source_open(const char *path,
+                                  uint32_t flags,
+                                  HostpinSource **out);
 
 // Makes a source of the engine's own experts, each of 1 byte to 64 GiB. `keep_alive` covers the
 // callback and its `user_data`.

@@ -14,8 +14,8 @@ use crate::{
 /// Where a layer's experts are in VRAM: its cached ones and its misses alike.
 ///
 /// Each part is one tensor over slots, so a fused kernel takes the numbers from
-/// `hostpin_lease_slots` for expert ids. Read only the slots that a lease or a resolve names: the
-/// others hold other experts, or have no memory behind them.
+/// `hostpin_lease_slots` for expert ids. Every slot can be read, but only those that a lease or a
+/// resolve names hold the layer's experts. During a resize, a slot without an expert may be missing.
 pub struct HostpinBank {
     bank: Bank,
     process: Process,
@@ -29,8 +29,8 @@ pub struct HostpinBankView {
     pub struct_size: usize,
     /// The part in slot 0.
     pub device_address: u64,
-    /// The bytes from one slot to the next: a multiple of 256 and of the config's
-    /// `stride_multiple`.
+    /// The bytes from one slot to the next: a multiple of the config's `stride_multiple`, and by
+    /// default of 256. Parts in different arrays have different strides.
     pub stride: u64,
     /// One more than the highest slot number that a lease or a resolve can give.
     pub slots: u64,
@@ -71,14 +71,13 @@ pub unsafe extern "C" fn hostpin_bank_view(
         let HostpinBank { bank, process } = required(bank, "bank")?;
         process.check("the bank")?;
         let (part, count) = (part as usize, bank.parts().len());
-        let range =
-            bank.part_ranges().nth(part).ok_or_else(|| out_of_range("part", part, count))?;
+        let found = bank.part_views().nth(part).ok_or_else(|| out_of_range("part", part, count))?;
         let view = HostpinBankView {
             struct_size: 0,
-            device_address: bank.address() + range.start as u64,
-            stride: bank.stride() as u64,
+            device_address: found.address,
+            stride: found.stride as u64,
             slots: bank.slots() as u64,
-            bytes: range.len() as u64,
+            bytes: found.bytes as u64,
             part_count: count as u32,
             is_mapped: bank.is_mapped().into(),
         };

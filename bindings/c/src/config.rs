@@ -6,7 +6,7 @@ use std::{
     ops::ControlFlow,
 };
 
-use expert_memory::{Config, Progress};
+use expert_memory::{BankLayout, Config, Progress};
 use hostpin_hal::Route;
 
 use crate::{
@@ -32,6 +32,9 @@ pub const HOSTPIN_CONFIG_BANKS: u32 = 16;
 pub const HOSTPIN_CONFIG_FOLLOW_FREE_VRAM: u32 = 32;
 /// Get ready for `hostpin_store_resolve_i32`, to decode in a graph. It implies banks.
 pub const HOSTPIN_CONFIG_RESOLVE: u32 = 64;
+/// Give each part an array of its own in its bank, whose stride is the part's length: a contiguous
+/// tensor. With `tail_padding` the stride is longer, by whole blocks of a ggml type. It implies banks.
+pub const HOSTPIN_CONFIG_BANK_BY_PART: u32 = 128;
 
 /// The way memory becomes pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +78,7 @@ pub type HostpinProgressFn = Option<
 >;
 
 /// How to place experts. A sized struct in which zero is every field's default. Sizes are in
-/// bytes. A complement alone ignores the fields from `vram_budget` to `stride_multiple`.
+/// bytes. A complement alone ignores the fields from `vram_budget` on.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct HostpinConfig {
@@ -111,7 +114,8 @@ pub struct HostpinConfig {
     /// VRAM to leave for the engine: 700 MiB by default.
     pub vram_reserve: HostpinOptional,
     /// Device slots for misses, which bounds the misses held at one time. By default about 128 MiB
-    /// of them, and at most two layers' worth. Each bank has this many of its own.
+    /// of them, and at most two layers' worth. Banks may share them, so count the misses of all
+    /// layers that are leased together.
     pub ring_slots: u64,
     /// How much of the cache is also kept in RAM, so that a loan of it is refilled at link speed.
     pub lendable_bytes: u64,
@@ -122,8 +126,13 @@ pub struct HostpinConfig {
     /// Uses by which a newcomer must lead: 1.5 by default, and one less for a fetched miss.
     /// `FLT_MIN` is as good as none.
     pub swap_margin: f32,
-    /// What the bytes from one slot to the next must be a multiple of, besides 256. At most 16 MiB.
+    /// What the bytes from one slot to the next must be a multiple of, in every array. At most 16 MiB.
     pub stride_multiple: u64,
+    /// The length of `bank_layout`, which is the number of parts of every expert.
+    pub bank_layout_count: usize,
+    /// For each part, the number of the array that has it in its bank. It implies banks. An array of
+    /// one part is as with `HOSTPIN_CONFIG_BANK_BY_PART`. NULL leaves the layout to the flags.
+    pub bank_layout: *const u32,
 }
 
 // SAFETY: it is laid out as the trait asks, which `.ci/c` checks.
@@ -165,6 +174,16 @@ impl HostpinConfig {
             let experts = unsafe { array(this.experts, this.expert_count, "experts") }?;
             config.experts = Some(experts.iter().map(|&id| id.into()).collect());
         }
+        if !this.bank_layout.is_null() || this.bank_layout_count > 0 {
+            if config.bank_layout == BankLayout::ByPart {
+                return Err(Failure::invalid(
+                    "`bank_layout` is set together with HOSTPIN_CONFIG_BANK_BY_PART".into(),
+                ));
+            }
+            // SAFETY: the caller's promise.
+            let arrays = unsafe { array(this.bank_layout, this.bank_layout_count, "bank_layout") }?;
+            config.bank_layout = BankLayout::Grouped(arrays.into());
+        }
         Ok((config, progress))
     }
 
@@ -175,7 +194,8 @@ impl HostpinConfig {
             | HOSTPIN_CONFIG_MIRROR
             | HOSTPIN_CONFIG_BANKS
             | HOSTPIN_CONFIG_FOLLOW_FREE_VRAM
-            | HOSTPIN_CONFIG_RESOLVE;
+            | HOSTPIN_CONFIG_RESOLVE
+            | HOSTPIN_CONFIG_BANK_BY_PART;
         check_flags(self.flags, known)?;
         let or = |value: f32, default| if value == 0.0 { default } else { value };
         let mut config = Config::default();
@@ -186,6 +206,9 @@ impl HostpinConfig {
         config.banks = self.flags & HOSTPIN_CONFIG_BANKS != 0;
         config.follow_free_vram = self.flags & HOSTPIN_CONFIG_FOLLOW_FREE_VRAM != 0;
         config.resolve = self.flags & HOSTPIN_CONFIG_RESOLVE != 0;
+        if self.flags & HOSTPIN_CONFIG_BANK_BY_PART != 0 {
+            config.bank_layout = BankLayout::ByPart;
+        }
         config.stride_multiple = to_usize(self.stride_multiple, "stride_multiple")?.max(1);
         config.route = match self.route {
             0 => None,

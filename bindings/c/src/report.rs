@@ -115,6 +115,8 @@ pub enum HostpinWarningKind {
     GraphsOff = 11,
     /// A swap, a refill or a write-back failed around a step, whose result is right all the same.
     NotAdapting = 12,
+    /// The system forbids io_uring, so threads read the experts that stay in the file.
+    NoIoUring = 13,
 }
 
 /// A downgrade. A sized struct whose strings live as long as the report's handle.
@@ -197,6 +199,7 @@ fn kind(kind: WarningKind) -> HostpinWarningKind {
         WarningKind::RamGrew => HostpinWarningKind::RamGrew,
         WarningKind::GraphsOff => HostpinWarningKind::GraphsOff,
         WarningKind::NotAdapting => HostpinWarningKind::NotAdapting,
+        WarningKind::NoIoUring => HostpinWarningKind::NoIoUring,
         _ => HostpinWarningKind::Other,
     }
 }

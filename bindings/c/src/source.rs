@@ -165,7 +165,7 @@ impl ExpertSource for Engine {
 }
 
 /// Opens a GGUF file, a safetensors file, any shard of either, a safetensors index, or a folder
-/// that holds one model. Only the headers are read. An expert's parts are in the byte order of
+/// that holds one model. A download that is not over is refused. An expert's parts are in the byte order of
 /// their tensors' names. `flags` is 0 or `HOSTPIN_SOURCE_NO_DIRECT_READS`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_source_open(

@@ -42,7 +42,7 @@ impl From<Tier> for HostpinTier {
 
 /// Where an expert, or one part of it, is. A sized struct.
 ///
-/// An expert has one layout in every tier: each part starts on a multiple of 256 bytes, and the
+/// By default an expert has one layout in every tier: each part starts on a multiple of 256 bytes, and the
 /// gaps are zero. Its memory is read-only, and never crosses from one pinned chunk to another.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -57,7 +57,7 @@ pub struct HostpinView {
     pub offset: u64,
     /// The part's length.
     pub bytes: u64,
-    /// The part in VRAM, or 0.
+    /// The part in VRAM, or 0. With a bank layout other than the default, `HOSTPIN_WHOLE` has none.
     pub device_address: u64,
     /// The part in RAM, or NULL.
     pub host: *const c_void,
@@ -80,13 +80,15 @@ impl HostpinView {
                 .ok_or_else(|| out_of_range("part", part as usize, count))?,
         };
         let offset = range.start as u64;
+        let whole = expert.device_address().map(|start| start + offset);
+        let address = whole.or_else(|| expert.part_address(part as usize));
         Ok(Self {
             struct_size: 0,
             tier: expert.tier().into(),
             part_count: count as u32,
             offset,
             bytes: range.len() as u64,
-            device_address: expert.device_address().map_or(0, |start| start + offset),
+            device_address: address.unwrap_or(0),
             host: expert.host_bytes().map_or(ptr::null(), |all| all[range.start..].as_ptr().cast()),
             device_alias: expert.device_alias().map_or(0, |start| start + offset),
         })

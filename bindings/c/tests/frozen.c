@@ -151,6 +151,10 @@ void hostpin_pins_release(HostpinPins *);
 HostpinStatus hostpin_blocks_view(const HostpinBlocks *, size_t, HostpinBlockView *);
 void hostpin_blocks_release(HostpinBlocks *);
 
+// Arrays by part.
+IS(CONFIG_BANK_BY_PART, 128) IS(WARNING_KIND_NO_IO_URING, 13)
+AT(Config, bank_layout_count, 184, 8) AT(Config, bank_layout, 192, 8)
+
 // Version 3.
 IS(CONFIG_MIRROR, 8) IS(CONFIG_BANKS, 16) IS(CONFIG_FOLLOW_FREE_VRAM, 32)
 IS(WARNING_KIND_RAM_GREW, 10)

@@ -14,16 +14,15 @@ use crate::{
 /// A layer's experts on the device, each part as one strided tensor `[slots, ...]`.
 ///
 /// Index it with `Lease.slots` or with what `Store.resolve` gives, and enqueue that work while
-/// those slots hold. Read no other slot, not even to print the tensor: some have no memory behind
-/// them, and on a GPU reading one is an illegal access.
+/// those slots hold. The other slots can be read too, and hold other experts or zeros.
 #[pyclass(module = "hostpin", frozen, mapping)]
 pub struct Bank {
     grant: Arc<Slot<Grant>>,
     parts: Vec<(Part, Place)>,
-    /// The device address of slot 0. Layers whose experts have one size may share it.
+    /// The device address of slot 0 in the first array. Layers whose experts are alike may share it.
     #[pyo3(get)]
     address: u64,
-    /// The bytes from one slot to the next.
+    /// The bytes from one slot of that array to the next. Each of `parts` has its own figures.
     #[pyo3(get)]
     stride: usize,
     /// One more than the highest slot number that a lease or a resolve can give.
@@ -37,7 +36,7 @@ pub struct Bank {
 
 impl Bank {
     pub fn new(bank: &expert_memory::Bank, grant: Grant) -> Self {
-        let places = bank.part_ranges().map(|it| Place::Device(bank.address() + it.start as u64));
+        let places = bank.part_views().map(|part| Place::Slots(part.address, part.stride));
         Self {
             grant: Arc::new(Slot::new(grant, "the bank was released")),
             parts: bank.parts().iter().cloned().zip(places).collect(),

@@ -66,9 +66,17 @@ impl Buffer {
     fn address(&self) -> PyResult<Option<u64>> {
         self.grant.get()?;
         Ok(match self.place {
-            Place::Device(address) | Place::Host(address) => Some(address),
+            Place::Device(address) | Place::Slots(address, _) | Place::Host(address) => {
+                Some(address)
+            }
             Place::File => None,
         })
+    }
+
+    /// The bytes from one slot to the next, for a part of a bank.
+    #[getter]
+    fn stride(&self) -> Option<usize> {
+        if let Place::Slots(_, stride) = self.place { Some(stride) } else { None }
     }
 
     /// The same memory as flat bytes, for a framework that lacks the element type.

@@ -33,6 +33,8 @@ pub enum Terms {
 #[derive(Clone, Copy)]
 pub enum Place {
     Device(u64),
+    /// A part in slot 0 of a bank, and the bytes from one slot to the next.
+    Slots(u64, usize),
     Host(u64),
     File,
 }
@@ -41,10 +43,12 @@ impl Place {
     /// Each part of an expert, and where it is.
     pub fn of_parts(view: ExpertView<'_>) -> impl Iterator<Item = (&Part, Self)> {
         let host = view.host_bytes().map(|bytes| bytes.as_ptr().expose_provenance() as u64);
-        let places = view.part_ranges().map(move |range| match (view.device_address(), host) {
-            (Some(address), _) => Self::Device(address + range.start as u64),
-            (None, Some(address)) => Self::Host(address + range.start as u64),
-            (None, None) => Self::File,
+        let places = view.part_ranges().enumerate().map(move |(part, range)| {
+            match (view.part_address(part), host) {
+                (Some(address), _) => Self::Device(address),
+                (None, Some(address)) => Self::Host(address + range.start as u64),
+                (None, None) => Self::File,
+            }
         });
         view.expert().parts.iter().zip(places)
     }
@@ -71,7 +75,9 @@ impl Grant {
 
     pub fn locate(&self, place: Place) -> PyResult<(dlpack::Device, u64)> {
         match place {
-            Place::Device(address) => Ok((self.device.dlpack()?, address)),
+            Place::Device(address) | Place::Slots(address, _) => {
+                Ok((self.device.dlpack()?, address))
+            }
             Place::Host(address) => Ok((dlpack::Device::CPU, address)),
             Place::File => Err(PyBufferError::new_err(
                 "this expert is only in the file; fetch it instead of leasing it",
@@ -94,8 +100,10 @@ impl Grant {
     pub fn export(&self, part: &Part, place: Place, owner: Held) -> PyResult<Export> {
         let (device, address) = self.locate(place)?;
         let writable = matches!(self.terms, Terms::Loan(_));
-        let layout = match &self.terms {
-            Terms::Bank(bank) => Layout::of(part).repeated(bank.slots(), bank.stride()),
+        let layout = match (&self.terms, place) {
+            (Terms::Bank(bank), Place::Slots(_, stride)) => {
+                Layout::of(part).repeated(bank.slots(), stride)
+            }
             _ => Layout::of(part),
         };
         Ok(Export { device, address, layout, writable, owner })

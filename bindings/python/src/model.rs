@@ -15,7 +15,7 @@ use crate::{
     interpreter::{self, FilePath},
 };
 
-/// The routed experts of a model on disk. Only the headers are read.
+/// The routed experts of a model on disk. A download that is not over is refused.
 ///
 /// `path` is a GGUF or safetensors file, any shard of either, an index, or a folder that holds one
 /// model. With `direct_reads` off, a load leaves the files in the page cache for the next start.

@@ -8,7 +8,7 @@ use std::{
 };
 
 use expert_memory::{
-    Error, Report,
+    Busy, Error, Report,
     hal::{self, Access, Backend, Region},
 };
 use parking_lot::{Mutex, ReentrantMutex};
@@ -63,7 +63,7 @@ impl Open {
     ) -> expert_memory::Result<T> {
         let turn = self.stage.lock();
         let stage = turn.try_borrow_mut();
-        work(&mut *stage.map_err(|_| Error::Busy("the pins are calling `progress`"))?)
+        work(&mut *stage.map_err(|_| Busy::Callback)?)
     }
 
     fn finish(&self) -> expert_memory::Result<Report> {

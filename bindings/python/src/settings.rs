@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, sync::Arc};
 
 use expert_memory::{
-    Catalog, Config, Profile,
+    BankLayout, Catalog, Config, Profile,
     hal::{self, Backend},
 };
 use hostpin_backends::{
@@ -13,7 +13,7 @@ use hostpin_backends::{
 use pyo3::{
     exceptions::{PyOverflowError, PyTypeError},
     prelude::*,
-    types::PyDict,
+    types::{PyDict, PyString},
 };
 
 use crate::{
@@ -98,6 +98,7 @@ impl Settings {
             "lendable_bytes" => config.lendable_bytes = size(value)?,
             "mirror" => config.mirror = value.extract()?,
             "banks" => config.banks = value.extract()?,
+            "bank_layout" => config.bank_layout = bank_layout(value)?,
             "resolve" => config.resolve = value.extract()?,
             "stride_multiple" => config.stride_multiple = size(value)?.try_into()?,
             "follow_free_vram" => config.follow_free_vram = value.extract()?,
@@ -151,6 +152,14 @@ fn word(value: &Bound<'_, PyAny>) -> PyResult<String> {
 
 fn positive(value: &Bound<'_, PyAny>) -> PyResult<NonZeroUsize> {
     NonZeroUsize::new(value.extract()?).ok_or_else(|| ArgumentError::new_err("it cannot be 0"))
+}
+
+fn bank_layout(value: &Bound<'_, PyAny>) -> PyResult<BankLayout> {
+    if value.is_instance_of::<PyString>() {
+        return word(value)?.parse().or_raise();
+    }
+    let arrays = interpreter::list(value)?.into_iter().map(|array| array.extract());
+    Ok(BankLayout::Grouped(arrays.collect::<PyResult<_>>()?))
 }
 
 fn profile(value: &Bound<'_, PyAny>, catalog: &Catalog) -> PyResult<Profile> {

@@ -265,7 +265,7 @@ impl Store {
         Ok(Bank::new(&bank, Grant { terms, device, timeline: HostTimeline::shared() }))
     }
 
-    /// The seconds waited for the link, the stager and the disk since the load.
+    /// The seconds waited for the link, staging and the disk since the load.
     fn waits<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         Ok(pythonize(py, &self.call(py, |store| Ok(store.waits()))?)?)
     }

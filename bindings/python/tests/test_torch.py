@@ -15,6 +15,28 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 ELEMENTS = 8 << 20
 
 
+def test_each_part_of_a_bank_is_one_contiguous_tensor_that_can_be_read_whole(tmp_path, device):
+    shapes = {"down": (35, 64), "up": (130, 48)}
+    named = {
+        name(0, expert, part): torch.full(shape, expert + 1.0)
+        for expert in range(16)
+        for part, shape in shapes.items()
+    }
+    save_file(named, tmp_path / "model.safetensors")
+    settings = {"backend": "host" if device == "cpu" else "cuda", "vram_budget": "100 KiB"}
+    for layout in ["by-part", [1, 0]]:
+        store = hostpin.Store(tmp_path, bank_layout=layout, **settings)
+        bank = store.bank(0)
+        assert [part.stride for part in bank.parts] == [part.nbytes for part in bank.parts]
+        with store.fetch(0, [15, 0]) as lease:
+            for tensor, leased in zip(bank.tensors(), lease[0].parts, strict=True):
+                assert tensor.is_contiguous() and tensor.max() == 16
+                assert tensor[lease.slots].flatten(1).mean(1).tolist() == [16, 1]
+                assert leased.tensor().data_ptr() == tensor[lease.slots[0]].data_ptr()
+    with pytest.raises(hostpin.ArgumentError, match="bank_layout: .*by-part"):
+        hostpin.Store(tmp_path, bank_layout="rows", **settings)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float32"])
 def test_every_way_to_a_tensor_gives_the_same_memory_and_type(tmp_path, dtype):
     values = torch.arange(12.0).view(3, 4).to(getattr(torch, dtype))

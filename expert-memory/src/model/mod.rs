@@ -190,6 +190,10 @@ impl Model {
         Self { direct_reads, ..self }
     }
 
+    pub(crate) fn reads_directly(&self) -> bool {
+        self.direct_reads
+    }
+
     /// The experts and their parts.
     pub fn catalog(&self) -> &Catalog {
         &self.catalog

@@ -1,236 +1,269 @@
-//! What loading, serving and moving all work on: the placement, its memory, and the copy queues.
+//! Serving the requests whose ids are on the host: leases, fetches and prefetches.
 
-use std::{
-    collections::{BTreeSet, VecDeque},
-    sync::{Arc, atomic::AtomicBool},
-    thread,
-    time::{Duration, Instant},
-};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
-use hostpin_hal::{Backend, Hold, HostBuffer};
+use hostpin_hal::{Hold, HostTimeline, Timeline};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
-    Stats,
-    memory::{Classes, Handles, NewSlot, Vram},
-    moving::{Copier, Retirement, Stager},
-    placement::{CellId, Change, Passed, Place, Placement, Role, SlotId, Withdrawal},
-    stats::Meters,
+    placement::{Need, PageIn, Passed, Place},
+    state::{Fetch, Location, State, Upload},
+    transfer::{Engine, Failure, Priority},
+    updates::ReportUpdates,
+    upkeep::{Upkeep, WriteBacks},
+    worker::{StopFlag, Worker},
 };
-use crate::{Error, Result, SwapPolicy, Tier, Tiers, Warning, WarningKind, inventory::Inventory};
+use crate::{Busy, Error, Result, Tier, inventory::Reading};
+
+/// A fetch that has to stage waits for one task of the prefetch worker, and a prefetch for one
+/// token's promotions. So each ends with the expert that passes this.
+const TASK_BYTES: usize = 32 << 20;
 
 pub(super) struct Cache {
-    /// First, because dropping it waits for all that the device still does.
-    pub retirement: Arc<Retirement>,
-    pub table: Arc<Mutex<Table>>,
-    pub backend: Arc<dyn Backend>,
-    pub inventory: Arc<Inventory>,
-    pub classes: Arc<Classes>,
-    pub policy: SwapPolicy,
-    pub is_mirrored: bool,
-    /// RAM is the file's own pages, so the store has no cells to write.
-    pub is_in_place: AtomicBool,
-    pub stager: Stager,
-    pub fetches: Copier,
-    /// Apart from fetches, which must not queue behind a swap or a refill.
-    pub background: Copier,
-    pub write_backs: Copier,
-    pub meters: Arc<Meters>,
-    pub amendments: Mutex<Amendments>,
-    pub step_ended: Condvar,
-    pub errand_done: Condvar,
+    /// Makes the reads that nobody waits for yet. It is first, so that its tasks end before the rest.
+    prefetcher: Worker,
+    upkeep: Mutex<Upkeep>,
+    engine: Arc<Engine>,
+    updates: Arc<ReportUpdates>,
+    /// Goes with the state's lock. Notified when a step or a task of the prefetch worker has ended.
+    changed: Arc<Condvar>,
+    /// The timeline of prefetches, which no work reads.
+    host: Arc<dyn Timeline>,
 }
 
-/// Never locked across I/O, a driver call, the release of memory or an engine's code.
-pub(super) struct Table {
-    pub placement: Placement,
-    pub handles: Handles,
-    pub stats: Stats,
-    /// The device has the placement. It is set only by whoever has the mover.
-    pub is_in_step: bool,
-    /// The experts that the courier is to send, and how many it is to read into RAM.
-    pub coming: BTreeSet<usize>,
-    pub promotions: usize,
-}
-
-/// How the store differs from the report of its load.
-#[derive(Clone, Default)]
-pub(super) struct Amendments {
-    pub cache_bytes: u64,
-    pub segments: usize,
-    pub added_ram: u64,
-    /// The latest of each kind.
-    pub warnings: Vec<Warning>,
-}
-
-impl Table {
-    pub fn check_between_steps(&self) -> Result<()> {
-        if self.is_in_step { Err(Error::Busy("a step is under way")) } else { Ok(()) }
-    }
-
-    /// Applies one end of a hold that has passed.
-    pub fn pass(&mut self, end: Passed, hold: &Hold) {
-        match end {
-            Passed::Written { cell, .. } => return self.finish_cell(cell),
-            Passed::Arrived(slot) => self.handles.forget(slot, hold),
-            Passed::Left(Place::Slot(slot)) if self.placement.is_in_ring(slot) => {
-                self.handles.forget(slot, hold);
-            }
-            Passed::Left(_) => {}
-        }
-        self.placement.pass(end);
-    }
-
-    /// Makes a cell readable, unless it is being written again.
-    pub fn finish_cell(&mut self, cell: CellId) {
-        if self.handles.finish_cell(cell) {
-            self.placement.cell_is_whole(cell);
-        }
-    }
-
-    pub fn add_cell(&mut self, class: usize, memory: HostBuffer, owner: Option<usize>) -> CellId {
-        let cell = self.placement.add_cell(class, Tier::of(Some(&memory)), owner);
-        self.handles.add_cell(cell, memory);
-        cell
-    }
+/// Who asks for experts on the device.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Caller {
+    Fetch,
+    Prefetch,
+    /// The step that is under way, where that resolves by the host.
+    Step,
 }
 
 impl Cache {
-    /// The table, at a moment when none of `experts` is only in a cell that is being written.
-    pub fn table_for(&self, experts: &[usize]) -> Result<MutexGuard<'_, Table>> {
-        self.table_once_written(|placement| placement.unwritten(experts))
-    }
-
-    /// The table, at a moment when `unwritten` finds no cell to wait for.
-    pub fn table_once_written(
-        &self,
-        unwritten: impl Fn(&Placement) -> Option<CellId>,
-    ) -> Result<MutexGuard<'_, Table>> {
-        let mut table = self.table.lock();
-        while let Some(cell) = unwritten(&table.placement) {
-            MutexGuard::unlocked(&mut table, || self.await_write(cell))?;
+    pub fn new(engine: Arc<Engine>, updates: Arc<ReportUpdates>, upkeep: Upkeep) -> Self {
+        let (prefetcher, host) = (Worker::new("hostpin-ahead"), HostTimeline::shared());
+        Self {
+            prefetcher,
+            upkeep: Mutex::new(upkeep),
+            engine,
+            updates,
+            changed: Arc::default(),
+            host,
         }
-        Ok(table)
     }
 
-    /// Waits until the courier has sent every prefetch, and so holds no slot.
-    pub fn await_prefetches(&self) {
-        self.errand_done.wait_while(&mut self.table.lock(), |table| !table.coming.is_empty());
+    pub fn engine(&self) -> &Arc<Engine> {
+        &self.engine
     }
 
-    /// Waits for the courier's next errand to end, for the sake of `expert`.
-    pub fn await_errand(&self, table: &mut MutexGuard<Table>, expert: usize) {
-        let meter = match table.placement.home(expert) {
-            Tier::File => &self.meters.disk_time,
-            Tier::Pinned => &self.meters.link_time,
-            _ => &self.meters.stager_time,
+    pub fn updates(&self) -> &ReportUpdates {
+        &self.updates
+    }
+
+    /// Locks the upkeep, during a step too.
+    pub fn lock_upkeep(&self) -> MutexGuard<'_, Upkeep> {
+        self.upkeep.lock()
+    }
+
+    /// Locks the upkeep once no prefetch holds a slot, unless a step is under way.
+    pub fn upkeep_between_steps(&self) -> Result<MutexGuard<'_, Upkeep>> {
+        self.changed.wait_while(&mut self.engine.state(), |it| !it.prefetching().is_empty());
+        let upkeep = self.upkeep.lock();
+        self.engine.state().check_between_steps()?;
+        Ok(upkeep)
+    }
+
+    /// Leases `experts` where they are.
+    pub fn lease(&self, experts: &[usize]) -> Result<Vec<Location>> {
+        let mut state = self.engine.state_once_written(|it| it.unwritten(experts))?;
+        if state.placement().any_is_arriving(experts) {
+            drop(state);
+            self.engine.fences().poll()?;
+            state = self.engine.state_once_written(|it| it.unwritten(experts))?;
+        }
+        state.check_between_steps()?;
+        Ok(experts.iter().map(|&expert| state.lease(expert)).collect())
+    }
+
+    /// Leases `experts` on the device, and makes `timeline` wait for the misses. A request that fails
+    /// counts no use.
+    pub fn fetch(
+        &self,
+        experts: &[usize],
+        timeline: &Arc<dyn Timeline>,
+        caller: Caller,
+    ) -> Result<Vec<Location>> {
+        let Fetch { locations, tiers, uploads, mut arrivals, .. } = self.claim(experts, caller)?;
+        let bytes = self.engine.bytes(&uploads);
+        let ordered = Failure::catch(|| {
+            arrivals.extend(self.engine.upload(uploads, Priority::Fetch, Reading::Miss)?);
+            self.engine.meters().awaited_bytes.add(bytes);
+            Ok(arrivals.iter().try_for_each(|arrival| arrival.order_before(timeline))?)
+        });
+        if let Err(failure) = ordered {
+            self.release(locations, timeline);
+            return Err(failure.resume());
+        }
+        let mut state = self.engine.state();
+        for (&expert, tier) in experts.iter().zip(tiers) {
+            state.count(expert, tier);
+        }
+        Ok(locations)
+    }
+
+    /// Starts bringing the misses among `experts`, for a fetch to come.
+    pub fn prefetch(&self, experts: &[usize]) -> Result<()> {
+        let Fetch { locations, uploads, mut deferred, .. } =
+            self.claim(experts, Caller::Prefetch)?;
+        let per_task = TASK_BYTES.div_ceil(self.engine.inventory().largest());
+        while !deferred.is_empty() {
+            self.prefetch_later(deferred.drain(..per_task.min(deferred.len())).collect());
+        }
+        let sent = self.engine.upload(uploads, Priority::Fetch, Reading::Miss);
+        self.release(locations, &self.host);
+        sent.map(drop)
+    }
+
+    /// Ends a lease. Its slots and cells are free again once `timeline` has passed this point.
+    pub fn release(&self, locations: Vec<Location>, timeline: &Arc<dyn Timeline>) {
+        let reader = Hold::new(timeline.clone(), Vec::new());
+        let mut state = None;
+        let leave = |location| match location {
+            Location::Slot { id, is_in_ring, .. } => {
+                if is_in_ring {
+                    state.get_or_insert_with(|| self.engine.state()).release_ring_slot(id, &reader);
+                }
+                Passed::Left(Place::Slot(id))
+            }
+            Location::Host { cell, .. } => Passed::Left(cell.map_or(Place::File, Place::Cell)),
         };
-        meter.time(|| self.errand_done.wait(table));
+        let passed = locations.into_iter().map(leave).collect();
+        drop(state);
+        self.engine.fences().push(reader, passed);
+    }
+
+    pub fn advance(&self) -> Result<()> {
+        let Some(mut upkeep) = self.upkeep.try_lock() else { return Ok(()) };
+        let is_between_steps = self.engine.state().check_between_steps().is_ok();
+        if is_between_steps { upkeep.swapper().advance().map(drop) } else { Ok(()) }
+    }
+
+    /// Unless it `may_read` the source and no other thread has the upkeep, only the counts age.
+    pub fn end_token(&self, write_backs: WriteBacks, may_read: bool) -> Result<()> {
+        let mut upkeep = self.upkeep.try_lock().filter(|_| may_read);
+        let mut state = self.engine.state();
+        state.check_between_steps()?;
+        state.next_token();
+        let mut outcome = Ok(());
+        if let Some(upkeep) = &mut upkeep {
+            state.placement_mut().prepare_page_ins();
+            outcome = MutexGuard::unlocked(&mut state, || upkeep.end_token(write_backs));
+            self.promote(&mut state, upkeep);
+        }
+        state.placement_mut().age();
+        outcome
+    }
+
+    /// Waits until every promotion, prefetch, swap and refill is over, but for those that leases block.
+    pub fn settle(&self) -> Result<()> {
+        // Promotions come first, since swaps choose among the experts that RAM has.
+        self.changed.wait_while(&mut self.engine.state(), |state| state.promotions() > 0);
+        self.upkeep_between_steps()?.swapper().settle()
     }
 
     /// Gives the placement back to the host.
-    pub fn leave_step(&self, mut table: MutexGuard<Table>) {
-        table.is_in_step = false;
-        self.step_ended.notify_all();
-        self.log_changes(table);
+    pub fn end_step(&self, mut state: MutexGuard<State>) {
+        state.end_step();
+        self.changed.notify_all();
     }
 
-    /// Waits until no step is under way, and returns whether it came to that. The caller has the
-    /// mover, so no other begins.
-    pub fn await_step(&self, patience: Duration) -> bool {
-        let table = &mut self.table.lock();
-        self.step_ended.wait_while_for(table, |table| table.is_in_step, patience);
-        !table.is_in_step
+    /// Waits up to `timeout` until no step is under way, and returns whether none is. No other step
+    /// begins while the upkeep is locked.
+    pub fn await_step(&self, _locked: &Upkeep, timeout: Duration) -> bool {
+        let state = &mut self.engine.state();
+        self.changed.wait_while_for(state, |state| state.check_between_steps().is_err(), timeout);
+        state.check_between_steps().is_ok()
     }
 
-    /// Each expert once, in the fastest memory that has it now.
-    pub fn tiers(&self) -> Tiers {
-        let placement = &self.table.lock().placement;
-        let tiers = self.inventory.ranking().iter().map(|&it| (it, placement.tier(it)));
-        Tiers::count(&self.inventory, tiers)
-    }
-
-    pub fn add_free_cells(&self, cells: Vec<(usize, HostBuffer)>) {
-        let mut table = self.table.lock();
-        cells.into_iter().for_each(|(class, cell)| _ = table.add_cell(class, cell, None));
-    }
-
-    /// Promises new slots to the first of `candidates` that want one. The lendable slots get the
-    /// last of those.
-    pub fn add_slots(&self, mut made: Vec<NewSlot>, candidates: impl Iterator<Item = usize>) {
-        let mut queues = vec![VecDeque::new(); self.classes.len()];
-        candidates.for_each(|expert| queues[self.classes.of(expert)].push_back(expert));
-        made.sort_by_key(|slot| slot.role == Role::Mirrored);
-        let mut table = self.table.lock();
-        for NewSlot { id, class, role, number, memory } in made {
-            let mut waiting = std::iter::from_fn(|| queues[class].pop_front());
-            let (role, occupant) = match role {
-                Role::Ring => (role, None),
-                _ => {
-                    let occupant = waiting.find(|&expert| table.placement.wants_slot(expert));
-                    (if self.is_mirrored { Role::Mirrored } else { role }, occupant)
-                }
-            };
-            table.handles.add_slot(id, number, memory);
-            table.placement.add_slot(id, class, role, occupant);
-        }
-    }
-
-    /// Sets aside the standby cells of classes with so many `slots`.
-    pub fn keep_standby_cells(&self, slots: &[usize]) {
-        let placement = &mut self.table.lock().placement;
-        for (class, &slots) in slots.iter().enumerate() {
-            let wanted = self.classes.standby_cells(class, slots);
-            placement.keep_standby_cells(class, wanted.min(placement.census(class).unmirrored));
-        }
-    }
-
-    /// Takes `slots` out of service and waits for their users. If live leases outlast `patience`,
-    /// nothing has changed, and the answer is the slots that they hold. The caller has the mover.
-    pub fn withdraw(
-        &self,
-        slots: BTreeSet<SlotId>,
-        patience: Duration,
-    ) -> Result<Result<Withdrawal, Vec<SlotId>>> {
-        let withdrawal = self.table.lock().placement.withdraw(slots.iter().copied().collect());
-        let started = Instant::now();
-        let used = loop {
-            let matters = |end: &Passed| end.slot().is_some_and(|slot| slots.contains(&slot));
-            let waited = self.retirement.wait_for(matters);
-            let used = waited.map(|()| self.table.lock().placement.still_used(&withdrawal));
-            match used {
-                Ok(used) if used.is_empty() => return Ok(Ok(withdrawal)),
-                Ok(_) if started.elapsed() < patience => thread::sleep(Duration::from_millis(1)),
-                used => break used,
+    /// Finds slots for `experts`. Where the prefetch worker has one of the experts, or ring slots
+    /// that they need, a fetch waits for the worker and a prefetch leaves experts out.
+    fn claim(&self, experts: &[usize], caller: Caller) -> Result<Fetch> {
+        let mut wanted = Cow::Borrowed(experts);
+        let need = if caller == Caller::Prefetch { Need::Soon } else { Need::Now };
+        loop {
+            let mut state = self.engine.state_once_written(|it| it.unwritten_misses(&wanted))?;
+            if caller != Caller::Step {
+                state.check_between_steps()?;
             }
-        };
-        self.table.lock().placement.put_back(withdrawal);
-        used.map(Err)
-    }
-
-    pub fn note_size(&self, vram: &Vram) {
-        let mut amendments = self.amendments.lock();
-        amendments.cache_bytes = vram.cache_bytes();
-        amendments.segments = vram.segments();
-    }
-
-    /// Logs a downgrade and adds it to the report, unless it is the same as the last of its kind.
-    pub fn warn(&self, kind: WarningKind, message: String, remedy: &str) {
-        if self.amendments.lock().warnings.iter().any(|earlier| earlier.message == message) {
-            return;
+            if need == Need::Soon {
+                wanted.to_mut().retain(|expert| !state.prefetching().contains(expert));
+            } else if let Some(&expert) = wanted.iter().find(|it| state.prefetching().contains(it))
+            {
+                self.await_prefetch(&mut state, expert);
+                continue;
+            }
+            match (state.fetch(&wanted, need), state.prefetching().first().copied()) {
+                (Err(Error::Busy(Busy::RingLeased)), Some(expert)) => match need {
+                    Need::Soon => wanted.to_mut().clear(),
+                    Need::Now => self.await_prefetch(&mut state, expert),
+                },
+                (Err(Error::Busy(Busy::BankMoving)), _) => {
+                    drop(state);
+                    // The thread that moves the bank has the upkeep until that is done.
+                    self.upkeep.lock().restore_rings()?;
+                }
+                (fetch, _) => return fetch,
+            }
         }
-        let warning = Warning::raise(kind, message, remedy);
-        let warnings = &mut self.amendments.lock().warnings;
-        warnings.retain(|earlier| earlier.kind != kind);
-        warnings.push(warning);
     }
 
-    /// Unlocks the table, and logs the placement's changes.
-    pub fn log_changes(&self, mut table: MutexGuard<Table>) {
-        let changes = table.placement.take_log();
-        drop(table);
-        for Change { expert, state, cell } in changes {
-            tracing::trace!(expert = %self.inventory.expert(expert).id, ?state, ?cell, "placed");
+    /// Waits for the prefetch worker's next task to end, for the sake of `expert`.
+    fn await_prefetch(&self, state: &mut MutexGuard<State>, expert: usize) {
+        let meters = self.engine.meters();
+        let meter = match state.placement().host_tier(expert) {
+            Tier::File => &meters.disk_time,
+            Tier::Pinned => &meters.link_time,
+            _ => &meters.staging_time,
+        };
+        meter.time(|| self.changed.wait(state));
+    }
+
+    /// Has the worker finish `uploads`. If that fails, the fetch that follows tries again.
+    fn prefetch_later(&self, uploads: Vec<Upload>) {
+        let loads = Vec::from_iter(uploads.iter().map(|upload| upload.load));
+        // Pages of the file are enqueued now, so that the link does not idle while the worker waits.
+        let started = self.engine.start_uploads(uploads, Priority::Fetch);
+        let (engine, changed) = (self.engine.clone(), self.changed.clone());
+        self.prefetcher.run(move |_| {
+            if let Err(Failure::Error(error)) = engine.finish_uploads(started, Reading::Ahead) {
+                tracing::debug!(%error, "a prefetch failed");
+            }
+            let mut state = engine.state();
+            loads.iter().for_each(|load| state.end_prefetch(load));
+            changed.notify_all();
+        });
+    }
+
+    /// Has the worker read into RAM the experts that this token has shown to belong there, unless it
+    /// still reads an earlier token's.
+    fn promote(&self, state: &mut MutexGuard<State>, _locked: &Upkeep) {
+        let mut bytes = if state.promotions() == 0 { 0 } else { TASK_BYTES };
+        let takes = |expert: usize| {
+            let has_room = bytes < TASK_BYTES;
+            bytes += self.engine.inventory().size(expert);
+            has_room
+        };
+        for (page_in @ PageIn { expert, .. }, mut cell) in state.begin_promotions(takes) {
+            let (engine, changed) = (self.engine.clone(), self.changed.clone());
+            let task = move |stop: &StopFlag| {
+                let image = &mut cell[..engine.inventory().size(expert)];
+                let read = || engine.inventory().read(expert, 0, image, Reading::Ahead);
+                let is_whole = !stop.is_set() && Failure::catch(read).is_ok();
+                engine.state().end_promotion(page_in, cell, is_whole);
+                changed.notify_all();
+            };
+            MutexGuard::unlocked(state, || self.prefetcher.run(task));
         }
     }
 }

@@ -23,7 +23,7 @@ pub struct Stats {
     pub swaps: u64,
     /// Sent to the device for misses, swaps and refills.
     pub uploaded_bytes: u64,
-    /// The part of that which went through the stager.
+    /// The part of that which the CPU staged.
     pub staged_bytes: u64,
     /// Written back to RAM.
     pub downloaded_bytes: u64,
@@ -83,7 +83,9 @@ impl Stats {
     pub(super) fn count(&mut self, found_in: Tier, bytes: usize, times: u32) {
         let times = u64::from(times);
         self.lookups += times;
-        self.hits += times * u64::from(found_in == Tier::Vram);
+        if found_in == Tier::Vram {
+            self.hits += times;
+        }
         *match found_in {
             Tier::Vram => &mut self.bytes_from_vram,
             Tier::Pinned => &mut self.bytes_from_pinned,
@@ -97,14 +99,16 @@ impl Stats {
 #[derive(Default)]
 pub(super) struct Meter(AtomicU64);
 
-/// What is counted outside the table's lock.
+/// What is counted outside the state's lock.
 #[derive(Default)]
 pub(super) struct Meters {
+    pub uploaded_bytes: Meter,
     pub staged_bytes: Meter,
+    pub downloaded_bytes: Meter,
     /// Sent by fetches and resolves, and not by prefetches.
     pub awaited_bytes: Meter,
     pub link_time: Meter,
-    pub stager_time: Meter,
+    pub staging_time: Meter,
     pub disk_time: Meter,
 }
 
@@ -124,12 +128,8 @@ impl Meter {
         result
     }
 
-    pub fn get(&self) -> u64 {
+    fn get(&self) -> u64 {
         self.0.load(Relaxed)
-    }
-
-    pub fn reset(&self) {
-        self.0.store(0, Relaxed);
     }
 
     fn seconds(&self) -> f64 {
@@ -142,28 +142,26 @@ impl Meters {
         let sending = self.awaited_bytes.get() as f64 / link_bytes_per_second;
         Waits {
             link_seconds: sending + self.link_time.seconds(),
-            stager_seconds: self.stager_time.seconds(),
+            stager_seconds: self.staging_time.seconds(),
             disk_seconds: self.disk_time.seconds(),
         }
     }
 
-    /// Divides the time `waited` between RAM and the source as its jobs took it. Each job comes
-    /// with whether it read the source.
-    pub fn add_staging(&self, waited: Duration, jobs: impl Iterator<Item = (Duration, bool)>) {
-        let (mut all, mut reads) = (Duration::ZERO, Duration::ZERO);
-        for (took, is_read) in jobs {
-            all += took;
-            reads += if is_read { took } else { Duration::ZERO };
+    /// Completes the state's `counts`.
+    pub fn stats(&self, counts: Stats) -> Stats {
+        Stats {
+            uploaded_bytes: self.uploaded_bytes.get(),
+            staged_bytes: self.staged_bytes.get(),
+            downloaded_bytes: self.downloaded_bytes.get(),
+            ..counts
         }
-        let reading = waited.mul_f64(reads.div_duration_f64(all.max(Duration::from_nanos(1))));
-        self.disk_time.add_time(reading);
-        self.stager_time.add_time(waited.saturating_sub(reading));
     }
 
     pub fn reset(&self) {
-        let Self { staged_bytes, awaited_bytes, link_time, stager_time, disk_time } = self;
-        [staged_bytes, awaited_bytes, link_time, stager_time, disk_time]
-            .into_iter()
-            .for_each(Meter::reset);
+        let bytes = [&self.uploaded_bytes, &self.staged_bytes, &self.downloaded_bytes];
+        let waits = [&self.awaited_bytes, &self.link_time, &self.staging_time, &self.disk_time];
+        for meter in bytes.into_iter().chain(waits) {
+            meter.0.store(0, Relaxed);
+        }
     }
 }

@@ -11,23 +11,23 @@ use hostpin_backends::{machine::Machine, sim::Sim};
 use crate::support::*;
 
 /// Fetches every expert, and reads each part where its bank and slot number say that it is.
-pub fn verify_by_slot(sim: &Sim, store: &Store, source: &Source) {
+pub fn verify_by_slot(sim: &Sim, store: &Store) {
     let engine = Engine::new(sim);
-    for ids in source.ids().chunks(2) {
+    let all = Vec::from_iter(store.catalog().experts().iter().map(|expert| expert.id));
+    for ids in all.chunks(2) {
         let lease = store.fetch(ids, &engine.timeline).unwrap();
-        for (view, slot) in lease.experts().zip(lease.slots()) {
-            let (bank, slot) =
-                (store.bank(view.expert().id.layer).unwrap(), slot.unwrap() as usize);
+        for (&id, slot) in ids.iter().zip(lease.slots()) {
+            let (bank, slot) = (store.bank(id.layer).unwrap(), slot.unwrap() as usize);
             assert!(slot < bank.slots());
-            for part in bank.part_ranges() {
-                let address = bank.address() + (slot * bank.stride() + part.start) as u64;
-                engine.expect(address, image(&view)[part].into(), view.expert().id.to_string());
+            for (number, part) in bank.part_views().enumerate() {
+                let address = part.address + (slot * part.stride) as u64;
+                engine.expect(address, part_bytes(id, number, part.bytes), id.to_string());
             }
         }
         drop(lease);
         store.end_token().unwrap();
     }
-    assert!(engine.finish() >= source.ids().len());
+    assert!(engine.finish() >= all.len());
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn hits_and_misses_of_a_layer_lie_in_one_bank_at_the_stride_that_was_asked_for()
         );
         assert_eq!(banks[2].part_ranges().collect::<Vec<_>>(), [0..900, 1024..4024]);
         assert_eq!(banks[0].is_mapped(), layout == Layout::MappedBanks);
-        verify_by_slot(&sim, &store, &source);
+        verify_by_slot(&sim, &store);
         assert!(store.stats().hits > 0 && store.stats().swaps > 0);
         drop((store, banks));
         assert_clean(&sim);
@@ -70,7 +70,7 @@ fn a_limit_on_one_allocation_makes_more_banks() {
             banks.map(|it| (it.address(), it.slots() * it.stride())).collect();
         assert_eq!(Vec::from_iter(spans.into_values()), [96 * KIB; 3]);
         assert_eq!((store.report().tiers.vram.experts, store.report().warnings), (24, vec![]));
-        verify_by_slot(&sim, &store, &source);
+        verify_by_slot(&sim, &store);
     }
 }
 

@@ -112,6 +112,22 @@ fn threads_do_the_same_where_the_kernel_forbids_the_queue_or_its_use() {
 }
 
 #[test]
+fn the_report_says_so_if_experts_are_on_disk_and_the_system_forbids_the_queue() {
+    let cold = ColdModel::new();
+    on_its_own_thread(|| {
+        forbid(&[SYS_io_uring_setup]);
+        let warns = |store: &Store| {
+            store.report().warnings.iter().any(|it| it.message.contains("io_uring"))
+        };
+        assert!(warns(&cold.load(|_| {}).1));
+        let (_, store) = cold.load(|config| config.vram_budget = None);
+        assert!(!warns(&store));
+        store.resize(0).unwrap();
+        assert!(warns(&store));
+    });
+}
+
+#[test]
 #[ignore = "needs the build folder on a disk that has direct reads"]
 fn a_sandbox_that_closes_after_the_first_fetch_costs_no_byte() {
     let cold = ColdModel::new();

@@ -156,7 +156,7 @@ fn an_engines_timeline_is_dropped_under_no_lock() {
     assert_eq!(dropped.load(Relaxed), 128);
 }
 
-/// A timeline whose destructor needs the mover, and whose fence drops leases when it is waited for.
+/// A timeline whose destructor locks the upkeep, and whose fence drops leases when it is waited for.
 /// So its hold retires at that moment, as it may on another thread.
 struct Retiring(Store, Arc<Leases>, Arc<AtomicU32>);
 

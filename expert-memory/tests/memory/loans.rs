@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use expert_memory::{Error, Loan, Store, Tier, WarningKind, hal::HostTimeline};
+use expert_memory::{Busy, Error, Loan, Store, Tier, WarningKind, hal::HostTimeline};
 use hostpin_backends::sim::Call;
 
 use crate::{
@@ -84,10 +84,10 @@ fn a_loan_that_cannot_be_made_says_why_and_changes_nothing() {
     assert_eq!(refusal(MIB as u64).to_string(), "a cache of 32.0 KiB cannot lend 1.0 MiB");
 
     let lease = store.lease(&[id(0, 2)], &engine.timeline).unwrap();
-    assert!(matches!(refusal(16 * KIB as u64), Error::Busy(why) if why.contains("live lease")));
+    assert!(matches!(refusal(16 * KIB as u64), Error::Busy(Busy::SlotsLeased)));
     assert_eq!(store.report().tiers, tiers);
     let loan = store.lend(1, &engine.timeline).unwrap();
-    assert!(matches!(refusal(1), Error::Busy(why) if why.contains("another loan")));
+    assert!(matches!(refusal(1), Error::Busy(Busy::Loan)));
     drop((lease, loan));
     engine.verify(&store, &source.ids());
 }

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
 
+mod arrays;
 mod banks;
 mod classes;
 #[cfg(target_os = "linux")]
@@ -21,6 +22,7 @@ mod mixed;
 mod pins;
 mod racing;
 mod resizing;
+mod rings;
 mod serving;
 mod sizing;
 mod steps;

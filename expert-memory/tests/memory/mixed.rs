@@ -23,7 +23,7 @@ fn random_config(rng: &mut Rng) -> Config {
 fn tolerate(outcome: Result<()>) {
     if let Err(error) = outcome {
         assert!(
-            matches!(error, Error::Busy(why) if !why.contains("staging"))
+            matches!(error, Error::Busy(_))
                 || error.to_string().contains("injected")
                 || error.to_string().contains("cannot lend"),
             "{error}"

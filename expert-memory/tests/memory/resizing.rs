@@ -10,7 +10,7 @@ use std::{
 };
 
 use expert_memory::{
-    Config, Error, Store, Tier, WarningKind,
+    Busy, Config, Error, Store, Tier, WarningKind,
     hal::{Backend, DeviceBuffer, DeviceInfo, DeviceKind, HostTimeline},
 };
 use hostpin_backends::sim::{Call, Sim};
@@ -53,7 +53,9 @@ fn a_smaller_cache_keeps_the_hottest_and_gives_the_memory_back_and_a_larger_one_
         for count in [24, 8, 48, 0, 64, 20] {
             assert_eq!(store.resize(slots(count) + 100).unwrap(), slots(count), "{layout:?}");
             let report = store.report();
-            assert_eq!(sim.live().device_bytes(), slots(4 + count));
+            // The filler of mapped banks is one page, which is as large as a slot here.
+            let filler = usize::from(matches!(layout, Layout::MappedBanks | Layout::Arrays));
+            assert_eq!(sim.live().device_bytes(), slots(4 + count + filler));
             assert_eq!(
                 (report.tiers.vram.experts, report.tiers.pinned.experts),
                 (count, 64 - count)
@@ -88,27 +90,27 @@ fn the_hottest_are_kept_even_if_they_lay_in_the_part_that_went() {
 
 #[test]
 fn a_mapped_bank_stays_where_it_is() {
-    let (sim, source, store) = half_cached(Layout::MappedBanks, |_| ());
+    let (sim, _, store) = half_cached(Layout::MappedBanks, |_| ());
     let bank = store.bank(0).unwrap();
     for count in [5, 64, 33] {
         assert_eq!(store.resize(slots(count)).unwrap(), slots(count));
         let now = store.bank(0).unwrap();
         assert_eq!((now.address(), now.slots()), (bank.address(), 68));
-        verify_by_slot(&sim, &store, &source);
+        verify_by_slot(&sim, &store);
     }
 }
 
 #[test]
 fn a_plain_bank_moves_only_while_nobody_has_a_handle_on_it() {
-    let (sim, source, store) = half_cached(Layout::PlainBanks, |_| ());
+    let (sim, _, store) = half_cached(Layout::PlainBanks, |_| ());
     let bank = store.bank(0).unwrap();
-    assert!(matches!(store.resize(slots(8)), Err(Error::Busy(why)) if why.contains("handle")));
+    assert!(matches!(store.resize(slots(8)), Err(Error::Busy(Busy::BankInUse))));
     assert_eq!(store.resize(slots(40)).unwrap(), slots(32));
     assert_eq!((store.bank(0).unwrap().address(), bank.slots()), (bank.address(), 36));
     drop(bank);
     assert_eq!(store.resize(slots(8)).unwrap(), slots(8));
     assert_eq!(store.bank(0).unwrap().slots(), 12);
-    verify_by_slot(&sim, &store, &source);
+    verify_by_slot(&sim, &store);
 }
 
 #[test]
@@ -117,7 +119,7 @@ fn shrinking_waits_for_kernels_and_leaves_a_live_lease_its_slot() {
         let (sim, source, store) = half_cached(layout, |_| ());
         let engine = Engine::new(&sim);
         let lease = store.fetch(&[id(0, 0)], &engine.timeline).unwrap();
-        assert!(matches!(store.resize(0), Err(Error::Busy(why)) if why.contains("lease")));
+        assert!(matches!(store.resize(0), Err(Error::Busy(Busy::SlotsLeased | Busy::BankInUse))));
         engine.compute(&lease);
         drop(lease);
         assert_eq!(store.resize(0).unwrap(), 0);
@@ -297,5 +299,21 @@ fn other_threads_get_the_right_bytes_while_the_cache_changes_size() {
         assert!(outcomes.iter().any(Result::is_ok));
         drop(store);
         assert_clean(&sim);
+    }
+}
+
+#[test]
+fn a_lease_that_keeps_one_class_too_large_is_not_blamed_on_another_program() {
+    for seed in 0..20 {
+        let sim = sim(KIB);
+        let source = Source::new(&[vec![64 * KIB], vec![40 * KIB]], 32);
+        let (mut config, mut rng) = (cache_of(2 * MIB), fastrand::Rng::with_seed(seed));
+        Layout::ALL[seed as usize % 2].apply(&sim, &mut config);
+        let store = Store::load(sim.clone(), source, &config).unwrap();
+        let lease = store.fetch(&[id(rng.u32(..2), 0)], &Engine::new(&sim).timeline).unwrap();
+        let resized = store.resize(rng.u64(1 << 20..2 << 20));
+        assert!(matches!(resized, Ok(_) | Err(Error::Busy(Busy::SlotsLeased))), "{resized:?}");
+        assert_eq!(store.report().warnings, [], "seed {seed}");
+        drop(lease);
     }
 }

@@ -12,8 +12,8 @@ use std::{
 };
 
 use expert_memory::{
-    Catalog, Config, Expert, ExpertId, ExpertSource, ExpertView, Lease, Model, Part, Report,
-    Result, Store, SyntheticModel, WarningKind,
+    BankLayout, Catalog, Config, Expert, ExpertId, ExpertSource, ExpertView, Lease, Model, Part,
+    Report, Result, Store, SyntheticModel, Tier, WarningKind,
     hal::{self, HostPinAllocator, Timeline},
 };
 use hostpin_backends::{
@@ -55,7 +55,7 @@ impl Source {
         Self::build(&sizes.iter().map(|&size| vec![size]).collect::<Vec<_>>(), per_layer, true)
     }
 
-    fn build(layers: &[Vec<usize>], per_layer: u32, hollow: bool) -> Arc<Self> {
+    pub fn build(layers: &[Vec<usize>], per_layer: u32, hollow: bool) -> Arc<Self> {
         let experts = (0..).zip(layers).flat_map(|(layer, sizes)| {
             let parts: Vec<_> = sizes.iter().map(|&bytes| Part::new("w", bytes)).collect();
             (0..per_layer).map(move |expert| Expert::new(id(layer, expert), parts.clone()))
@@ -154,13 +154,18 @@ pub enum Layout {
     Segments,
     MappedBanks,
     PlainBanks,
+    /// Mapped banks with an array for each part.
+    Arrays,
 }
 
 impl Layout {
-    pub const ALL: [Self; 3] = [Self::Segments, Self::MappedBanks, Self::PlainBanks];
+    pub const ALL: [Self; 4] = [Self::Segments, Self::MappedBanks, Self::PlainBanks, Self::Arrays];
 
     pub fn apply(self, sim: &Sim, config: &mut Config) {
         config.banks = self != Self::Segments;
+        if self == Self::Arrays {
+            config.bank_layout = BankLayout::ByPart;
+        }
         sim.set_mapping(self != Self::PlainBanks);
     }
 }
@@ -191,8 +196,9 @@ pub fn refusal() -> hal::Error {
     hal::Error::Refused { call: "injected", code: 2 }
 }
 
+/// The kinds of the warnings, but for the one that depends on the machine that runs the test.
 pub fn kinds(report: &Report) -> Vec<WarningKind> {
-    report.warnings.iter().map(|warning| warning.kind).collect()
+    report.warnings.iter().map(|it| it.kind).filter(|&it| it != WarningKind::NoIoUring).collect()
 }
 
 #[track_caller]
@@ -229,13 +235,18 @@ impl Engine {
             assert!(view.host_bytes().is_none_or(|bytes| bytes == image(&view)), "{what}");
             if let Some(address) = view.device_address().or(view.device_alias()) {
                 self.expect(address, image(&view), what);
+            } else if view.tier() == Tier::Vram {
+                for (part, range) in view.part_ranges().enumerate() {
+                    let bytes = part_bytes(view.expert().id, part, range.len());
+                    self.expect(view.part_address(part).unwrap(), bytes, what.clone());
+                }
             }
         }
     }
 
     pub fn layer(&self, store: &Store, ids: &[ExpertId]) -> Result<()> {
         let lease = store.fetch(ids, &self.timeline)?;
-        assert!(lease.experts().all(|view| view.device_address().is_some()));
+        assert!(lease.experts().all(|view| view.tier() == Tier::Vram));
         assert!(lease.experts().map(|view| view.expert().id).eq(ids.iter().copied()));
         self.compute(&lease);
         Ok(())
@@ -264,7 +275,7 @@ pub fn heat(store: &Store, ids: &[ExpertId]) {
     store.end_token().unwrap();
 }
 
-pub fn tier(store: &Store, id: ExpertId) -> expert_memory::Tier {
+pub fn tier(store: &Store, id: ExpertId) -> Tier {
     store.lease(&[id], &hal::HostTimeline::shared()).unwrap().get(0).unwrap().tier()
 }
 

@@ -1,14 +1,25 @@
 //! Device memory.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use super::{check_split, nonzero, reservation::Reservation};
-use crate::{Backend, Held, Result};
+use super::{check_split, nonzero, reservation::Mapping};
+use crate::{Backend, Error, Held, Result};
 
-/// An exclusive range of one device allocation, which is freed with its last range.
+/// Exclusive bytes of the device's memory. An allocation is freed with its last buffer.
+///
+/// A buffer is one range of addresses, unless it was [composed](Self::compose) of several.
 pub struct DeviceBuffer {
+    /// At least one, sorted by offset.
+    spans: Vec<Span>,
+    len: usize,
+}
+
+/// The `len` bytes of a buffer from `offset` on, which lie at `address`.
+#[derive(Clone)]
+struct Span {
     allocation: Arc<Allocation>,
     address: u64,
+    offset: usize,
     len: usize,
 }
 
@@ -21,9 +32,9 @@ pub(super) struct Allocation {
 
 pub(super) enum Origin {
     Allocated,
-    /// Its first bytes may lie in the last page of the allocation below.
     Mapped {
-        reservation: Arc<Reservation>,
+        _pages: Vec<Mapping>,
+        /// The allocation's first bytes may lie in the last page of the allocation below.
         _below: Option<Arc<Allocation>>,
     },
 }
@@ -38,6 +49,13 @@ impl Allocation {
     }
 }
 
+impl Span {
+    fn precedes(&self, next: &Self) -> bool {
+        self.address + self.len as u64 == next.address
+            && Arc::ptr_eq(&self.allocation, &next.allocation)
+    }
+}
+
 impl DeviceBuffer {
     /// Allocates `len` bytes with unspecified contents.
     pub fn allocate(backend: &Arc<dyn Backend>, len: usize) -> Result<Self> {
@@ -46,12 +64,39 @@ impl DeviceBuffer {
     }
 
     pub(super) fn whole(allocation: Arc<Allocation>) -> Self {
-        Self { address: allocation.address, len: allocation.len, allocation }
+        let (address, len) = (allocation.address, allocation.len);
+        Self { spans: vec![Span { allocation, address, offset: 0, len }], len }
     }
 
-    /// The device address of the first byte.
+    /// Makes one buffer of `len` bytes from `parts` of one backend, each at its offset and in that
+    /// order. The bytes between the parts have no memory, and copies skip them.
+    pub fn compose(parts: Vec<(usize, Self)>, len: usize) -> Result<Self> {
+        let mut spans: Vec<Span> = Vec::new();
+        let mut end = 0;
+        for (offset, part) in parts {
+            let backend = spans.first().map_or(part.backend(), |first| &first.allocation.backend);
+            if offset < end || !Arc::ptr_eq(backend, part.backend()) {
+                return Err(Error::Invalid(format!("a misplaced part at offset {offset}")));
+            }
+            end = offset.saturating_add(part.len);
+            check_split(end, len)?;
+            for span in part.spans {
+                let span = Span { offset: offset + span.offset, ..span };
+                match spans.last_mut() {
+                    Some(last) if last.precedes(&span) && last.offset + last.len == span.offset => {
+                        last.len += span.len;
+                    }
+                    _ => spans.push(span),
+                }
+            }
+        }
+        nonzero(spans.len())?;
+        Ok(Self { spans, len })
+    }
+
+    /// The device address of the first byte that has memory.
     pub fn address(&self) -> u64 {
-        self.address
+        self.spans[0].address
     }
 
     /// The length in bytes.
@@ -64,19 +109,23 @@ impl DeviceBuffer {
         self.len == 0
     }
 
-    /// Takes the first `len` bytes as a buffer of their own.
+    /// Takes the first `len` bytes of a buffer that is one range as a buffer of their own.
     pub fn split_front(&mut self, len: usize) -> Result<Self> {
         check_split(len, self.len)?;
-        let front = Self { allocation: self.allocation.clone(), address: self.address, len };
-        self.address += len as u64;
+        if !self.is_one_range() {
+            return Err(Error::Invalid("a composed buffer cannot be split".into()));
+        }
+        let rest = &mut self.spans[0];
+        let front = Span { len, ..rest.clone() };
+        rest.address += len as u64;
+        rest.len -= len;
         self.len -= len;
-        Ok(front)
+        Ok(Self { spans: vec![front], len })
     }
 
     /// Whether `next` directly follows in the same allocation.
     pub fn precedes(&self, next: &Self) -> bool {
-        self.address + self.len as u64 == next.address
-            && Arc::ptr_eq(&self.allocation, &next.allocation)
+        self.is_one_range() && next.is_one_range() && self.spans[0].precedes(&next.spans[0])
     }
 
     /// Appends `next` if it directly follows in the same allocation, and gives it back otherwise.
@@ -84,31 +133,47 @@ impl DeviceBuffer {
         if !self.precedes(&next) {
             return Err(next);
         }
+        self.spans[0].len += next.len;
         self.len += next.len;
         Ok(())
     }
 
-    /// What keeps the memory allocated.
-    pub(crate) fn allocation(&self) -> Held {
-        self.allocation.clone()
+    /// The memory of `bytes`: for each range its offset from their start, its address and its length.
+    pub(crate) fn ranges(&self, bytes: Range<usize>) -> impl Iterator<Item = (usize, u64, usize)> {
+        self.spans_in(&bytes).iter().filter_map(move |span| {
+            let start = span.offset.max(bytes.start);
+            let end = (span.offset + span.len).min(bytes.end);
+            let address = span.address + (start - span.offset) as u64;
+            (start < end).then(|| (start - bytes.start, address, end - start))
+        })
+    }
+
+    /// What keeps the memory of `bytes` allocated.
+    pub(crate) fn allocations(&self, bytes: Range<usize>) -> impl Iterator<Item = Held> {
+        self.spans_in(&bytes).iter().map(|span| span.allocation.clone() as Held)
     }
 
     pub(crate) fn backend(&self) -> &Arc<dyn Backend> {
-        &self.allocation.backend
+        &self.spans[0].allocation.backend
+    }
+
+    fn spans_in(&self, bytes: &Range<usize>) -> &[Span] {
+        let end = self.spans.partition_point(|span| span.offset < bytes.end);
+        let first = self.spans[..end].partition_point(|span| span.offset + span.len <= bytes.start);
+        &self.spans[first..end]
+    }
+
+    fn is_one_range(&self) -> bool {
+        self.spans[0].len == self.len
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: this is the allocation as it was made. Every copy holds a range of it, and a
-        // mapped one is held by the one above it too.
-        let freed = unsafe {
-            match &self.origin {
-                Origin::Allocated => self.backend.free_device(self.address, self.len),
-                Origin::Mapped { reservation, .. } => reservation.release(self.address, self.len),
-            }
-        };
-        if let Err(error) = freed {
+        if let Origin::Allocated = self.origin
+            // SAFETY: this is the allocation as it was made, and every copy holds a range of it.
+            && let Err(error) = unsafe { self.backend.free_device(self.address, self.len) }
+        {
             tracing::debug!(%error, bytes = self.len, "device memory was not freed");
         }
     }

@@ -12,7 +12,7 @@ pub use device::DeviceBuffer;
 pub use host::{HostBuffer, HostMemory};
 pub use region::{Access, Region, Registration};
 pub use scattered::Scattered;
-pub use space::DeviceSpace;
+pub use space::{DeviceSpace, Filler, SharedPages};
 
 use crate::{Error, Result};
 

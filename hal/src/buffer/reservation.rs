@@ -1,19 +1,46 @@
-//! A range of device addresses, and the pages that are mapped at its front.
+//! A range of device addresses, and what is mapped behind each page of it.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use parking_lot::Mutex;
 
 use super::nonzero;
-use crate::{Backend, Error, Result};
+use crate::{Backend, Error, Held, Result};
 
 pub(super) struct Reservation {
-    pub backend: Arc<dyn Backend>,
-    pub address: u64,
+    backend: Arc<dyn Backend>,
+    addresses: Range<u64>,
+    page: u64,
+    pages: Mutex<PageTable>,
+}
+
+#[derive(Default)]
+struct PageTable {
+    /// By address.
+    entries: BTreeMap<u64, Entry>,
+    /// What backs the pages that nothing else does: longest first, and the last is one page.
+    fillers: Vec<SharedRange>,
+}
+
+struct Entry {
     len: usize,
-    page: usize,
-    /// The end of the last buffer that is not wholly released.
-    top: Mutex<u64>,
+    /// Without one, the memory is the mapping's own.
+    source: Option<SharedRange>,
+    is_filler: bool,
+}
+
+/// The whole of one mapping, which other reservations may map too.
+#[derive(Clone)]
+pub(super) struct SharedRange {
+    pub address: u64,
+    pub len: usize,
+    pub _keep_mapped: Held,
+}
+
+/// Mapped pages. Dropping it unmaps them, so every user of the pages must hold it.
+pub(super) struct Mapping {
+    reservation: Arc<Reservation>,
+    address: u64,
 }
 
 impl Reservation {
@@ -23,56 +50,137 @@ impl Reservation {
             return Err(Error::Invalid(format!("reserving {len} bytes in pages of {page}")));
         };
         let address = backend.reserve_addresses(len)?;
-        let top = Mutex::new(address);
-        Ok(Self { backend: backend.clone(), address, len, page, top })
+        let addresses = address..address + len as u64;
+        Ok(Self { backend: backend.clone(), addresses, page: page as u64, pages: Mutex::default() })
     }
 
-    /// Maps the `len` bytes at `address`, which must be the end of what is taken.
-    pub fn take(&self, address: u64, len: usize) -> Result<()> {
-        let room = self.address + self.len as u64 - address;
-        if nonzero(len)? as u64 > room {
-            return Err(Error::Invalid(format!("taking {len} bytes where {room} are reserved")));
-        }
+    pub fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
+    }
 
-        let mut top = self.top.lock();
-        if *top != address {
-            return Err(Error::Invalid("the end of the reserved range is still mapped".into()));
+    pub fn addresses(&self) -> Range<u64> {
+        self.addresses.clone()
+    }
+
+    /// The start of the page that has `address`.
+    pub fn page_start(&self, address: u64) -> u64 {
+        address - (address - self.addresses.start) % self.page
+    }
+
+    /// The end of the page that has the byte before `address`.
+    pub fn page_end(&self, address: u64) -> u64 {
+        self.page_start(address + self.page - 1)
+    }
+
+    /// Puts new memory behind whole pages, or else that of `source`, in place of any filler.
+    pub fn map(
+        self: &Arc<Self>,
+        pages: Range<u64>,
+        source: Option<SharedRange>,
+    ) -> Result<Mapping> {
+        let mut table = self.pages.lock();
+        let below_end = table.entries.range(..pages.end).rev();
+        let in_the_way = below_end.take_while(|&(start, it)| start + it.len as u64 > pages.start);
+        let in_the_way = Vec::from_iter(in_the_way.map(|(&start, it)| (start, it.is_filler)));
+        if pages.end > self.addresses.end || in_the_way.iter().any(|&(_, is_filler)| !is_filler) {
+            return Err(Error::Invalid(format!(
+                "the pages at {pages:x?} are not reserved and free"
+            )));
         }
-        if let Some((start, len)) = self.own_pages(address, len) {
-            // SAFETY: these are whole pages of the reservation, and none above `top` is mapped.
-            unsafe { self.backend.map_pages(start, len) }?;
+        for (start, _) in in_the_way {
+            self.unmap(&mut table, start);
         }
-        *top = address + len as u64;
+        let entry = Entry { len: (pages.end - pages.start) as usize, source, is_filler: false };
+        let mapped = self.insert(&mut table, pages.start, entry);
+        self.refill(&mut table, pages.start);
+        self.refill(&mut table, pages.end);
+        mapped.map(|()| Mapping { reservation: self.clone(), address: pages.start })
+    }
+
+    /// Backs every page that has no memory with `fillers`, now and whenever pages are unmapped.
+    /// With none, pages that are unmapped from now on stay so.
+    pub fn set_fillers(&self, fillers: Vec<SharedRange>) -> Result<()> {
+        let mut table = self.pages.lock();
+        table.fillers = fillers;
+        if table.fillers.is_empty() {
+            return Ok(());
+        }
+        let starts = Vec::from_iter(table.entries.keys().copied().chain([self.addresses.end]));
+        starts.into_iter().try_for_each(|start| self.fill_gap_before(&mut table, start))
+    }
+
+    /// Fills the gap that reaches `address`. Memory comes and goes whether or not that succeeds.
+    fn refill(&self, table: &mut PageTable, address: u64) {
+        if let Err(error) = self.fill_gap_before(table, address) {
+            tracing::warn!("A kernel that reads an empty slot of a bank may fault: {error}.");
+        }
+    }
+
+    /// Fills the pages between the last mapping that starts before `address` and the next one.
+    fn fill_gap_before(&self, table: &mut PageTable, address: u64) -> Result<()> {
+        let before = table.entries.range(..address).next_back();
+        let start = before.map_or(self.addresses.start, |(start, it)| start + it.len as u64);
+        let after = table.entries.range(address..).next();
+        let mut end = after.map_or(self.addresses.end, |(&start, _)| start);
+        // The short fillers come first in the gap, where the next pages will be mapped.
+        for filler in table.fillers.clone() {
+            while end - start >= filler.len as u64 {
+                end -= filler.len as u64;
+                let entry =
+                    Entry { len: filler.len, source: Some(filler.clone()), is_filler: true };
+                self.insert(table, end, entry)?;
+            }
+        }
         Ok(())
     }
 
-    /// The pages that a buffer adds to those of the buffers before it.
-    fn own_pages(&self, address: u64, len: usize) -> Option<(u64, usize)> {
-        let offset = (address - self.address) as usize;
-        let start = offset.next_multiple_of(self.page);
-        let end = (offset + len).next_multiple_of(self.page);
-        (start < end).then_some((self.address + start as u64, end - start))
+    /// `entry` covers whole pages of the reservation, which have no entry yet.
+    fn insert(&self, table: &mut PageTable, address: u64, entry: Entry) -> Result<()> {
+        // SAFETY: the pages are reserved and not mapped. The entry keeps its source mapped.
+        unsafe {
+            match &entry.source {
+                Some(source) => self.backend.share_pages(address, source.address, source.len),
+                None => self.backend.map_pages(address, entry.len),
+            }
+        }?;
+        table.entries.insert(address, entry);
+        Ok(())
     }
 
-    /// # Safety
-    ///
-    /// The range is the last that was [taken](Self::take) and not released, and nothing uses it.
-    pub unsafe fn release(&self, address: u64, len: usize) -> Result<()> {
-        let mut top = self.top.lock();
-        *top = address;
-        match self.own_pages(address, len) {
-            // SAFETY: `take` mapped just these, and no buffer after this one is left.
-            Some((start, len)) => unsafe { self.backend.unmap_pages(start, len) },
-            None => Ok(()),
+    fn unmap(&self, table: &mut PageTable, address: u64) {
+        let Some(entry) = table.entries.remove(&address) else { return };
+        // SAFETY: this is the range as it was mapped. It is a filler, in which no buffer lies, or
+        // its `Mapping` is gone.
+        let unmapped = unsafe {
+            match entry.source {
+                Some(_) => self.backend.unshare_pages(address, entry.len),
+                None => self.backend.unmap_pages(address, entry.len),
+            }
+        };
+        if let Err(error) = unmapped {
+            tracing::debug!(%error, bytes = entry.len, "device memory was not freed");
         }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let table = &mut self.reservation.pages.lock();
+        self.reservation.unmap(table, self.address);
+        self.reservation.refill(table, self.address);
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        // SAFETY: this is the reservation as it was made, and every buffer in it held it.
-        if let Err(error) = unsafe { self.backend.free_addresses(self.address, self.len) } {
-            tracing::debug!(%error, bytes = self.len, "device addresses were not freed");
+        let table = &mut self.pages.lock();
+        while let Some(&filler) = table.entries.keys().next() {
+            self.unmap(table, filler);
+        }
+        let Range { start, end } = self.addresses;
+        // SAFETY: this is the reservation as it was made, and every mapping in it held it.
+        if let Err(error) = unsafe { self.backend.free_addresses(start, (end - start) as usize) } {
+            tracing::debug!(%error, bytes = end - start, "device addresses were not freed");
         }
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::rig::{Rig, Verdict, ensure, optional, pattern, same};
 use crate::{
-    Access, CopyOp, DeviceBuffer, DeviceSpace, HostBuffer, Queue, Region, Registration, Transfer,
-    os,
+    Access, CopyOp, DeviceBuffer, DeviceSpace, Filler, Hold, HostBuffer, Queue, RawCopy, Region,
+    Registration, SharedPages, Transfer, os,
 };
 
 /// Drivers take other paths for tiny copies and for large ones.
@@ -142,6 +142,33 @@ pub(super) fn mapped_pages(rig: &Rig) -> Verdict {
         rig.expect(next, &bytes)?;
     }
     rig.expect(first, &bytes)
+}
+
+pub(super) fn shared_pages(rig: &Rig) -> Verdict {
+    let page = optional(rig.backend.device_page_size())?;
+    let filler = optional(Filler::new(&rig.queue, 0))?;
+    let pages = [SharedPages::new(&rig.queue, page)?, SharedPages::new(&rig.queue, page)?];
+    let mut spaces = Vec::new();
+    let mut buffers = Vec::new();
+    for first_page in [0, 1] {
+        let mut space = DeviceSpace::reserve(&rig.backend, 5 * page)?;
+        space.fill(&filler)?;
+        space.skip_to(first_page * page + 256);
+        buffers.push(space.extend_shared(page, &mut pages.iter())?);
+        spaces.push(space);
+    }
+    let bytes = pattern(1, page);
+    let mut written = Transfer::new(buffers.remove(0));
+    rig.queue.upload([CopyOp::new(&Arc::new(rig.pinned(&bytes)?), &mut written)])?.wait()?;
+    rig.expect(buffers.remove(0), &bytes)?;
+
+    // The shared pages of the second space have gone with its buffer.
+    let read = rig.pinned(&pattern(2, 5 * page))?;
+    let copy = RawCopy::new(read.start(), spaces[1].address(), read.len());
+    // SAFETY: every page of the space is mapped, and the hold has the host's memory.
+    let enqueued = unsafe { rig.queue.raw().download(&[copy]) };
+    enqueued.and(Hold::new(rig.queue.timeline().clone(), vec![read.chunk()]).wait())?;
+    same(&read, &vec![0; 5 * page])
 }
 
 /// Waits for consecutive pieces of one allocation, and makes them one buffer again.

@@ -6,7 +6,7 @@ use super::rig::{Rig, Verdict, ensure, optional, pattern};
 use crate::{
     DeviceBuffer, HostBuffer, Queue,
     kernel::{self, Arrays, Launch},
-    resolve::{IdWidth, proof},
+    resolve::{IdWidth, self_test},
 };
 
 const SLOT: usize = 100_000;
@@ -17,7 +17,7 @@ pub(super) fn resolving(rig: &Rig) -> Verdict {
     let pin = |len| HostBuffer::allocate(&rig.allocator, len);
     let alias = pin(1)?.device_alias().ok_or(crate::Error::Unsupported("a device alias"));
     optional(alias)?;
-    proof::run(&stream, &pin)?;
+    self_test::run(&stream, &pin)?;
     Ok(())
 }
 

@@ -40,6 +40,10 @@ const CHECKS: &[(&str, Test)] = &[
     ("zeroing clears exactly its range", copies::zeroing),
     ("a write-back lies between the uploads around it", copies::write_back),
     ("mapped pages come and go at the same addresses", copies::mapped_pages),
+    (
+        "shared pages are the same at each address, and a filler reads as zeros",
+        copies::shared_pages,
+    ),
     ("calls on one queue run in order", ordering::one_queue),
     ("a queue waits for another queue's fence", ordering::two_queues),
     ("a queue waits for a fence of another kind", ordering::foreign_fence),

@@ -6,7 +6,7 @@ use std::slice;
 
 pub(crate) const MAX_EXPERTS: usize = 4096;
 pub(crate) const MAX_MISSES: usize = 512;
-pub(crate) const MAX_TRAYS: usize = 128;
+pub(crate) const MAX_BOUNCE_BUFFERS: usize = 128;
 
 /// The id that names no expert, and its slot.
 pub(crate) const PADDING: i32 = -1;
@@ -21,12 +21,13 @@ pub(crate) const UNPINNED: u64 = 1;
 /// Added to the address of a list of [`Piece`]s.
 pub(crate) const SCATTERED: u64 = 2;
 
-/// The link is read in whole lines of so many bytes, which is fastest.
+/// The kernel reads the link in whole lines of so many bytes, which is fastest.
 pub(crate) const LINE: usize = 128;
+/// The bytes that a thread of the kernel reads or writes at once.
+pub(crate) const VECTOR: usize = 16;
 
-// An offer's newcomer, if that is not a row.
+/// A target's `admitted` while no miss has taken it.
 pub(crate) const NOT_TAKEN: u32 = u32::MAX;
-pub(crate) const SPOILED: u32 = u32::MAX - 1;
 
 // A step's fault, unless it is zero.
 pub(crate) const BAD_ID: u32 = 1;
@@ -36,67 +37,80 @@ pub(crate) const NOT_STAGED: u32 = 3;
 /// What all calls of a step share.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct Head {
+pub(crate) struct Step {
     pub sent_bytes: u64,
     /// The bad id; or the ring's length in the high half, and the misses in the low one.
     pub fault_value: i64,
     pub fault: u32,
     pub fault_layer: u32,
-    /// The step's number, by which the mailbox tells it from earlier ones.
+    /// The step's number, by which the mailbox tells it from earlier steps.
     pub epoch: u32,
-    /// How often one call looks for its trays before it gives up.
-    pub patience: u32,
-    pub trays: u32,
-    pub tray_bytes: u32,
-    /// No miss stays for the rest of the step.
+    /// How often one call polls the host for its bounce buffers before it gives up.
+    pub max_polls: u32,
+    pub bounce_buffers: u32,
+    pub bounce_bytes: u32,
+    /// No miss stays in the cache for the rest of the step.
     pub is_batch: u32,
     /// No call waits for the host for the rest of the step.
     pub has_given_up: u32,
-    /// The serial number of the next request's first tray.
-    pub next_tray: u32,
-    /// The mailbox's word of that name, as it was last seen.
+    /// The serial number of the next request's first bounce buffer.
+    pub next_serial: u32,
+    /// [`Mailbox::filled`], as it was last seen.
     pub filled: u32,
-    /// A call found another serving its misses.
+    /// A call found another call serving its misses.
     pub has_overlap: u32,
-    /// The number of the call that is serving misses. It and the rest are zero between calls.
+    /// The number of the call that is serving misses. This field and the rest are zero between calls.
     pub owner: u32,
-    /// Blocks that have come to the bell.
-    pub rung: u32,
-    /// Trays that blocks have drawn.
+    pub blocks_at_doorbell: u32,
+    /// The bounce buffers that blocks have drawn tickets for.
     pub tickets: u32,
-    pub looks: u32,
-    /// Blocks that need the table no more.
-    pub arrived: u32,
+    pub polls: u32,
+    /// The blocks that need the table no more.
+    pub blocks_done: u32,
 }
 
-/// Where a bank's offers are: first its ring, and then its standby list.
+/// Where a bank's targets are among all targets: first its ring, and then its standby list.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Bank {
+    /// In every target, so many of an expert's first bytes are whole vectors of the first span.
+    pub leading_bytes: u64,
     pub ring: u32,
     pub ring_len: u32,
-    /// No miss may take an offer before this,
-    pub standby: u32,
-    /// nor one before this whose victim has a home in RAM.
-    pub housed: u32,
-    pub standby_end: u32,
-    /// Misses that found nobody on the list who could leave for them.
+    /// No miss may evict the victim of an earlier target.
+    pub next_victim: u32,
+    /// No miss may evict the victim of an earlier target, if that victim has a copy in RAM.
+    pub next_victim_in_ram: u32,
+    pub victims_end: u32,
+    /// The misses that found no victim left to evict.
     pub unserved: u32,
-    pub unused: [u32; 2],
 }
 
 /// A slot that a miss may be copied to.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(crate) struct Offer {
-    pub address: u64,
+pub(crate) struct Target {
+    /// The address of its [`Span`]s.
+    pub spans: u64,
+    pub span_count: u32,
+    /// The slot's number in its bank.
     pub number: u32,
     /// The row that has the slot now.
     pub victim: u32,
-    /// A newcomer's bid must be higher.
-    pub ask: f32,
-    pub newcomer: u32,
-    pub unused: [u32; 2],
+    /// A miss evicts the victim only with a higher score.
+    pub threshold: f32,
+    /// The row of the miss that took the slot. It is no row if the miss was copied only in part.
+    pub admitted: u32,
+    pub unused: u32,
+}
+
+/// The `len` bytes of an expert's image from `offset` on, which a slot has at `address`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Span {
+    pub address: u64,
+    pub offset: u64,
+    pub len: u64,
 }
 
 /// Pinned bytes that follow those of the piece before. A list ends where its expert does.
@@ -119,19 +133,19 @@ pub(crate) struct Uses {
 #[repr(C)]
 pub(crate) struct Mailbox<Word> {
     /// The kernel sets it once `count` and `rows` are written, and the host clears it.
-    pub bell: Word,
+    pub doorbell: Word,
     /// A kernel ran while no step was open.
     pub is_stray: Word,
     /// The last step in which the host could not stage an expert.
     pub refused_in: Word,
     /// The last step in which a kernel stopped waiting.
     pub given_up_in: Word,
-    /// The serial number of the first tray that the host has not filled.
+    /// The serial number of the first bounce buffer that the host has not filled.
     pub filled: Word,
     pub count: Word,
     pub rows: [Word; MAX_MISSES],
-    /// By position: one more than the serial number of the tray that a kernel has taken from there.
-    pub emptied: [Word; MAX_TRAYS],
+    /// By bounce buffer: one more than the last serial number that a kernel has copied out of it.
+    pub emptied: [Word; MAX_BOUNCE_BUFFERS],
 }
 
 /// The argument of `hostpin_resolve`. The fields before `size` are addresses.
@@ -141,17 +155,18 @@ pub(crate) struct Resolve {
     pub ids: u64,
     pub slots: u64,
     pub is_open: u64,
-    pub head: u64,
+    pub step: u64,
     /// By row, as are the next three.
     pub places: u64,
-    /// What a row offers for a standby slot, or a negative number if it may not stay.
-    pub bids: u64,
+    /// What a miss sets against a target's threshold, or a negative number if it may not stay.
+    pub scores: u64,
     pub sources: u64,
     pub uses: u64,
     pub bank: u64,
-    pub offers: u64,
+    pub targets: u64,
     pub mailbox: u64,
-    pub trays: u64,
+    /// The first bounce buffer.
+    pub bounce: u64,
     /// The bytes of an expert.
     pub size: u64,
     pub count: u32,
@@ -206,17 +221,12 @@ macro_rules! plain {
         unsafe impl Plain for $type {}
     )*};
 }
-plain!(i32: 4, u32: 4, f32: 4, i64: 8, u64: 8, Head: 80, Bank: 32, Offer: 32, Uses: 8);
-plain!(Piece: 16, Resolve: 136, Copy: 32, Digest: 48);
+plain!(i32: 4, u32: 4, f32: 4, i64: 8, u64: 8, Step: 80, Bank: 32, Target: 32, Uses: 8);
+plain!(Span: 24, Piece: 16, Resolve: 136, Copy: 32, Digest: 48);
 
 pub(crate) fn bytes_of<T: Plain>(value: &T) -> &[u8] {
     // SAFETY: all of a plain value's bytes are initialised.
     unsafe { slice::from_raw_parts((&raw const *value).cast(), size_of::<T>()) }
-}
-
-pub(crate) fn bytes_of_mut<T: Plain>(value: &mut T) -> &mut [u8] {
-    // SAFETY: as above, and any bytes may be written to them.
-    unsafe { slice::from_raw_parts_mut((&raw mut *value).cast(), size_of::<T>()) }
 }
 
 /// The values in `bytes`, which must be aligned for them.

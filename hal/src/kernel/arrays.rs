@@ -72,8 +72,7 @@ impl Arrays {
         size: usize,
     ) -> Result<Launch> {
         let ([_, slots, sums], count) = (self.addresses(&part)?, part.len());
-        if !(1..=MAX_BLOCKS).contains(&count) || !(bank as usize | stride | size).is_multiple_of(16)
-        {
+        if !(1..=MAX_BLOCKS).contains(&count) {
             return Err(Error::Invalid(format!("a digest of {count} slots of {size} bytes")));
         }
         let blocks = size.div_ceil(DIGESTED_BYTES).clamp(1, MAX_BLOCKS / count) * count;

@@ -1,10 +1,18 @@
 // What kernels.c needs of CUDA, HIP and OpenCL C. No vendor's header is included.
 //
-// `load_fresh` and `store_fresh` pass every cache, so they reach a host that is running meanwhile.
+// `load_fresh` and `store_fresh` pass every cache, so they reach other blocks that are running.
+// `load_on_host` and `store_on_host` do the same for pinned words that the host uses meanwhile.
 // `fence_device` orders memory among the blocks, and `fence_system` with the host too.
 
 typedef int i32;
 typedef unsigned u32;
+
+#define THREADS 256
+// A pointer to one element of the array at a device address.
+#define AT(type, array, index) ((GLOBAL type *)(array) + (index))
+#define ON_HOST(type, alias) ((GLOBAL type *)(alias))
+#define load_on_host load_fresh
+#define store_on_host store_fresh
 
 #if defined(__OPENCL_C_VERSION__)
 

@@ -1,16 +1,16 @@
-//! The project's three kernels, in the forms that drivers load, and as Rust for a simulator.
+//! The project's three kernels, in the forms that drivers load, and built for a simulator.
 //!
 //! A backend that can run them has [`Backend::create_stream`](crate::Backend::create_stream) and
 //! [`Timeline::launch`](crate::Timeline::launch). It needs to know nothing of what they do.
 
 pub(crate) mod abi;
 mod arrays;
-mod simulation;
+#[cfg(cpu_kernels)]
+mod cpu;
 
 use std::ffi::CStr;
 
 pub use arrays::Arrays;
-pub use simulation::Memory;
 
 const fn terminated(text: &str) -> &CStr {
     match CStr::from_bytes_with_nul(text.as_bytes()) {
@@ -20,8 +20,12 @@ const fn terminated(text: &str) -> &CStr {
 }
 
 /// The source, as CUDA, HIP or OpenCL C. It needs no header.
-pub const SOURCE: &CStr =
-    terminated(concat!(include_str!("dialects.h"), include_str!("kernels.c"), "\0"));
+pub const SOURCE: &CStr = terminated(concat!(
+    include_str!("dialects.h"),
+    include_str!("copy.h"),
+    include_str!("kernels.c"),
+    "\0"
+));
 /// The source built for NVIDIA's cards, from Pascal on.
 pub const PTX: &CStr = terminated(concat!(include_str!("kernels.ptx"), "\0"));
 /// The source built for OpenCL and Level Zero. The kernels follow addresses that they are not
@@ -33,8 +37,24 @@ pub const NAMES: &[&CStr] = &[c"hostpin_resolve", c"hostpin_copy", c"hostpin_dig
 /// The threads of a block.
 pub const THREADS: u32 = 256;
 
-/// Their first reads keep a link of 50 GB/s busy for as long as a call takes to plan its misses.
+/// Whether [`Launch::simulate`] works, which takes a C compiler when this crate is built.
+pub const CAN_SIMULATE: bool = cfg!(cpu_kernels);
+
+/// The first reads of so many blocks keep a link of 50 GB/s busy while a call plans its misses.
 const COPYING_BLOCKS: u32 = 64;
+
+/// A simulator's device memory and pinned memory, as a kernel addresses them. An error says why the
+/// kernel may not make that access.
+///
+/// The host uses the pinned words of a doorbell at the same time. So an access to four aligned
+/// bytes of pinned memory must be atomic, and acquire or release.
+pub trait Memory {
+    /// Reads at `address`.
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), String>;
+
+    /// Writes at `address`.
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), String>;
+}
 
 /// One run of one kernel.
 #[derive(Clone, Copy, Debug)]
@@ -99,14 +119,13 @@ impl Launch {
         }
     }
 
-    /// Does on this thread what the kernel does. It ends at the first access that `memory` refuses.
+    /// Runs the kernel's own source on this thread. It ends at the first access that `memory` refuses.
+    #[cfg_attr(not(cpu_kernels), expect(unused_variables))]
     pub fn simulate(&self, memory: &mut dyn Memory) -> Result<(), String> {
-        let mut device = simulation::Device(memory);
-        match &self.argument {
-            Argument::Resolve(call) => device.resolve(call),
-            Argument::Copy(call) => device.copy(call),
-            Argument::Digest(call) => device.digest(call),
-        }
+        #[cfg(cpu_kernels)]
+        return cpu::run(self, memory);
+        #[cfg(not(cpu_kernels))]
+        Err("the kernels were not built for the CPU".into())
     }
 }
 

@@ -1,11 +1,10 @@
 //! Passing a waiting kernel the experts that it cannot read by itself.
 //!
-//! The bytes go through a ring of pinned *trays*, which have serial numbers. A tray belongs to one
-//! step, so a thread that wakes after that has ended can confuse no later kernel.
+//! The bytes go through a ring of pinned bounce buffers. Each use of a buffer has a serial number
+//! and belongs to one step, so a thread that wakes after its step has ended confuses no later kernel.
 
 use std::{
     collections::BTreeSet,
-    mem,
     sync::{
         Arc,
         atomic::{
@@ -35,86 +34,101 @@ struct Shared {
     /// Used only as a [`Mailbox`].
     words: HostBuffer,
     /// A power of two of them, so that serial numbers may wrap.
-    trays: Vec<Mutex<HostBuffer>>,
-    tray_bytes: usize,
+    buffers: Vec<Mutex<BounceBuffer>>,
+    buffer_bytes: usize,
     /// Goes up when a step is opened, and when it is closed.
     epoch: AtomicU32,
     serials: Mutex<Serials>,
+}
+
+struct BounceBuffer {
+    memory: HostBuffer,
+    /// The use that is being written, and how many of its bytes are there.
+    serial: u32,
+    written: usize,
 }
 
 #[derive(Default)]
 struct Serials {
     first_of_step: u32,
     next: u32,
-    /// Trays that were filled before an earlier one.
+    /// The serial numbers that were filled before an earlier one.
     early: BTreeSet<u32>,
 }
 
-/// A part of an expert that a kernel waits for. Trays must be begun in the order of their request.
-pub struct Tray {
+/// An expert that a kernel waits for. Clones may write its parts from several threads.
+#[derive(Clone)]
+pub struct StagedMiss {
     doorbell: Doorbell,
     epoch: u32,
-    serial: u32,
-    /// An earlier tray of this step has had its position.
-    has_forerunner: bool,
+    first_serial_of_step: u32,
+    first_serial: u32,
     expert: usize,
-    offset: usize,
-    len: usize,
+    size: usize,
 }
 
 impl Doorbell {
-    /// Takes its mailbox and `trays` trays from the front of `pinned`.
+    /// Takes its mailbox and so many bounce `buffers` from the front of `pinned`.
     pub(super) fn new(
         layout: Arc<Layout>,
         pinned: &mut HostBuffer,
-        trays: usize,
-        tray_bytes: usize,
+        buffers: usize,
+        buffer_bytes: usize,
     ) -> Result<Self> {
         let mut words = pinned.split_front(MAILBOX_BYTES)?;
         words.fill(0);
-        assert!(words.start().cast::<Mailbox>().is_aligned() && trays.is_power_of_two());
-        let trays = (0..trays).map(|_| pinned.split_front(tray_bytes).map(Mutex::new));
+        assert!(words.start().cast::<Mailbox>().is_aligned() && buffers.is_power_of_two());
+        let buffer = |_| {
+            let memory = pinned.split_front(buffer_bytes)?;
+            Ok(Mutex::new(BounceBuffer { memory, serial: 0, written: 0 }))
+        };
         Ok(Self(Arc::new(Shared {
             layout,
             words,
-            trays: trays.collect::<Result<_>>()?,
-            tray_bytes,
+            buffers: (0..buffers).map(buffer).collect::<Result<_>>()?,
+            buffer_bytes,
             epoch: AtomicU32::new(0),
             serials: Mutex::default(),
         })))
     }
 
+    /// The length of a bounce buffer. The kernel gets an expert's bytes this many at a time.
+    pub fn buffer_bytes(&self) -> usize {
+        self.0.buffer_bytes
+    }
+
     /// What a kernel has asked for since the last call, if one has.
-    pub fn take_request(&self) -> Option<Vec<Tray>> {
-        let (Shared { layout, trays, tray_bytes, .. }, mailbox) = (&*self.0, self.mailbox());
-        if mailbox.bell.load(Acquire) == 0 {
+    pub fn take_request(&self) -> Option<Vec<StagedMiss>> {
+        let mailbox = self.mailbox();
+        if mailbox.doorbell.load(Acquire) == 0 {
             return None;
         }
         // With this lock, no step begins or ends.
         let mut serials = self.0.serials.lock();
-        if mailbox.bell.load(Acquire) == 0 {
+        if mailbox.doorbell.load(Acquire) == 0 {
             return None;
         }
-        mailbox.bell.store(0, Release);
-        let (epoch, mut request) = (self.0.epoch.load(Acquire), Vec::new());
+        mailbox.doorbell.store(0, Release);
         let rows = mailbox.rows.iter().take(mailbox.count.load(Acquire) as usize);
-        for (expert, size) in rows.filter_map(|row| layout.expert_in(row.load(Acquire))) {
-            for offset in (0..size).step_by(*tray_bytes) {
-                let (serial, len) = (serials.next, (size - offset).min(*tray_bytes));
-                let has_forerunner =
-                    serial.wrapping_sub(serials.first_of_step) >= trays.len() as u32;
-                let doorbell = self.clone();
-                request.push(Tray { doorbell, epoch, serial, has_forerunner, expert, offset, len });
-                serials.next = serial.wrapping_add(1);
-            }
+        let mut request = Vec::new();
+        for (expert, size) in rows.filter_map(|row| self.0.layout.expert_in(row.load(Acquire))) {
+            request.push(StagedMiss {
+                doorbell: self.clone(),
+                epoch: self.0.epoch.load(Acquire),
+                first_serial_of_step: serials.first_of_step,
+                first_serial: serials.next,
+                expert,
+                size,
+            });
+            serials.next = serials.next.wrapping_add(size.div_ceil(self.buffer_bytes()) as u32);
         }
         Some(request)
     }
 
-    /// Ends the requests so far. Returns the new epoch, and the serial number of its first tray.
-    pub(super) fn turn(&self) -> (u32, u32) {
+    /// Ends the requests so far. Returns the new epoch, and its first serial number.
+    pub(super) fn next_epoch(&self) -> (u32, u32) {
         let mut serials = self.0.serials.lock();
-        self.mailbox().bell.store(0, Release);
+        self.mailbox().doorbell.store(0, Release);
         self.mailbox().filled.store(serials.next, Release);
         serials.first_of_step = serials.next;
         serials.early.clear();
@@ -132,70 +146,87 @@ impl Doorbell {
     }
 }
 
-impl Tray {
+impl StagedMiss {
     /// The expert.
     pub fn expert(&self) -> usize {
         self.expert
     }
 
-    /// Where in the expert the tray's bytes start.
-    pub fn offset(&self) -> usize {
-        self.offset
-    }
-
-    /// Where they end.
-    pub fn end(&self) -> usize {
-        self.offset + self.len
-    }
-
-    /// Waits until the tray is free, has `write` fill it, and hands it to the kernel. If the kernel
-    /// no longer waits, `write` is not called.
-    ///
-    /// If `write` fails or panics, the kernel stops waiting for the rest of the step.
-    pub fn fill<E>(self, write: impl FnOnce(&mut [u8]) -> Result<(), E>) -> Result<(), E> {
-        let (trays, mailbox) = (&self.doorbell.0.trays, self.doorbell.mailbox());
-        let position = self.serial as usize % trays.len();
-        let forerunner = self.serial.wrapping_add(1).wrapping_sub(trays.len() as u32);
-        while self.has_forerunner && mailbox.emptied[position].load(Acquire) != forerunner {
-            if !self.is_wanted() {
-                return Ok(());
-            }
-            thread::yield_now();
-        }
-        let mut bytes = trays[position].lock();
-        if !self.is_wanted() {
-            return Ok(());
-        }
-        let refusal = Refusal(&self);
-        write(&mut bytes[..self.len])?;
-        mem::forget(refusal);
-
-        let mut serials = self.doorbell.0.serials.lock();
-        if self.is_wanted() {
-            serials.early.insert(self.serial);
-            let mut filled = mailbox.filled.load(Acquire);
-            while serials.early.remove(&filled) {
-                filled = filled.wrapping_add(1);
-            }
-            mailbox.filled.store(filled, Release);
-        }
-        Ok(())
-    }
-
-    /// Whether the kernel still waits for it.
+    /// Whether the kernel still waits for the expert.
     pub fn is_wanted(&self) -> bool {
         let mailbox = self.doorbell.mailbox();
         self.doorbell.0.epoch.load(Acquire) == self.epoch
             && mailbox.given_up_in.load(Acquire) != self.epoch
             && mailbox.refused_in.load(Acquire) != self.epoch
     }
-}
 
-/// Dropping it tells the kernel that the tray will not come.
-struct Refusal<'a>(&'a Tray);
+    /// Hands the kernel the expert's `bytes` from `offset` on, waiting for free bounce buffers. It
+    /// returns early if the kernel no longer waits.
+    ///
+    /// Write each byte once, and begin the writes of a request in the order of its bytes.
+    ///
+    /// # Panics
+    ///
+    /// If the bytes run past the expert's end.
+    pub fn write(&self, mut offset: usize, mut bytes: &[u8]) {
+        assert!(offset + bytes.len() <= self.size, "the bytes are not all of the expert");
+        let buffer_bytes = self.doorbell.buffer_bytes();
+        while !bytes.is_empty() {
+            let (index, start) = (offset / buffer_bytes, offset % buffer_bytes);
+            let (part, rest) = bytes.split_at(bytes.len().min(buffer_bytes - start));
+            self.write_buffer(index, start, part);
+            offset += part.len();
+            bytes = rest;
+        }
+    }
 
-impl Drop for Refusal<'_> {
-    fn drop(&mut self) {
-        self.0.doorbell.mailbox().refused_in.store(self.0.epoch, Release);
+    /// Tells the kernel that the expert will not come. No kernel waits for the rest of the step.
+    pub fn refuse(&self) {
+        // The refusal of an earlier step must not replace that of the present one.
+        let _serials = self.doorbell.0.serials.lock();
+        if self.is_wanted() {
+            self.doorbell.mailbox().refused_in.store(self.epoch, Release);
+        }
+    }
+
+    /// Writes from `start` on in the expert's bounce buffer number `index`.
+    fn write_buffer(&self, index: usize, start: usize, bytes: &[u8]) {
+        let Shared { buffers, buffer_bytes, .. } = &*self.doorbell.0;
+        let serial = self.first_serial.wrapping_add(index as u32);
+        let position = serial as usize % buffers.len();
+        if serial.wrapping_sub(self.first_serial_of_step) >= buffers.len() as u32 {
+            let emptied = &self.doorbell.mailbox().emptied[position];
+            let previous_use = serial.wrapping_sub(buffers.len() as u32);
+            while emptied.load(Acquire) != previous_use.wrapping_add(1) && self.is_wanted() {
+                thread::yield_now();
+            }
+        }
+        let mut buffer = buffers[position].lock();
+        if !self.is_wanted() {
+            return;
+        }
+        if buffer.serial != serial {
+            (buffer.serial, buffer.written) = (serial, 0);
+        }
+        buffer.memory[start..][..bytes.len()].copy_from_slice(bytes);
+        buffer.written += bytes.len();
+        if buffer.written == (self.size - index * buffer_bytes).min(*buffer_bytes) {
+            buffer.written = 0;
+            self.publish(serial);
+        }
+    }
+
+    /// Tells the kernel of a full buffer, once all buffers before it are full too.
+    fn publish(&self, serial: u32) {
+        let mailbox = self.doorbell.mailbox();
+        let mut serials = self.doorbell.0.serials.lock();
+        if self.is_wanted() {
+            serials.early.insert(serial);
+            let mut filled = mailbox.filled.load(Acquire);
+            while serials.early.remove(&filled) {
+                filled = filled.wrapping_add(1);
+            }
+            mailbox.filled.store(filled, Release);
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{
     Error, Result,
-    kernel::abi::{self, Bank, Head, Offer, Uses},
+    kernel::abi::{self, Bank, Span, Step, Target, Uses},
 };
 
 /// The experts that one call of the kernel can name.
@@ -17,6 +17,8 @@ pub struct Layer {
     pub bank: usize,
     /// The bytes of each expert, a multiple of 16.
     pub size: usize,
+    /// The most ranges of addresses that an expert's bytes have in one slot.
+    pub ranges: usize,
     /// A call with more distinct ids keeps the rest of its step from evicting anything.
     pub widest: usize,
     /// Each expert's id, which is below 4,096, and the small number by which the store knows it.
@@ -24,9 +26,9 @@ pub struct Layer {
 }
 
 impl Layer {
-    /// A layer in bank 0 that no call is too wide for.
+    /// A layer in bank 0 whose slots are one range each, and that no call is too wide for.
     pub fn new(number: u32, size: usize, experts: Vec<(u32, usize)>) -> Self {
-        Self { number, bank: 0, size, widest: experts.len(), experts }
+        Self { number, bank: 0, size, ranges: 1, widest: experts.len(), experts }
     }
 }
 
@@ -39,19 +41,20 @@ pub(super) struct Layout {
     experts: Vec<Option<(usize, usize)>>,
     /// By bank: the size of its largest expert.
     pub slot_sizes: Vec<usize>,
-    pub parts: Parts,
+    pub sections: Sections,
 }
 
 /// Offsets in the table, which starts with the word that says whether a step is open. Everything
-/// from `head` on comes back after a step.
-pub(super) struct Parts {
+/// from `step` on comes back after a step.
+pub(super) struct Sections {
     pub places: Range<usize>,
-    pub bids: Range<usize>,
+    pub scores: Range<usize>,
     pub sources: Range<usize>,
-    pub head: Range<usize>,
+    pub step: Range<usize>,
     pub banks: Range<usize>,
     pub uses: Range<usize>,
-    pub offers: Range<usize>,
+    /// The step's targets, and right after them their spans.
+    pub targets: Range<usize>,
 }
 
 impl Layout {
@@ -62,7 +65,7 @@ impl Layout {
             let ids = layer.experts.iter().map(|&(id, _)| id as usize + 1).max().unwrap_or(0);
             if ids > abi::MAX_EXPERTS {
                 return Err(Error::Unsupported("a layer of more than 4096 experts"));
-            } else if layer.size == 0 || !layer.size.is_multiple_of(16) {
+            } else if layer.size == 0 || !layer.size.is_multiple_of(abi::VECTOR) {
                 return Err(Error::Invalid(format!("experts of {} bytes", layer.size)));
             }
             let first = experts.len();
@@ -76,8 +79,9 @@ impl Layout {
             slot_sizes[layer.bank] = layer.size.max(slot_sizes[layer.bank]);
             placed.push((layer, first as u32..experts.len() as u32));
         }
-        let parts = Parts::new(experts.len(), slot_sizes.len());
-        Ok(Self { layers: placed, rows, experts, slot_sizes, parts })
+        let ranges = placed.iter().map(|(layer, _)| layer.ranges).max().unwrap_or(1);
+        let sections = Sections::new(experts.len(), slot_sizes.len(), ranges);
+        Ok(Self { layers: placed, rows, experts, slot_sizes, sections })
     }
 
     pub fn layer(&self, number: u32) -> Result<&(Layer, Range<u32>)> {
@@ -107,23 +111,24 @@ impl Layout {
     }
 }
 
-impl Parts {
-    fn new(rows: usize, banks: usize) -> Self {
-        let mut end = 16;
+impl Sections {
+    fn new(rows: usize, banks: usize, ranges: usize) -> Self {
+        let target_bytes = size_of::<Target>() + ranges * size_of::<Span>();
+        let mut end = abi::LINE;
         let mut next = |len: usize| {
             let start = end;
-            end += len.next_multiple_of(16);
+            end += len.next_multiple_of(abi::LINE);
             start..start + len
         };
         Self {
             places: next(rows * size_of::<i32>()),
-            bids: next(rows * size_of::<f32>()),
+            scores: next(rows * size_of::<f32>()),
             sources: next(rows * size_of::<u64>()),
-            head: next(size_of::<Head>()),
+            step: next(size_of::<Step>()),
             banks: next(banks * size_of::<Bank>()),
             uses: next(rows * size_of::<Uses>()),
-            // A row is offered once at most, and so is a slot of each ring.
-            offers: next((rows + banks * abi::MAX_MISSES) * size_of::<Offer>()),
+            // A row is the victim of one target at most.
+            targets: next((rows + banks * abi::MAX_MISSES) * target_bytes),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::layout::Layout;
-use crate::kernel::abi::{self, Bank, Head, Offer, Uses, values_in};
+use crate::kernel::abi::{self, Bank, Step, Target, Uses, values_in};
 
 /// What the kernels of one step did. All of it holds after a fault too.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,8 +39,8 @@ pub struct Lookups {
 pub struct Taken {
     /// The expert that had it.
     pub victim: usize,
-    /// The expert that has it now, unless a fault spoiled that. It may be an earlier victim.
-    pub newcomer: Option<usize>,
+    /// The expert that has it now, unless a fault cut its copy short. It may be an earlier victim.
+    pub admitted: Option<usize>,
 }
 
 /// Why a step's result is wrong. Every id still got a slot that can be read.
@@ -61,16 +61,16 @@ pub enum Fault {
 }
 
 impl Log {
-    /// Reads what came back into `image`, of which `offers` are in use, and clears the counts.
-    pub(super) fn take(layout: &Layout, image: &mut [u8], offers: usize) -> Self {
-        let parts = &layout.parts;
+    /// Reads what came back into `image` from a step with so many `targets`, and clears the counts.
+    pub(super) fn take(layout: &Layout, image: &mut [u8], targets: usize) -> Self {
+        let sections = &layout.sections;
         let expert = |row: u32| layout.expert_in(row).map(|(expert, _)| expert);
-        let head: Head = values_in(&mut image[parts.head.clone()])[0];
-        let banks: Vec<Bank> = values_in(&mut image[parts.banks.clone()]).to_vec();
+        let step: Step = values_in(&mut image[sections.step.clone()])[0];
+        let banks: Vec<Bank> = values_in(&mut image[sections.banks.clone()]).to_vec();
 
         // Few rows are used, and which ones cannot be predicted. So they are found without a
         // branch.
-        let uses: &mut [Uses] = values_in(&mut image[parts.uses.clone()]);
+        let uses: &mut [Uses] = values_in(&mut image[sections.uses.clone()]);
         let mut lookups = Vec::new();
         for (first, uses) in (0..).step_by(64).zip(uses.chunks_mut(64)) {
             let is_used = uses.iter().rev().map(|it| u64::from(it.hits | it.misses != 0));
@@ -84,18 +84,18 @@ impl Log {
         }
 
         // Calls that overlap may write any standby slot, and note it wrongly or not at all.
-        let has_overlap = head.owner != 0 || head.has_overlap != 0;
-        let offers: &[Offer] = &values_in(&mut image[parts.offers.clone()])[..offers];
-        let standby = |bank: &Bank| (bank.ring + bank.ring_len) as usize..bank.standby_end as usize;
-        let listed = banks.iter().flat_map(|bank| &offers[standby(bank)]);
-        let written = listed.filter(|offer| has_overlap || offer.newcomer != abi::NOT_TAKEN);
-        let taken = written.filter_map(|offer| {
-            let newcomer = expert(offer.newcomer).filter(|_| !has_overlap);
-            Some(Taken { victim: expert(offer.victim)?, newcomer })
+        let has_overlap = step.owner != 0 || step.has_overlap != 0;
+        let targets: &[Target] = &values_in(&mut image[sections.targets.clone()])[..targets];
+        let standby = |bank: &Bank| (bank.ring + bank.ring_len) as usize..bank.victims_end as usize;
+        let listed = banks.iter().flat_map(|bank| &targets[standby(bank)]);
+        let written = listed.filter(|target| has_overlap || target.admitted != abi::NOT_TAKEN);
+        let taken = written.filter_map(|target| {
+            let admitted = expert(target.admitted).filter(|_| !has_overlap);
+            Some(Taken { victim: expert(target.victim)?, admitted })
         });
 
-        let (layer, value) = (head.fault_layer, head.fault_value);
-        let fault = match head.fault {
+        let (layer, value) = (step.fault_layer, step.fault_value);
+        let fault = match step.fault {
             _ if has_overlap => Some(Fault::Overlap),
             abi::BAD_ID => Some(Fault::BadId { layer, id: value }),
             abi::TOO_MANY_MISSES => Some(Fault::TooManyMisses {
@@ -109,7 +109,7 @@ impl Log {
             lookups,
             taken: taken.collect(),
             unserved: banks.iter().map(|bank| bank.unserved as usize).collect(),
-            sent_bytes: head.sent_bytes,
+            sent_bytes: step.sent_bytes,
             fault,
         }
     }

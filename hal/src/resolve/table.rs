@@ -7,79 +7,94 @@ use std::{
     sync::Arc,
 };
 
-use super::{Doorbell, Fault, IdWidth, Log, Routing, doorbell::MAILBOX_BYTES, layout::Layout};
+use super::{
+    Doorbell, Fault, IdWidth, Layer, Log, Routing, Slot, doorbell::MAILBOX_BYTES, layout::Layout,
+    self_test, targets::Targets,
+};
 use crate::{
-    CopyOp, DeviceBuffer, Error, Held, Hold, HostBuffer, Queue, Result, Scattered, Timeline,
+    Backend, CopyOp, DeviceBuffer, Error, Held, HostBuffer, Queue, Result, Scattered, Timeline,
     Transfer,
     kernel::{
         Launch,
-        abi::{self, Bank, Head, Offer, values_in},
+        abi::{self, Bank, Step, Target, values_in},
     },
     os::Process,
 };
 
-const MIN_TRAYS: usize = 2;
+const MIN_BOUNCE_BUFFERS: usize = 2;
+/// Small enough to keep every core and block busy with one expert.
+const MAX_BOUNCE_BYTES: usize = 128 << 10;
 
 /// Pins so many bytes in the way in which experts are pinned.
 pub(crate) type Pin<'a> = &'a dyn Fn(usize) -> Result<HostBuffer>;
 
 /// Where each expert is, for kernels. It keeps alive all memory that it names.
 ///
-/// Set the rows that have changed and the bids, make the offers, and [`open`](Self::open) a step.
-/// Nothing can be set or offered until that is [closed](Self::close).
+/// Set the rows that have changed and the scores, add the slots that misses may take, and
+/// [`open`](Self::open) a step. Nothing can be set or added until that is [closed](Self::close).
 pub struct Table {
     layout: Arc<Layout>,
     /// Leaked if the device may still be using it.
     memory: ManuallyDrop<Memory>,
     /// Tells this backend's streams from others.
     device: usize,
-    /// What each step's head starts from.
-    head: Head,
-    /// Rows that have no slot, and that only the host can read.
-    unreachable: usize,
+    /// What each step starts from.
+    initial_step: Step,
+    /// The rows that have no slot, and that only the host can read.
+    unreachable_rows: usize,
+    has_unpinned_victim: bool,
     calls: u32,
     step: Option<Arc<dyn Timeline>>,
     process: Process,
 }
 
 struct Memory {
+    /// The table in pinned RAM.
     image: HostBuffer,
     image_alias: u64,
     on_device: DeviceBuffer,
     doorbell: Doorbell,
     mailbox_alias: u64,
-    /// By row.
-    sources: Vec<Option<Held>>,
-    /// By row: its source while it has no other, and the lists and pieces which that names.
-    last_resorts: Vec<u64>,
+    /// By row: the chunk that its source lies in.
+    chunks: Vec<Option<Held>>,
+    /// By row: its source while it has no other RAM.
+    default_sources: Vec<u64>,
+    /// The lists and the pieces that those sources name.
     scattered: Vec<Held>,
-    /// By bank.
-    offers: Vec<Offers>,
-}
-
-#[derive(Default)]
-struct Offers {
-    ring: Vec<Offer>,
-    standby: Vec<Offer>,
-    has_unpinned_victim: bool,
-    slots: Vec<Held>,
-    /// The copies that may still be using those slots.
-    copies: Vec<Hold>,
+    targets: Targets,
 }
 
 impl Table {
-    /// Takes fewer `trays` if that many are refused.
-    pub(super) fn unproved(
+    /// Makes a table in which every expert is in the file, once the kernel has passed its self-test.
+    /// `pin` pins so many bytes with `backend`, in the way in which the experts are pinned.
+    pub fn new(
+        backend: &Arc<dyn Backend>,
+        layers: Vec<Layer>,
+        pin: impl Fn(usize) -> Result<HostBuffer>,
+    ) -> Result<Self> {
+        let layout = Layout::new(layers)?;
+        let stream = Queue::for_kernels(backend)?;
+        let max_polls = self_test::run(&stream, &pin)?;
+        let largest = layout.slot_sizes.iter().copied().max().unwrap_or(1);
+        let bounce_bytes = largest.next_multiple_of(256).min(MAX_BOUNCE_BYTES);
+        let mut table =
+            Self::untested(&stream, layout, &pin, abi::MAX_BOUNCE_BUFFERS, bounce_bytes)?;
+        table.set_max_polls(max_polls);
+        Ok(table)
+    }
+
+    /// Takes fewer bounce `buffers` if that many are refused.
+    pub(super) fn untested(
         stream: &Queue,
         layout: Layout,
         pin: Pin,
-        mut trays: usize,
-        tray_bytes: usize,
+        mut buffers: usize,
+        bounce_bytes: usize,
     ) -> Result<Self> {
-        let len = layout.parts.offers.end.next_multiple_of(256);
+        let len = layout.sections.targets.end.next_multiple_of(256);
         let mut pinned = loop {
-            match pin(len + MAILBOX_BYTES + trays * tray_bytes) {
-                Err(error) if error.is_refusal() && trays > MIN_TRAYS => trays /= 2,
+            match pin(len + MAILBOX_BYTES + buffers * bounce_bytes) {
+                Err(error) if error.is_refusal() && buffers > MIN_BOUNCE_BUFFERS => buffers /= 2,
                 pinned => break pinned?,
             }
         };
@@ -89,7 +104,7 @@ impl Table {
         let mut image = pinned.split_front(len)?;
         image.fill(0);
         values_in::<u32>(&mut image)[0] = 1;
-        for (row, place) in (0..).zip(values_in(&mut image[layout.parts.places.clone()])) {
+        for (row, place) in (0..).zip(values_in(&mut image[layout.sections.places.clone()])) {
             *place = if layout.expert_in(row).is_some() { abi::MISS } else { abi::ABSENT };
         }
         let mut on_device = Transfer::new(DeviceBuffer::allocate(stream.backend(), len)?);
@@ -100,18 +115,20 @@ impl Table {
             image,
             image_alias,
             on_device: on_device.finish()?,
-            doorbell: Doorbell::new(layout.clone(), &mut pinned, trays, tray_bytes)?,
+            doorbell: Doorbell::new(layout.clone(), &mut pinned, buffers, bounce_bytes)?,
             mailbox_alias: image_alias + len as u64,
-            sources: vec![None; layout.row_count()],
-            last_resorts: vec![abi::ON_FILE; layout.row_count()],
+            chunks: vec![None; layout.row_count()],
+            default_sources: vec![abi::ON_FILE; layout.row_count()],
             scattered: Vec::new(),
-            offers: layout.slot_sizes.iter().map(|_| Offers::default()).collect(),
+            targets: Targets::new(&layout.slot_sizes),
         };
+        let (bounce_buffers, bounce_bytes) = (buffers as u32, bounce_bytes as u32);
         Ok(Self {
             memory: ManuallyDrop::new(memory),
             device: id.device,
-            head: Head { trays: trays as u32, tray_bytes: tray_bytes as u32, ..Head::default() },
-            unreachable: layout.rows().iter().flatten().count(),
+            initial_step: Step { bounce_buffers, bounce_bytes, ..Step::default() },
+            unreachable_rows: layout.rows().iter().flatten().count(),
+            has_unpinned_victim: false,
             layout,
             calls: 0,
             step: None,
@@ -119,8 +136,8 @@ impl Table {
         })
     }
 
-    pub(super) fn set_patience(&mut self, looks: u32) {
-        self.head.patience = looks;
+    pub(super) fn set_max_polls(&mut self, polls: u32) {
+        self.initial_step.max_polls = polls;
     }
 
     /// The host's end of the doorbell.
@@ -160,15 +177,15 @@ impl Table {
 
         for (row, first) in lists {
             let list = |first| on_device.address() + first + abi::SCATTERED;
-            self.memory.last_resorts[row] = first.map_or(abi::UNPINNED, list);
+            self.memory.default_sources[row] = first.map_or(abi::UNPINNED, list);
         }
-        self.memory.scattered.push(on_device.allocation());
+        self.memory.scattered.push(Arc::new(on_device));
         self.memory.scattered.extend(images.iter().map(|(_, image)| image.clone() as Held));
         Ok(())
     }
 
-    /// Says which slot has `expert`, if one has, and which RAM has it, if any has. Whoever writes
-    /// that RAM or that slot during a step gets wrong bytes.
+    /// Says which slot has `expert`, if one has, and which RAM has it, if any has. A write to that
+    /// RAM or that slot during a step gives the engine wrong bytes.
     pub fn set_row(
         &mut self,
         expert: usize,
@@ -185,103 +202,93 @@ impl Table {
         let (source, chunk) = match (readable, home) {
             (Some((alias, chunk)), _) => (alias, Some(chunk)),
             (None, Some(_)) => (abi::UNPINNED, None),
-            (None, None) => (self.memory.last_resorts[row as usize], None),
+            (None, None) => (self.memory.default_sources[row as usize], None),
         };
         let place = slot.and_then(|slot| i32::try_from(slot).ok()).unwrap_or(abi::MISS);
 
-        let (Memory { image, sources, .. }, parts) = (&mut *self.memory, &self.layout.parts);
+        let (Memory { image, chunks, .. }, sections) = (&mut *self.memory, &self.layout.sections);
         let row = row as usize;
-        let old_place = mem::replace(&mut values_in(&mut image[parts.places.clone()])[row], place);
-        let old = mem::replace(&mut values_in(&mut image[parts.sources.clone()])[row], source);
-        sources[row] = chunk;
-        self.unreachable += usize::from(place == abi::MISS && source <= abi::UNPINNED);
-        self.unreachable -= usize::from(old_place == abi::MISS && old <= abi::UNPINNED);
+        let places = values_in(&mut image[sections.places.clone()]);
+        let old_place = mem::replace(&mut places[row], place);
+        let sources = values_in(&mut image[sections.sources.clone()]);
+        let old_source = mem::replace(&mut sources[row], source);
+        chunks[row] = chunk;
+        let is_unreachable = |place, source| place == abi::MISS && source <= abi::UNPINNED;
+        self.unreachable_rows += usize::from(is_unreachable(place, source));
+        self.unreachable_rows -= usize::from(is_unreachable(old_place, old_source));
         Ok(())
     }
 
-    /// Says what each expert, from 0 on, bids for a standby slot. Without a bid it never stays.
-    pub fn set_bids(&mut self, bids: impl Iterator<Item = Option<f32>>) -> Result<()> {
+    /// Sets the score of each expert, from 0 on. A miss without one never stays in the cache.
+    pub fn set_scores(&mut self, scores: impl Iterator<Item = Option<f32>>) -> Result<()> {
         self.check_closed()?;
-        let array: &mut [f32] = values_in(&mut self.memory.image[self.layout.parts.bids.clone()]);
-        for (row, bid) in self.layout.rows().iter().zip(bids) {
+        let section = &mut self.memory.image[self.layout.sections.scores.clone()];
+        let array: &mut [f32] = values_in(section);
+        for (row, score) in self.layout.rows().iter().zip(scores) {
             if let Some(row) = row {
-                array[*row as usize] = bid.unwrap_or(-1.0);
+                array[*row as usize] = score.unwrap_or(-1.0);
             }
         }
         Ok(())
     }
 
     /// Lets the next step's misses pass through `slot`. A ring's slots after the 512th are unused.
-    pub fn offer_ring(
-        &mut self,
-        bank: usize,
-        slot: &Transfer<DeviceBuffer>,
-        number: u32,
-    ) -> Result<()> {
-        let (offers, offer) = self.offer(bank, slot, number)?;
-        offers.ring.extend((offers.ring.len() < abi::MAX_MISSES).then_some(offer));
-        Ok(())
+    /// Several banks may have the same memory in their rings, since one call runs at a time.
+    pub fn add_ring_slot(&mut self, bank: usize, slot: Slot) -> Result<()> {
+        self.check_slot(slot)?;
+        self.memory.targets.add_ring_slot(bank, slot)
     }
 
-    /// Lets a miss of the next step keep `slot`, if it bids more than `ask` and the step has not
-    /// used `victim`. A miss asks for the first slot on offer. Unless it is in the file itself, it
-    /// passes over victims that would drop to the file.
-    pub fn offer_standby(
+    /// Lets a miss of the next step evict `victim` from `slot`, if the miss scores more than
+    /// `threshold` and the step has not used `victim`. A miss tries the first victim that is left.
+    /// Unless the miss is in the file itself, it passes over victims that would drop to the file.
+    pub fn add_victim(
         &mut self,
         bank: usize,
-        slot: &Transfer<DeviceBuffer>,
-        number: u32,
+        slot: Slot,
         victim: usize,
-        ask: f32,
+        threshold: f32,
     ) -> Result<()> {
-        let victim = self.layout.row_of(victim)?;
-        self.check_closed()?;
-        let sources = &mut self.memory.image[self.layout.parts.sources.clone()];
-        // One that is in the file yields only to another, which needs the host already.
-        let is_unpinned = values_in::<u64>(sources)[victim as usize] == abi::UNPINNED;
-        let (offers, offer) = self.offer(bank, slot, number)?;
-        offers.standby.push(Offer { victim, ask, ..offer });
-        offers.has_unpinned_victim |= is_unpinned;
-        Ok(())
+        self.check_slot(slot)?;
+        let row = self.layout.row_of(victim)?;
+        let sources = &mut self.memory.image[self.layout.sections.sources.clone()];
+        // A victim in the file is evicted only by a miss from the file, which needs the host anyway.
+        self.has_unpinned_victim |= values_in::<u64>(sources)[row as usize] == abi::UNPINNED;
+        self.memory.targets.add_victim(bank, slot, row, threshold)
     }
 
     /// Whether a kernel of the next step may ring the doorbell.
     pub fn needs_host(&self) -> bool {
-        self.unreachable > 0 || self.memory.offers.iter().any(|offers| offers.has_unpinned_victim)
+        self.unreachable_rows > 0 || self.has_unpinned_victim
     }
 
     /// Sends the table to the device, for the kernels that `timeline` runs from now on. After an
-    /// error no step is open, and [`close`](Self::close) withdraws the offers.
+    /// error no step is open, and [`close`](Self::close) forgets the slots that were added.
     pub fn open(&mut self, timeline: &Arc<dyn Timeline>) -> Result<()> {
         self.check_closed()?;
         self.check_stream(timeline)?;
         timeline.check_not_capturing()?;
-        for copy in self.memory.offers.iter().flat_map(|offers| &offers.copies) {
+        let Memory { image, image_alias, on_device, targets, doorbell, .. } = &mut *self.memory;
+        for copy in targets.copies() {
             copy.order_before(timeline)?;
         }
 
-        let (Memory { image, offers, doorbell, .. }, parts) =
-            (&mut *self.memory, &self.layout.parts);
-        let (mut banks, mut all) = (Vec::new(), Vec::<Offer>::new());
-        for Offers { ring, standby, .. } in offers.iter() {
-            let (first, ring_len) = (all.len() as u32, ring.len() as u32);
-            all.extend(ring.iter().chain(standby));
-            let (standby, standby_end) = (first + ring_len, all.len() as u32);
-            banks.push(Bank { ring: first, ring_len, standby, standby_end, ..Bank::default() });
-        }
-        let room = values_in(&mut image[parts.offers.clone()]).get_mut(..all.len());
-        room.ok_or_else(|| Error::Invalid("a slot is offered twice".into()))?.copy_from_slice(&all);
-        values_in(&mut image[parts.banks.clone()]).copy_from_slice(&banks);
-        let (epoch, next_tray) = doorbell.turn();
-        values_in(&mut image[parts.head.clone()])[0] =
-            Head { epoch, next_tray, filled: next_tray, ..self.head };
+        let len = targets.write(image, &self.layout.sections, on_device.address())?;
+        let (epoch, next_serial) = doorbell.next_epoch();
+        values_in(&mut image[self.layout.sections.step.clone()])[0] =
+            Step { epoch, next_serial, filled: next_serial, ..self.initial_step };
 
-        let (to, from) = (self.memory.on_device.address(), self.memory.image_alias);
-        let copy = abi::Copy { to, from, len: self.used_bytes() as u64, cleared: 0 };
+        let (to, from) = (on_device.address(), *image_alias);
+        let copy = abi::Copy { to, from, len: len as u64, cleared: 0 };
         // SAFETY: both ends are ours, and while a step is open neither is touched or freed.
         unsafe { timeline.launch(&Launch::copy(copy)) }?;
         self.step = Some(timeline.clone());
         Ok(())
+    }
+
+    /// The timeline of the step that is open, if one is.
+    pub fn timeline(&self) -> Option<&Arc<dyn Timeline>> {
+        self.step.as_ref()
     }
 
     /// Enqueues the kernel. Unless `timeline` is being captured, it must be that of the open step.
@@ -303,21 +310,21 @@ impl Table {
             return Ok(());
         }
         self.calls = self.calls.checked_add(1).unwrap_or(1);
-        let (parts, base) = (&self.layout.parts, self.memory.on_device.address());
+        let (sections, base) = (&self.layout.sections, self.memory.on_device.address());
         let at = |offset: usize| base + offset as u64;
         let call = abi::Resolve {
             ids: routing.ids,
             slots: routing.slots,
             is_open: base,
-            head: at(parts.head.start),
-            places: at(parts.places.start),
-            bids: at(parts.bids.start),
-            sources: at(parts.sources.start),
-            uses: at(parts.uses.start),
-            bank: at(parts.banks.start + layer.bank * size_of::<Bank>()),
-            offers: at(parts.offers.start),
+            step: at(sections.step.start),
+            places: at(sections.places.start),
+            scores: at(sections.scores.start),
+            sources: at(sections.sources.start),
+            uses: at(sections.uses.start),
+            bank: at(sections.banks.start + layer.bank * size_of::<Bank>()),
+            targets: at(sections.targets.start),
             mailbox: self.memory.mailbox_alias,
-            trays: self.memory.mailbox_alias + MAILBOX_BYTES as u64,
+            bounce: self.memory.mailbox_alias + MAILBOX_BYTES as u64,
             size: layer.size as u64,
             count: routing.count as u32,
             is_wide: (routing.width == IdWidth::Bits64).into(),
@@ -334,59 +341,41 @@ impl Table {
         unsafe { timeline.launch(&Launch::resolve(call)) }
     }
 
-    /// Waits for the step's work, and withdraws the offers. After an error the step is still open.
-    /// If none was open, the log is empty.
+    /// Waits for the step's work, and forgets the slots that were added. After an error the step is
+    /// still open. If none was open, the log is empty.
     pub fn close(&mut self) -> Result<Log> {
         let mut log = Log::default();
         if let Some(timeline) = &self.step {
             timeline.check_not_capturing()?;
-            let (base, start) = (self.memory.on_device.address(), self.layout.parts.head.start);
+            let (base, targets) = (self.memory.on_device.address(), self.memory.targets.len());
+            let start = self.layout.sections.step.start;
+            let end = self.layout.sections.targets.start + targets * size_of::<Target>();
             let copy = abi::Copy {
                 to: self.memory.image_alias + start as u64,
                 from: base + start as u64,
-                len: (self.used_bytes() - start) as u64,
+                len: (end - start) as u64,
                 cleared: base,
             };
             // SAFETY: as in `open`.
             unsafe { timeline.launch(&Launch::copy(copy)) }?;
             timeline.record()?.wait()?;
             self.step = None;
-            self.memory.doorbell.turn();
-            let offers = self.offer_count();
-            log = Log::take(&self.layout, &mut self.memory.image, offers);
+            self.memory.doorbell.next_epoch();
+            log = Log::take(&self.layout, &mut self.memory.image, targets);
             let is_stray = self.memory.doorbell.take_stray();
             log.fault = log.fault.or(is_stray.then_some(Fault::Stray));
         }
-        self.memory.offers.fill_with(Offers::default);
+        self.memory.targets.clear();
+        self.has_unpinned_victim = false;
         Ok(log)
     }
 
-    fn offer(
-        &mut self,
-        bank: usize,
-        slot: &Transfer<DeviceBuffer>,
-        number: u32,
-    ) -> Result<(&mut Offers, Offer)> {
+    fn check_slot(&self, slot: Slot) -> Result<()> {
         self.check_closed()?;
-        let buffer = slot.in_flight();
-        let fits = self.layout.slot_sizes.get(bank).is_some_and(|&size| size <= buffer.len());
-        let is_ours = Arc::ptr_eq(buffer.backend(), self.memory.on_device.backend());
-        if !(fits && is_ours && buffer.address().is_multiple_of(16)) {
-            return Err(Error::Invalid(format!("slot {number} is unfit for bank {bank}")));
+        if Arc::ptr_eq(slot.memory.in_flight().backend(), self.memory.on_device.backend()) {
+            return Ok(());
         }
-        let offers = &mut self.memory.offers[bank];
-        offers.slots.push(buffer.allocation());
-        offers.copies.extend(slot.last_write().filter(|copy| !copy.is_released()).cloned());
-        let (address, newcomer) = (buffer.address(), abi::NOT_TAKEN);
-        Ok((offers, Offer { address, number, newcomer, ..Offer::default() }))
-    }
-
-    fn offer_count(&self) -> usize {
-        self.memory.offers.iter().map(|offers| offers.ring.len() + offers.standby.len()).sum()
-    }
-
-    fn used_bytes(&self) -> usize {
-        self.layout.parts.offers.start + self.offer_count() * size_of::<Offer>()
+        Err(Error::Invalid(format!("slot {} is of another backend", slot.number)))
     }
 
     fn check_closed(&self) -> Result<()> {

@@ -13,15 +13,23 @@ const DEVICE: u32 = 1;
 const READ_WRITE: u32 = 3;
 
 pub struct Pages {
-    /// The length of each.
-    pub memories: Handles<usize>,
-    /// The length of each mapping to which no access is set yet, by address.
-    closed: BTreeMap<u64, usize>,
+    pub memories: Handles<Memory>,
+    /// The mappings to which no access is set yet, by address.
+    closed: BTreeMap<u64, Memory>,
+    open: BTreeMap<u64, Memory>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Memory {
+    len: usize,
+    /// The address of its first mapping, if the handle was retained from there.
+    source: Option<u64>,
 }
 
 impl Pages {
     pub fn new() -> Self {
-        Self { memories: Handles::new("physical allocation", 9), closed: BTreeMap::new() }
+        let memories = Handles::new("physical allocation", 9);
+        Self { memories, closed: BTreeMap::new(), open: BTreeMap::new() }
     }
 }
 
@@ -48,23 +56,38 @@ face! { code, gpu;
     }
     fn cuMemCreate(memory: *mut usize, len: usize, properties: *const [u32; 8], flags: u64) {
         require(len.is_multiple_of(gpu.page_size(*properties)?) && flags == 0, "not whole pages")?;
-        *memory = gpu.pages.memories.add(len)
+        *memory = gpu.pages.memories.add(Memory { len, source: None })
+    }
+    fn cuMemRetainAllocationHandle(memory: *mut usize, address: u64) {
+        let mapped = gpu.in_context()?.pages.open.get(&address).copied();
+        require(mapped.is_some(), "not the start of a mapping")?;
+        let len = mapped.map_or(0, |mapped| mapped.len);
+        *memory = gpu.pages.memories.add(Memory { len, source: Some(address) })
     }
     fn cuMemRelease(memory: usize) { gpu.in_context()?.pages.memories.remove(memory)? }
     fn cuMemMap(address: u64, len: usize, offset: usize, memory: usize, flags: u64) {
-        let is_whole = *gpu.in_context()?.pages.memories.get(memory)? == len && offset == 0;
-        require(is_whole && flags == 0, "not all of the allocation")?;
-        gpu.pages.closed.insert(address, len)
+        let memory = *gpu.in_context()?.pages.memories.get(memory)?;
+        require(memory.len == len && offset == 0 && flags == 0, "not all of the allocation")?;
+        gpu.pages.closed.insert(address, memory)
     }
     fn cuMemSetAccess(address: u64, len: usize, access: *const [u32; 3], count: usize) {
         let is_for_us = count == 1 && *access == [DEVICE, gpu.ordinal as u32, READ_WRITE];
-        require(is_for_us && gpu.pages.closed.get(&address) == Some(&len), "not one new mapping")?;
-        gpu.in_context()?.backend.map_pages(address, len)?;
-        gpu.pages.closed.remove(&address)
+        let memory = gpu.pages.closed.get(&address).copied().filter(|it| it.len == len);
+        require(is_for_us && memory.is_some(), "not one new mapping")?;
+        let source = memory.and_then(|memory| memory.source);
+        match source {
+            Some(source) => gpu.in_context()?.backend.share_pages(address, source, len)?,
+            None => gpu.in_context()?.backend.map_pages(address, len)?,
+        }
+        gpu.pages.closed.remove(&address);
+        gpu.pages.open.insert(address, Memory { len, source })
     }
     fn cuMemUnmap(address: u64, len: usize) {
-        if gpu.in_context()?.pages.closed.remove(&address) != Some(len) {
-            gpu.backend.unmap_pages(address, len)?
+        if gpu.in_context()?.pages.closed.remove(&address).is_none_or(|it| it.len != len) {
+            match gpu.pages.open.remove(&address).and_then(|memory| memory.source) {
+                Some(_) => gpu.backend.unshare_pages(address, len)?,
+                None => gpu.backend.unmap_pages(address, len)?,
+            }
         }
     }
 }

@@ -45,7 +45,11 @@ impl fmt::Display for Way {
 }
 
 pub fn new(backend: &Arc<dyn Backend>, store: &Store) -> Result<Decoder> {
-    let mut options = Options::new(store, WIDTH, IdWidth::Bits64);
+    with_width(backend, store, WIDTH)
+}
+
+pub fn with_width(backend: &Arc<dyn Backend>, store: &Store, width: usize) -> Result<Decoder> {
+    let mut options = Options::new(store, width, IdWidth::Bits64);
     let stream = if store.can_capture() {
         Queue::for_kernels(backend)?
     } else {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use expert_memory::{Error, ExpertId, Store, WarningKind};
 use hostpin_backends::BackendKind;
 use hostpin_hal::{
-    Backend, DeviceBuffer, HostTimeline, Queue, Registration, Route, Scattered, Transfer,
+    Backend, CopyOp, DeviceBuffer, HostTimeline, Queue, Registration, Route, Scattered, Transfer,
     os::DataFile,
 };
 
@@ -42,7 +42,7 @@ fn copy_after(
     for count in [1, 4] {
         let mut image = Scattered::default();
         (0..count).try_for_each(|_| image.push(&chunk, piece(Scattered::SHORT + 1)))?;
-        queue.gather([(&Arc::new(image), &mut slot)])?.wait()?;
+        queue.gather([CopyOp::new(&Arc::new(image), &mut slot)])?.wait()?;
     }
     Ok(())
 }

@@ -156,7 +156,7 @@ pub fn wsl2(rig: &mut Rig) -> Result<()> {
 
     let _taken = HostBuffer::allocate(&(backend.clone() as _), (GIB - 12 * MIB) as usize)?;
     let stats = replay::run(&backend, &replay::config())?.stats();
-    ensure!(stats.staged_bytes > 0, "nothing went through the stager");
+    ensure!(stats.staged_bytes > 0, "nothing was staged");
     Ok(())
 }
 

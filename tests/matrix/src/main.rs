@@ -4,6 +4,7 @@
 
 mod adoption;
 mod alias;
+mod banks;
 mod capture;
 mod cases;
 mod decoder;

@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use expert_memory::{Catalog, Config, Error, ExpertId, ExpertSource, Store, WarningKind};
+use expert_memory::{Busy, Catalog, Config, Error, ExpertId, ExpertSource, Store, WarningKind};
 use fastrand::Rng;
 use hostpin_backends::{BackendKind, machine::Machine};
 use hostpin_decoder::Decoder;
@@ -247,7 +247,7 @@ pub fn stalled_read(rig: &mut Rig) -> Result<()> {
     let waited = started.elapsed();
     fixture.source.stalls.store(false, Relaxed);
     match outcome? {
-        Some(Error::Busy(cause)) if cause.contains("in time") => {}
+        Some(Error::Busy(Busy::SlowRead)) => {}
         other => bail!("after {waited:.2?} the step ended with {other:?}"),
     }
     ensure!(!rig.hardware || waited < WATCHDOG, "the kernel waited for {waited:.2?}");

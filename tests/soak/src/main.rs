@@ -3,9 +3,10 @@
 //! Several threads fetch from one store, through its pinned, staged and file tiers, while it keeps
 //! misses, swaps, lends and changes size. Each drops its leases before its reads have run, as an
 //! engine does, and compares every byte that it reads back. The fetches are divided between a store
-//! without banks, one with banks and one with a mirror.
+//! without banks, one with banks, one with an array for each part and one with a mirror.
 //!
-//! `hostpin-soak BACKEND resolve EXPERTS` does the like with one captured graph.
+//! `hostpin-soak BACKEND resolve EXPERTS` does the like with one captured graph, for each layout of
+//! the banks.
 
 mod reader;
 mod steps;
@@ -21,20 +22,24 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use expert_memory::{Catalog, Config, Error, Expert, ExpertId, ExpertSource, Part, Stats, Store};
+use expert_memory::{
+    BankLayout, Catalog, Config, Error, Expert, ExpertId, ExpertSource, Part, Stats, Store,
+};
 use hostpin_backends::{DeviceSelector, machine::Machine};
 use hostpin_hal::Backend;
 use reader::Reader;
 
 const LAYERS: u32 = 8;
 const EXPERTS: u32 = 64;
-const SIZES: [usize; 2] = [48 << 10, 64 << 10];
+/// The parts of even and of odd layers: about 48 and 64 KiB, in blocks of unrelated sizes.
+const PARTS: [[usize; 3]; 2] = [[144 * 120, 210 * 81, 98 * 146], [176 * 130, 110 * 201, 66 * 300]];
+const LARGEST: usize = 64 << 10;
 const TOP_K: usize = 4;
 /// With these MiB of pins and the budgets below, about a quarter of the 28 MiB ends in each of four
 /// tiers.
 const PINS: usize = 9;
 /// The MiB that the doorbell pins.
-const TRAYS: usize = 8;
+const BOUNCE_BUFFERS: usize = 8;
 /// How much the allocator and the driver may still grow after the first quarter of the run.
 const MAX_GROWTH: u64 = 16 << 20;
 
@@ -47,8 +52,8 @@ struct Source {
 impl Source {
     fn new() -> Result<Self> {
         let ids = (0..LAYERS * EXPERTS).map(|n| ExpertId::new(n / EXPERTS, n % EXPERTS));
-        let expert =
-            |id: ExpertId| Expert::new(id, vec![Part::new("w", SIZES[id.layer as usize % 2])]);
+        let parts = |layer: u32| PARTS[layer as usize % 2].map(|bytes| Part::new("w", bytes));
+        let expert = |id: ExpertId| Expert::new(id, parts(id.layer).into());
         let catalog = Catalog::new(ids.map(expert).collect())?;
         let mut bytes: Vec<_> = catalog.experts().iter().map(|it| vec![0; it.bytes()]).collect();
         let mut rng = fastrand::Rng::with_seed(1);
@@ -68,8 +73,9 @@ impl ExpertSource for Source {
         &self.catalog
     }
 
-    fn read(&self, id: ExpertId, _: usize, offset: usize, into: &mut [u8]) -> io::Result<()> {
-        into.copy_from_slice(&self.bytes(id)[offset..][..into.len()]);
+    fn read(&self, id: ExpertId, part: usize, offset: usize, into: &mut [u8]) -> io::Result<()> {
+        let start: usize = PARTS[id.layer as usize % 2][..part].iter().sum();
+        into.copy_from_slice(&self.bytes(id)[start + offset..][..into.len()]);
         Ok(())
     }
 }
@@ -87,11 +93,13 @@ struct Soak {
 enum Setting {
     Plain,
     Banks,
+    Arrays,
     Mirror,
     Resolve,
+    ResolveArrays,
 }
 
-const SETTINGS: [Setting; 3] = [Setting::Plain, Setting::Banks, Setting::Mirror];
+const SETTINGS: [Setting; 4] = [Setting::Plain, Setting::Banks, Setting::Arrays, Setting::Mirror];
 
 fn load(
     backend: &Arc<dyn Backend>,
@@ -105,7 +113,10 @@ fn load(
     // The thread that follows free VRAM finds nothing to do, but takes its locks all the same.
     config.follow_free_vram = true;
     config.banks = setting == Setting::Banks;
-    config.resolve = setting == Setting::Resolve;
+    config.resolve = matches!(setting, Setting::Resolve | Setting::ResolveArrays);
+    if matches!(setting, Setting::Arrays | Setting::ResolveArrays) {
+        config.bank_layout = BankLayout::ByPart;
+    }
     if setting == Setting::Mirror {
         config.mirror = true;
         config.ram_budget = None;
@@ -113,7 +124,7 @@ fn load(
     (config.threads, config.ring_slots) = (4.try_into().ok(), ring_slots.try_into().ok());
     let machine = format!(
         "format = 1\n[pins]\nregions = ['{} MiB']",
-        PINS + if config.resolve { TRAYS } else { 0 }
+        PINS + if config.resolve { BOUNCE_BUFFERS } else { 0 }
     );
     let limited = Machine::parse("soak", &machine)?.lay_over(backend.clone());
     let store = Store::load(limited, source.clone(), &config)?;
@@ -127,8 +138,7 @@ fn load(
 
 impl Soak {
     fn new(backend: &Arc<dyn Backend>, threads: usize, setting: Setting) -> Result<Self> {
-        let readers =
-            (0..threads).map(|_| Reader::new(backend, LAYERS as usize * TOP_K * SIZES[1]));
+        let readers = (0..threads).map(|_| Reader::new(backend, LAYERS as usize * TOP_K * LARGEST));
         let readers = readers.collect::<Result<_>>()?;
         let source = Arc::new(Source::new()?);
         let store = load(backend, &source, 2 * threads * TOP_K, setting)?;

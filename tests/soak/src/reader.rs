@@ -29,10 +29,13 @@ impl Reader {
     pub fn read(&mut self, lease: &Lease) -> Result<()> {
         let mut copies = Vec::new();
         for view in lease.experts() {
-            let mut target = self.free.split_front(view.size())?;
-            let address = view.device_address().context("a fetched expert is not on the device")?;
-            copies.push(RawCopy::new(NonNull::from(&mut *target).cast(), address, view.size()));
-            self.busy.push(target);
+            for (number, part) in view.expert().parts.iter().enumerate() {
+                let mut target = self.free.split_front(part.bytes)?;
+                let address =
+                    view.part_address(number).context("a fetched expert is not in VRAM")?;
+                copies.push(RawCopy::new(NonNull::from(&mut *target).cast(), address, part.bytes));
+                self.busy.push(target);
+            }
         }
         // SAFETY: the lease keeps the sources until this queue has passed its drop, and the
         // targets stay in `busy` until a wait.

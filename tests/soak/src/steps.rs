@@ -34,9 +34,14 @@ struct Steps {
     bad_steps: u64,
 }
 
-/// Runs until at least `experts` resolved experts have been checked.
+/// Runs until at least `experts` resolved experts have been checked, half in each layout.
 pub fn run(backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
-    let (mut steps, started) = (Steps::new(backend)?, Instant::now());
+    run_in(Setting::Resolve, backend, experts.div_ceil(2))?;
+    run_in(Setting::ResolveArrays, backend, experts.div_ceil(2))
+}
+
+fn run_in(setting: Setting, backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
+    let (mut steps, started) = (Steps::new(backend, setting)?, Instant::now());
     let (store, is_over, resizes) =
         (steps.store.clone(), AtomicBool::new(false), AtomicU64::new(0));
     let resize = |rng: &mut Rng| {
@@ -73,7 +78,7 @@ pub fn run(backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
     let (stats, resizes) = (store.stats(), resizes.into_inner());
     let Steps { checked, loans, bad_steps, .. } = steps;
     println!(
-        "{}: {checked} resolved experts checked on the device in {} launches of one graph in \
+        "{}, {setting:?}: {checked} resolved experts checked on the device in {} launches of one graph in \
          {:.1?}, with {} swaps, {loans} loans, {resizes} resizes and {bad_steps} bad ids",
         backend.info().name,
         stats.tokens + bad_steps,
@@ -87,10 +92,10 @@ pub fn run(backend: &Arc<dyn Backend>, experts: u64) -> Result<()> {
 }
 
 impl Steps {
-    fn new(backend: &Arc<dyn Backend>) -> Result<Self> {
+    fn new(backend: &Arc<dyn Backend>, setting: Setting) -> Result<Self> {
         let (stream, other_stream) = (Queue::for_kernels(backend)?, backend.create_queue()?);
         let source = Arc::new(Source::new()?);
-        let store = load(backend, &source, WIDTH, Setting::Resolve)?;
+        let store = load(backend, &source, WIDTH, setting)?;
         let mut decoder =
             Decoder::new(&store, &stream, Options::new(&store, WIDTH, IdWidth::Bits64))?;
         decoder.capture()?;
@@ -164,7 +169,7 @@ impl Steps {
 #[test]
 fn one_graph_gets_the_right_bytes_from_the_simulator() -> Result<()> {
     let sim = hostpin_backends::sim::Sim::new();
-    run(&(sim.clone() as _), 40_000)?;
+    run(&(sim.clone() as _), 80_000)?;
     assert!(sim.violations().is_empty() && sim.live().is_empty());
     Ok(())
 }

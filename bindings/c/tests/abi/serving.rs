@@ -218,6 +218,37 @@ fn kernels_read_a_bank_by_slot_numbers_while_the_cache_changes_size() {
 }
 
 #[test]
+fn each_part_has_an_array_of_its_own_by_a_flag_or_by_a_list() {
+    let (by_part, arrays) = (config().flags | HOSTPIN_CONFIG_BANK_BY_PART, [7, 2]);
+    let by_list = HostpinConfig { bank_layout_count: 2, bank_layout: arrays.as_ptr(), ..config() };
+    for config in [HostpinConfig { flags: by_part, ..config() }, by_list] {
+        let (rig, right) = (Rig::new(), Arc::new(AtomicUsize::new(0)));
+        let store = rig.store(&config).unwrap();
+        let open = |out: Option<&mut _>| hostpin_store_bank(store.get(), 1, out);
+        let bank = Handle::make(hostpin_bank_release, open).unwrap();
+        let (lease, mut slot) = (rig.fetch(&store, &[id(1, 7)]).unwrap(), -1);
+        ok(unsafe { hostpin_lease_slots(lease.get(), &mut slot, 1) });
+        let leased = |part| get(|out| unsafe { hostpin_lease_view(lease.get(), 0, part, out) });
+        assert_eq!(leased(HOSTPIN_WHOLE).device_address, 0);
+        for part in 0..2 {
+            let view = get(|out| unsafe { hostpin_bank_view(bank.get(), part, out) });
+            let address = view.device_address + slot as u64 * view.stride;
+            assert_eq!((view.stride, address), (view.bytes, leased(part).device_address));
+            let right = right.clone();
+            let kernel = move |bytes: &[u8]| {
+                right.fetch_add(usize::from(bytes == weights(id(1, 7), part)), Relaxed);
+            };
+            rig.stream.read(address, view.bytes as usize, kernel).unwrap();
+        }
+        rig.stream.synchronize();
+        assert_eq!(right.load(Relaxed), 2);
+    }
+    let rig = Rig::new();
+    fails(rig.store(&HostpinConfig { flags: by_part, ..by_list }), Invalid, "together");
+    fails(rig.store(&HostpinConfig { bank_layout_count: 1, ..by_list }), Invalid, "for 1 parts");
+}
+
+#[test]
 fn a_batch_evicts_nothing_and_a_store_without_banks_has_no_slot_numbers() {
     let rig = Rig::new();
     let store = rig.store(&config()).unwrap();

@@ -61,10 +61,12 @@ class Settings(PinSettings, total=False):
     """Keep all of the cache in RAM too, so that nothing is ever written back."""
     banks: bool | None
     """Lay each layer's slots out as strided tensors, which `Store.bank` gives."""
+    bank_layout: str | Iterable[int] | None
+    """one-array, by-part for contiguous tensors, or each part's array. It implies `banks`."""
     resolve: bool | None
     """Get ready for `Store.resolve` and `Store.step`. It implies `banks`."""
     stride_multiple: int | str | None
-    """What the bytes from one slot to the next must be a multiple of, besides 256."""
+    """What the bytes from one slot to the next must be a multiple of, in every array."""
     follow_free_vram: bool | None
     """Shrink the cache when less VRAM is free than the reserve, and grow it back."""
 

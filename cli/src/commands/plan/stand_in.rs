@@ -161,6 +161,14 @@ unsafe impl Backend for StandIn {
         self.give_vram_back(len)
     }
 
+    unsafe fn share_pages(&self, _address: u64, _source: u64, _len: usize) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn unshare_pages(&self, _address: u64, _len: usize) -> Result<()> {
+        Ok(())
+    }
+
     fn free_vram(&self) -> Result<FreeVram> {
         let (mut free, taken) = (self.free_at_first.clone(), self.vram_taken.load(Relaxed));
         free.runtime_free_bytes = free.runtime_free_bytes.saturating_sub(taken);

@@ -7,8 +7,11 @@ mod types;
 
 use std::{io, path::Path};
 
-pub(crate) use self::header::{Header, Tensor};
 pub(super) use self::routing::split;
+pub(crate) use self::{
+    header::{Header, Tensor},
+    types::block_bytes,
+};
 use self::{routing::Routing, types::Type};
 use super::{
     attention::Attention,

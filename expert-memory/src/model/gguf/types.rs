@@ -46,6 +46,11 @@ pub(super) struct Type {
     row_bytes: u64,
 }
 
+/// The bytes of one block of the type with this name, if it is one of ggml's.
+pub(crate) fn block_bytes(name: &str) -> Option<usize> {
+    TYPES.iter().find(|entry| entry.1 == name).map(|entry| entry.3 as usize)
+}
+
 impl Type {
     pub fn of(id: u32) -> Option<Self> {
         let index = TYPES.binary_search_by_key(&id, |entry| entry.0).ok()?;

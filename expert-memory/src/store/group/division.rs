@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ptr, sync::Arc};
 use hostpin_hal::{ChunkPolicy, DeviceKind};
 
 use super::Member;
-use crate::{Config, Error, Result, inventory::Inventory, pins::Ram, store::moving::room};
+use crate::{Config, Error, Result, inventory::Inventory, pins::Ram, store::memory::room};
 
 /// More than any machine has.
 const MAX_MEMBERS: usize = 64;
@@ -17,7 +17,7 @@ pub(super) struct Share {
     pub layers: Vec<u32>,
     pub config: Config,
     /// The most that its cache and its rings may take of memory that others draw on too.
-    pub most_vram: u64,
+    pub max_vram: u64,
 }
 
 pub(super) fn divide(
@@ -62,13 +62,13 @@ pub(super) fn divide(
 
     // One reserve is enough, and the largest.
     let held = |at: usize| layers[at].iter().map(|layer| bytes[layer]).sum::<u64>();
-    let keeper =
+    let reserver =
         (0..members.len()).max_by_key(|&at| (members[at].backend.policy().reserve, held(at)));
     let share = |(at, mut config): (usize, Config)| {
         let ids = inventory.ranking().iter().map(|&expert| inventory.expert(expert).id);
         config.experts =
             Some(ids.filter(|id| layers[at].binary_search(&id.layer).is_ok()).collect());
-        config.pin_reserve = if keeper == Some(at) { config.pin_reserve } else { Some(0) };
+        config.pin_reserve = if reserver == Some(at) { config.pin_reserve } else { Some(0) };
         if members.len() > 1 {
             let ChunkPolicy { min_chunk, max_chunk, .. } =
                 config.policy(members[at].backend.policy());
@@ -76,13 +76,13 @@ pub(super) fn divide(
                 Some((held(at) / CHUNKS).clamp(min_chunk as u64, max_chunk as u64) as usize);
         }
         let part_of = |room: u64, all: u64| (room as f64 * held(at) as f64 / all as f64) as u64;
-        let most_vram = match members[at].backend.info().kind {
+        let max_vram = match members[at].backend.info().kind {
             DeviceKind::Discrete if on_card_of(at).count() == 1 => u64::MAX,
             DeviceKind::Discrete => part_of(rooms[at], on_card_of(at).map(held).sum()),
             // It is RAM, of which the others need their share.
             _ => part_of(rooms[at], (0..members.len()).map(held).sum()),
         };
-        Share { layers: layers[at].clone(), config, most_vram }
+        Share { layers: layers[at].clone(), config, max_vram }
     };
     Ok(configs.drain(..).enumerate().map(share).collect())
 }

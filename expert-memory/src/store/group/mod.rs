@@ -18,8 +18,9 @@ use hostpin_hal::{self as hal, Backend};
 use self::division::Share;
 pub use self::report::{DeviceReport, GroupReport};
 use super::{
-    Stats, Store, Waits,
-    loading::{self, Meeting, Peers},
+    api::Store,
+    loading::{Barrier, Peers},
+    stats::{Stats, Waits},
 };
 use crate::{
     Config, Error, ExpertId, ExpertSource, Profile, Progress, Result, inventory::Inventory,
@@ -174,7 +175,7 @@ impl StoreGroup {
     /// Where all the experts are now, and each device's part in that.
     pub fn report(&self) -> GroupReport {
         let device = |(position, store): (usize, &Store)| DeviceReport {
-            device: store.shared.cache.backend.info().clone(),
+            device: store.device().clone(),
             layers: self.positions.iter().filter(|it| *it.1 == position).map(|it| *it.0).collect(),
             report: store.report(),
         };
@@ -210,51 +211,51 @@ fn load_together(
     ram_budget: u64,
     mut tracker: Tracker,
 ) -> Result<Vec<Store>> {
-    let meeting = &Meeting::new(members.len(), ram_budget);
-    let load = |place: usize| {
-        let Share { config, most_vram, .. } = &shares[place];
-        let peers = Peers { meeting: Some((meeting, place)), most_vram: *most_vram };
+    let barrier = &Barrier::new(members.len(), ram_budget);
+    let load = |position: usize| {
+        let Share { config, max_vram, .. } = &shares[position];
+        let peers = Peers { barrier: Some((barrier, position)), max_vram: *max_vram };
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            let (backend, mut pace) =
-                (members[place].backend.clone(), |it| meeting.keep_pace(place, it));
-            loading::load(backend, source.clone(), config, &peers, &mut pace)
+            let (backend, mut throttle) =
+                (members[position].backend.clone(), |it| barrier.throttle(position, it));
+            Store::load_beside(&peers, backend, source.clone(), config, &mut throttle)
         }));
-        meeting.end(place, !matches!(outcome, Ok(Ok(_))));
+        barrier.end(position, !matches!(outcome, Ok(Ok(_))));
         outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))
     };
     // The caller's subscriber may be one for this thread alone.
     let events = &tracing::dispatcher::get_default(Clone::clone);
     let outcomes = thread::scope(|scope| {
-        let call_off = CallOff(meeting);
-        let start = |place| {
-            let load = move || tracing::dispatcher::with_default(events, || load(place));
+        let cancel = CancelOnDrop(barrier);
+        let start = |position| {
+            let load = move || tracing::dispatcher::with_default(events, || load(position));
             let spawned =
                 thread::Builder::new().name("hostpin-load".into()).spawn_scoped(scope, load);
             spawned.map_err(|cause| hal::Error::Os { call: "starting a thread", cause })
         };
         let loads = (0..members.len()).map(start).collect::<hal::Result<Vec<_>>>()?;
         let mut told = 0;
-        while let Some(done) = meeting.next_progress() {
+        while let Some(done) = barrier.next_progress() {
             tracker.add((done - mem::replace(&mut told, done)) as usize)?;
         }
-        drop(call_off);
+        drop(cancel);
         Ok::<_, Error>(Vec::from_iter(loads.into_iter().map(|load| load.join())))
     })?;
     let unwound =
         |outcome: thread::Result<_>| outcome.unwrap_or_else(|it| panic::resume_unwind(it));
     let mut outcomes: Vec<Result<Store>> = outcomes.into_iter().map(unwound).collect();
-    // The others were only called off.
+    // The other loads were only cancelled.
     outcomes.sort_by_key(|outcome| matches!(outcome, Ok(_) | Err(Error::Cancelled)));
     let stores = outcomes.into_iter().collect::<Result<_>>()?;
     tracker.finish().map(|()| stores)
 }
 
-/// Dropping it ends the loads, however their watcher has stopped.
-struct CallOff<'a>(&'a Meeting);
+/// Cancels the loads, however the thread that reports their progress has stopped.
+struct CancelOnDrop<'a>(&'a Barrier);
 
-impl Drop for CallOff<'_> {
+impl Drop for CancelOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.call_off();
+        self.0.cancel();
     }
 }
 

@@ -2,17 +2,25 @@
 
 use hostpin_hal::DeviceKind;
 
-use crate::{Config, store::moving::room};
+use crate::{Config, store::memory::room};
 
 /// What is free once the ring is made.
 pub(super) struct Budget<'a> {
     pub kind: DeviceKind,
     pub config: &'a Config,
-    pub free_vram: u64,
-    pub free_ram: u64,
+    free_vram: u64,
+    free_ram: u64,
 }
 
-impl Budget<'_> {
+impl<'a> Budget<'a> {
+    /// From what was free before the ring took `ring_bytes`.
+    pub fn new(kind: DeviceKind, config: &'a Config, vram: u64, ram: u64, ring_bytes: u64) -> Self {
+        let ring_in_ram = if kind == DeviceKind::Discrete { 0 } else { ring_bytes };
+        let (free_vram, free_ram) =
+            (vram.saturating_sub(ring_bytes), ram.saturating_sub(ring_in_ram));
+        Self { kind, config, free_vram, free_ram }
+    }
+
     /// The VRAM that must be measured as free. Only a card's figure is worth measuring: integrated
     /// parts report a carve-out that is far from what they can use.
     pub fn measured_reserve(&self) -> u64 {

@@ -4,38 +4,35 @@
 //! the ladder, which leaves nothing for them. Free VRAM is measured last, because pinning takes
 //! VRAM too, for page tables. Only then is the cache filled.
 
+mod barrier;
 mod budget;
-mod peers;
 mod ram;
 mod shortfalls;
 mod sizing;
 
-use std::{
-    collections::BTreeSet,
-    ops::ControlFlow,
-    sync::{Arc, OnceLock, atomic::AtomicBool},
-    time::Instant,
-};
+use std::{ops::ControlFlow, sync::Arc, time::Instant};
 
-use hostpin_hal::{Backend, DeviceKind, HostTimeline, Route, Transfer, os::Process};
-use parking_lot::{Condvar, Mutex};
+use hostpin_hal::{Backend, DeviceKind, Queue, Route, Transfer};
 
-pub(super) use self::peers::{Meeting, Peers};
+pub(super) use self::barrier::{Barrier, Peers};
 use self::{
     budget::Budget,
     ram::RamFiller,
-    sizing::{Seating, Sizer},
+    sizing::{Assignment, Sizer},
 };
 use super::{
-    Shared, Stats, Store,
-    cache::{Cache, Table},
-    memory::{CellSupply, Classes, Handles, NewSlot, Vram},
-    moving::{Copier, Courier, Keeper, Mover, Retirement, Stager, Token},
+    cache::Cache,
+    memory::{Allocator, CellSupply, Classes, NewSlot, Paging, Vram},
     placement::Placement,
-    resolving::Resolver,
+    shared::Shared,
+    state::State,
+    steps::Resolver,
+    transfer::{Engine, forbidden_io_uring},
+    upkeep::{Swapper, Upkeep, WriteBacks},
 };
 use crate::{
-    Config, Error, ExpertSource, Progress, RamReport, Result, VramReport, Warning,
+    Config, Error, ExpertSource, Progress, RamReport, Report, Result, VramReport, Warning,
+    WarningKind,
     inventory::{Inventory, Reading},
     pins::{Level, Pinner, Placer, Ram},
     progress::Tracker,
@@ -45,69 +42,84 @@ use crate::{
 /// The cache is filled this much at a time, with progress between.
 const FILL_BATCH: usize = 256 << 20;
 
+pub(super) struct Loaded {
+    pub shared: Shared,
+    pub report: Report,
+    pub link_bytes_per_second: f64,
+    pub follows_free_vram: bool,
+}
+
 pub(super) fn load(
     backend: Arc<dyn Backend>,
     source: Arc<dyn ExpertSource>,
     config: &Config,
     peers: &Peers,
     progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
-) -> Result<Store> {
-    let started = Instant::now();
+) -> Result<Loaded> {
+    let (started, kind) = (Instant::now(), backend.info().kind);
     let inventory = Arc::new(Inventory::new(source, config)?);
     let mut tracker = Tracker::new(inventory.total(), progress);
     let mut warnings = inventory.warnings();
-    let kind = backend.info().kind;
-    let (cache, pinner) = empty_cache(&backend, &inventory, config, &mut warnings)?;
-    let classes = cache.classes.clone();
-    let resolver = || Resolver::new(&cache, &pinner, config, &mut warnings);
+
+    // 1. All that a driver may refuse once it has refused a pin.
+    let queue = Queue::new(&backend)?;
+    let paging = Paging::new(&*backend, &queue, config, inventory.total())?;
+    let classes = Arc::new(Classes::new(&inventory, config, backend.info(), &paging)?);
+    let experts = classes.experts(&inventory, config)?;
+    let placement = Placement::new(&experts, classes.ring_count() > 1, config.swaps);
+    let state = State::new(placement, inventory.clone(), classes.clone());
+    let pinner = Pinner::new(backend.clone(), config, &mut warnings)?;
+    let settings = (&pinner, config);
+    let engine = Engine::new(&backend, queue.clone(), state, &inventory, settings, &mut warnings)?;
+    let engine = Arc::new(engine);
+    let resolver = || Resolver::new(&backend, (&engine, &classes), &pinner, &mut warnings);
     let resolver = config.resolve.then(resolver).transpose()?;
 
+    // 2. The ring and the cache.
     let (ram, free) = (Ram::read(backend.clone(), config)?, backend.free_vram()?);
     let watched = (kind != DeviceKind::Discrete).then(|| ram.clone());
-    let vram = Vram::new(&backend, cache.background.queue.clone(), classes.clone(), watched)?;
-    let mut sizer = Sizer::new(&cache, vram)?;
-    check_rings(&cache, &sizer.vram)?;
-    let ring_bytes = classes.bytes(&sizer.vram.ring_slots());
-    let ring_in_ram = if kind == DeviceKind::Discrete { 0 } else { ring_bytes };
-    let budget = Budget {
-        kind,
-        config,
-        free_vram: free.usable_bytes().saturating_sub(ring_bytes),
-        free_ram: ram.room.saturating_sub(ring_in_ram),
-    };
-    let strides: Vec<usize> =
-        inventory.ranking().iter().map(|&it| classes.stride(classes.of(it))).collect();
-    let share = peers.most_vram.saturating_sub(ring_bytes);
-    sizer.fill_budget(budget.cache(&strides).min(share), config.lendable_bytes)?;
+    let allocator = Allocator::new(&backend, queue, classes.clone(), paging, watched)?;
+    let mut sizer = Sizer::new(&*backend, &inventory, Vram::new(allocator, classes.clone()))?;
+    check_rings(&sizer.vram, &inventory)?;
+    let ring_bytes = sizer.vram.ring_bytes();
+    let budget = Budget::new(kind, config, free.usable_bytes(), ram.room, ring_bytes);
+    let slot_bytes = |&expert: &usize| classes.slot_bytes(classes.of(expert));
+    let slot_sizes = Vec::from_iter(inventory.ranking().iter().map(slot_bytes));
+    let share = peers.max_vram.saturating_sub(ring_bytes);
+    sizer.fill_budget(budget.cache(&slot_sizes).min(share), config.lendable_bytes)?;
     sizer.keep_free(budget.measured_reserve())?;
 
-    let seat = |sizer: &Sizer| {
-        let mut seating = sizer.seating();
-        seating.duplicates.retain(|_| budget.allows_duplicates());
-        seating
-    };
-    let planned = seat(&sizer);
-    let wanted = ram::wanted(&cache, config, &planned);
+    // 3. The experts in RAM.
+    let planned = sizer.assignment(budget.allows_duplicates());
+    let wanted = ram::wanted(&classes, config, &planned);
     let ram_budget = peers.divide_ram(wanted, &budget, sizer.vram.cache_bytes())?;
     let placer =
         |pinner| Placer::new(Level::Store, pinner, ram.clone(), ram_budget, config, started);
-    let mut filler = RamFiller::new(&cache, config, placer(pinner));
-    peers.secure(|| filler.secure(&planned))?;
+    let mut filler = RamFiller::new(&engine, &classes, config, placer(pinner));
+    peers.reserve(|| filler.reserve_pins(&planned))?;
     if config.route == Some(Route::InPlace) {
         let placer = placer(Pinner::new(backend.clone(), config, &mut Vec::new())?);
-        warnings.extend(filler.pin_in_place(placer, resolver.as_ref(), &mut tracker)?);
+        warnings.extend(filler.pin_in_place(placer, (resolver.as_ref(), kind), &mut tracker)?);
     }
     filler.fill(&planned, &mut tracker)?;
-    // Their pins take VRAM on a card that is shared, and the reserve is held until all have theirs.
-    peers.meet()?;
-    let free_after_bytes = sizer.keep_free(budget.measured_reserve())?;
-    let seating = seat(&sizer);
-    if seating.slots != planned.slots {
-        filler.fill(&seating, &mut tracker)?;
-    }
+    // The peers' pins take VRAM on a card that is shared, and the reserve is held until all have theirs.
+    peers.wait()?;
 
+    // 4. The cache's final size, and its experts.
+    let free_after_bytes = sizer.keep_free(budget.measured_reserve())?;
+    let assignment = sizer.assignment(budget.allows_duplicates());
+    if assignment.slots != planned.slots {
+        filler.fill(&assignment, &mut tracker)?;
+    }
     let Sizer { vram, mut slots, budget: cache_budget, shrunk_bytes, .. } = sizer;
-    let ring_slots = check_rings(&cache, &vram)?;
+    check_rings(&vram, &inventory)?;
+    vram.allocator().fill_empty_slots()?;
+    let link_bytes_per_second = measure_link(&engine, &mut slots)?;
+    let mut swapper = fill_cache(&engine, slots, &assignment, &mut tracker)?;
+    let (mut ram_report, wanted_twice) = filler.report(&assignment);
+    prepare_to_serve(&engine, &mut swapper, &assignment)?;
+    tracker.finish()?;
+
     let vram_report = VramReport {
         runtime_free_bytes: free.runtime_free_bytes,
         card_free_bytes: free.card_free_bytes,
@@ -116,151 +128,88 @@ pub(super) fn load(
         cache_bytes: vram.cache_bytes(),
         segments: vram.segments(),
         shrunk_bytes,
-        ring_bytes: classes.bytes(&vram.ring_slots()),
-        ring_slots,
+        ring_bytes: vram.ring_bytes(),
+        ring_slots: vram.ring_slots(),
     };
-    shortfalls::ring(ring_slots, classes.ring_slots(), &mut warnings);
+    let tiers = engine.state().tiers();
+    shortfalls::ring(vram.ring_slots(), classes.rings().slots, &mut warnings);
     shortfalls::standby(&filler.wanted, &filler.pinned, &mut warnings);
-    shortfalls::cache(&vram_report, &free, &budget, &strides, &mut warnings);
-    let follows = config.follow_free_vram
-        && shortfalls::can_follow(kind, vram.has_plain_banks(), &mut warnings);
-    let link_bytes_per_second = measure_link(&cache, &mut slots)?;
-    cache.note_size(&vram);
-    fill_cache(&cache, slots, &seating, &mut tracker)?;
+    shortfalls::cache(&vram_report, &free, &budget, &slot_sizes, &mut warnings);
+    shortfalls::waste(&vram, &assignment, &inventory, &budget, &mut warnings);
+    let has_plain_banks = vram.allocator().has_plain_banks();
+    let follows_free_vram =
+        config.follow_free_vram && shortfalls::can_follow(kind, has_plain_banks, &mut warnings);
+    if tiers.file.experts > 0
+        && !config.is_rehearsal
+        && let Some((message, remedy)) = forbidden_io_uring(&inventory)
+    {
+        warnings.push(Warning::raise(WarningKind::NoIoUring, message, remedy));
+    }
 
-    let supply = CellSupply::new(
-        config,
-        filler.left(),
-        (kind == DeviceKind::Integrated).then(|| vram.cache_bytes()),
-    );
-    let (mut ram_report, wanted_twice) = filler.report(&seating);
+    let cells = CellSupply::new(&backend, config, filler.left(), vram.cache_bytes());
     ram_report.staging_bytes += resolver.as_ref().map_or(0, Resolver::pinned_bytes) as u64;
-    prepare_standby(&cache, &seating)?;
-    tracker.finish()?;
-    let mut report = filler.placer.finish(cache.tiers(), warnings);
+    let mut report = filler.placer.finish(tiers, warnings);
     report.vram = Some(vram_report);
     report.ram = RamReport { budget_bytes: report.ram.budget_bytes, ..ram_report };
-    shortfalls::duplicates(
-        ram_report.duplicate_bytes,
-        wanted_twice,
-        config.mirror,
-        &mut report.warnings,
-    );
+    let held_twice = ram_report.duplicate_bytes;
+    shortfalls::duplicates(held_twice, wanted_twice, config.mirror, &mut report.warnings);
 
-    let ceiling = config.vram_budget.unwrap_or(u64::MAX);
-    let cache = Arc::new(cache);
-    let shared = Arc::new(Shared {
-        resolver,
-        courier: Courier::start(cache.clone())?,
-        cache,
-        mover: Mutex::new(Mover::new(vram, supply, cache_budget, ceiling)),
-        is_lending: AtomicBool::new(false),
-        host: HostTimeline::shared(),
-        link_bytes_per_second,
-        profile: config.profile.clone(),
-        report,
-        lost: OnceLock::new(),
-        process: Process::current(),
-    });
-    let keeper = follows.then(|| Keeper::start(shared.clone())).transpose()?;
-    Ok(Store { _keeper: keeper.map(Arc::new), shared })
+    let updates = Arc::default();
+    let upkeep = Upkeep::new(&engine, &updates, swapper, (vram, cache_budget), cells);
+    let shared = Shared::new(backend, classes, Cache::new(engine, updates, upkeep), resolver);
+    Ok(Loaded { shared, report, link_bytes_per_second, follows_free_vram })
 }
 
-/// The queues and the stager, with every expert still in the file.
-fn empty_cache(
-    backend: &Arc<dyn Backend>,
-    inventory: &Arc<Inventory>,
-    config: &Config,
-    warnings: &mut Vec<Warning>,
-) -> Result<(Cache, Pinner)> {
-    let info = backend.info();
-    let most_vram = config.vram_budget.unwrap_or(u64::MAX).min(info.total_bytes);
-    let classes = Classes::new(inventory, config, info.max_allocation_bytes, most_vram)?;
-    let placement =
-        Placement::new(&classes.members(inventory, config)?, config.has_banks(), config.swaps);
-    let (handles, stats) = (Handles::default(), Stats::default());
-    let table = Table {
-        placement,
-        handles,
-        stats,
-        is_in_step: false,
-        coming: BTreeSet::new(),
-        promotions: 0,
-    };
-    let table = Arc::new(Mutex::new(table));
-    let retirement = Arc::new(Retirement::new(table.clone()));
-    let copier = || Copier::new(backend, &retirement);
-    let (fetches, background, write_backs) = (copier()?, copier()?, copier()?);
-    let pinner = Pinner::new(backend.clone(), config, warnings)?;
-    let meters = Arc::default();
-    let cache = Cache {
-        stager: Stager::new(&pinner, inventory, &meters, config, warnings)?,
-        retirement,
-        table,
-        backend: backend.clone(),
-        inventory: inventory.clone(),
-        classes: Arc::new(classes),
-        policy: config.swaps,
-        is_mirrored: config.mirror && info.kind != DeviceKind::Integrated,
-        is_in_place: false.into(),
-        fetches,
-        background,
-        write_backs,
-        meters,
-        amendments: Mutex::default(),
-        step_ended: Condvar::new(),
-        errand_done: Condvar::new(),
-    };
-    Ok((cache, pinner))
+/// Every ring must have a slot.
+fn check_rings(vram: &Vram, inventory: &Inventory) -> Result<()> {
+    if vram.ring_slots() > 0 {
+        return Ok(());
+    }
+    let expert = human(inventory.largest());
+    Err(Error::Invalid(format!("the device has no room for even one expert of {expert}")))
 }
 
-/// The slots of the smallest ring, which must have one.
-fn check_rings(cache: &Cache, vram: &Vram) -> Result<usize> {
-    let smallest = vram.ring_slots().into_iter().min().filter(|&slots| slots > 0);
-    smallest.ok_or_else(|| {
-        let expert = human(cache.inventory.largest());
-        Error::Invalid(format!("the device has no room for even one expert of {expert}"))
-    })
-}
-
-fn measure_link(cache: &Cache, slots: &mut Vec<NewSlot>) -> Result<f64> {
-    let slot = slots.remove(0);
-    let (len, mut memory) = (slot.memory.len(), Transfer::new(slot.memory));
-    let speed = cache.stager.measure_link(&cache.fetches.queue, &mut memory, len)?;
-    slots.insert(0, NewSlot { memory: memory.finish()?, ..slot });
+fn measure_link(engine: &Engine, slots: &mut Vec<NewSlot>) -> Result<f64> {
+    let NewSlot { id, class, role, memory: (buffer, addresses) } = slots.remove(0);
+    let len = buffer.len().min(engine.inventory().largest());
+    let mut buffer = Transfer::new(buffer);
+    let speed = engine.measure_link(&mut buffer, len)?;
+    slots.insert(0, NewSlot { id, class, role, memory: (buffer.finish()?, addresses) });
     Ok(speed)
 }
 
 /// Sends the hottest experts to their slots.
 fn fill_cache(
-    cache: &Cache,
+    engine: &Arc<Engine>,
     slots: Vec<NewSlot>,
-    seating: &Seating,
+    assignment: &Assignment,
     tracker: &mut Tracker,
-) -> Result<()> {
-    cache.add_slots(slots, seating.cached.iter().copied());
+) -> Result<Swapper> {
+    let mut swapper = Swapper::new(engine.clone());
+    engine.state().add_slots(slots, assignment.cached.iter().copied());
     loop {
         let mut bytes = 0;
         let takes = |expert: usize, _| {
             let has_room = bytes < FILL_BATCH;
-            bytes += if has_room { cache.inventory.size(expert) } else { 0 };
+            bytes += if has_room { engine.inventory().size(expert) } else { 0 };
             has_room
         };
-        if cache.send_promised(takes, Reading::Load)?.is_none() {
-            return cache.retirement.wait_for(|_| true);
+        if !swapper.fill(takes, Reading::Load)? {
+            break;
         }
         tracker.add(bytes)?;
     }
+    engine.fences().wait_for(|_| true).map(|()| swapper)
 }
 
-/// Writes the coldest back, so that the misses of the first token can stay too.
-fn prepare_standby(cache: &Cache, seating: &Seating) -> Result<()> {
-    cache.keep_standby_cells(&seating.slots);
-    cache.begin_swaps(f32::INFINITY, cache.policy.per_round, Token::Fetched)?;
-    cache.retirement.wait_for(|_| true)?;
-    // The statistics are of serving, not of loading.
-    cache.background.bytes.reset();
-    cache.write_backs.bytes.reset();
-    cache.meters.reset();
+fn prepare_to_serve(engine: &Engine, swapper: &mut Swapper, assignment: &Assignment) -> Result<()> {
+    // The coldest experts are written back, so that the misses of the first token can stay too.
+    engine.state().keep_standby_cells(&assignment.slots);
+    let per_round = engine.state().placement().policy().per_round;
+    swapper.begin_swaps(f32::INFINITY, per_round, WriteBacks::Now)?;
+    engine.fences().wait_for(|_| true)?;
+    // The statistics are of serving, and a store with every expert pinned serves without the pool.
+    engine.meters().reset();
+    engine.pool().stop_threads();
     Ok(())
 }

@@ -1,23 +1,22 @@
 //! Filling RAM: the standby's cells, the complement and what is held twice, or else the file's pages.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use hostpin_hal::{DeviceKind, HostBuffer, Route};
 
-use super::sizing::Seating;
+use super::sizing::Assignment;
 use crate::{
     Config, RamReport, Result, Tier, Warning,
     pins::{InPlace, Placer},
     progress::Tracker,
     store::{
-        cache::Cache,
-        memory::{Home, pin_cells},
-        resolving::Resolver,
+        memory::{Classes, HostCopy, pin_cells},
+        steps::Resolver,
+        transfer::Engine,
     },
 };
 
 pub(super) struct RamFiller<'a> {
-    cache: &'a Cache,
+    engine: &'a Engine,
+    classes: &'a Classes,
     config: &'a Config,
     pub placer: Placer,
     /// By class: the standby cells that were last wanted, and those that are pinned.
@@ -32,24 +31,27 @@ pub(super) struct RamFiller<'a> {
 }
 
 /// The RAM that would hold all that is to be there.
-pub(super) fn wanted(cache: &Cache, config: &Config, seating: &Seating) -> u64 {
-    let classes = &cache.classes;
-    if config.route == Some(Route::InPlace) {
-        return cache.inventory.total();
-    }
+pub(super) fn wanted(classes: &Classes, config: &Config, assignment: &Assignment) -> u64 {
+    let is_in_place = config.route == Some(Route::InPlace);
+    let twice = if is_in_place { &assignment.cached } else { &assignment.duplicates };
     let cell = |&expert: &usize| classes.cell_size(classes.of(expert)) as u64;
-    seating.complement.iter().chain(&seating.duplicates).map(cell).sum()
+    assignment.complement.iter().chain(twice).map(cell).sum()
 }
 
 impl<'a> RamFiller<'a> {
-    pub fn new(cache: &'a Cache, config: &'a Config, placer: Placer) -> Self {
-        let none = vec![0; cache.classes.len()];
+    pub fn new(
+        engine: &'a Engine,
+        classes: &'a Classes,
+        config: &'a Config,
+        placer: Placer,
+    ) -> Self {
         Self {
-            cache,
+            engine,
+            classes,
             config,
             placer,
-            wanted: none.clone(),
-            pinned: none,
+            wanted: vec![0; classes.len()],
+            pinned: vec![0; classes.len()],
             charged: 0,
             in_place: None,
             rehearsed: Vec::new(),
@@ -61,40 +63,35 @@ impl<'a> RamFiller<'a> {
     pub fn pin_in_place(
         &mut self,
         mut placer: Placer,
-        resolver: Option<&Resolver>,
+        (resolver, kind): (Option<&Resolver>, DeviceKind),
         tracker: &mut Tracker,
     ) -> Result<Option<Warning>> {
-        let cache = self.cache;
+        let inventory = self.engine.inventory();
         let is_reserved = self.placer.first_pinner().holds_reserve();
-        let (homes, bytes, copied_bytes) = if self.config.is_rehearsal {
+        let (copies, bytes, copied_bytes) = if self.config.is_rehearsal {
             let experts;
             (experts, self.rehearsed) =
-                match placer.rehearse_pin_files(&cache.inventory, self.config, is_reserved)? {
+                match placer.rehearse_pin_files(inventory, self.config, is_reserved)? {
                     Ok(pinned) => pinned,
                     Err(obstacle) => return Ok(Some(obstacle.warning())),
                 };
             let bytes = self.rehearsed.iter().map(|chunk| chunk.len() as u64).sum();
-            (Vec::from_iter(experts.iter().map(|&expert| (expert, Home::Source))), bytes, 0)
+            (Vec::from_iter(experts.iter().map(|&expert| (expert, HostCopy::None))), bytes, 0)
         } else {
             let InPlace { images, bytes, copied_bytes } =
-                match placer.pin_files(&cache.inventory, self.config, is_reserved, tracker)? {
+                match placer.pin_files(inventory, self.config, is_reserved, tracker)? {
                     Ok(in_place) => in_place,
                     Err(obstacle) => return Ok(Some(obstacle.warning())),
                 };
-            resolver.map_or(Ok(()), |resolver| resolver.set_in_place(cache, &images))?;
+            resolver.map_or(Ok(()), |resolver| resolver.set_in_place(self.engine, &images))?;
             // With no device it is the CPU that copies, which a file that shrinks would stop.
-            let is_cpu = cache.backend.info().kind == DeviceKind::Host;
-            let home = |(expert, image)| {
-                (expert, if is_cpu { Home::Source } else { Home::InPlace(image) })
+            let is_cpu = kind == DeviceKind::Host;
+            let copy = |(expert, image)| {
+                (expert, if is_cpu { HostCopy::None } else { HostCopy::InPlace(image) })
             };
-            (images.into_iter().map(home).collect(), bytes, copied_bytes)
+            (images.into_iter().map(copy).collect(), bytes, copied_bytes)
         };
-        let mut table = cache.table.lock();
-        for (expert, home) in homes {
-            let cell = table.placement.add_cell_in_place(expert);
-            table.handles.add_fixed_cell(cell, home);
-        }
-        cache.is_in_place.store(true, Relaxed);
+        self.engine.state().add_cells_in_place(copies);
         placer.take_reserve_of(&mut self.placer);
         (self.placer, self.in_place) = (placer, Some((bytes, copied_bytes)));
         Ok(None)
@@ -102,57 +99,60 @@ impl<'a> RamFiller<'a> {
 
     /// Takes the pins that another store's ladder must not get first: the cells for a round of
     /// swaps, and the engine's reserve.
-    pub fn secure(&mut self, seating: &Seating) -> Result<()> {
+    pub fn reserve_pins(&mut self, assignment: &Assignment) -> Result<()> {
         if self.config.route != Some(Route::InPlace) {
-            self.pin_standby(seating, None)?;
+            self.pin_standby(assignment, None)?;
         }
         self.placer.pinner().map(drop)
     }
 
-    /// Gives RAM to those of `seating` that have none yet. The standby comes first, since the
+    /// Gives RAM to the experts of `assignment` that have none yet. The standby comes first, since the
     /// ladder leaves nothing for it, unless all of the complement must be pinned.
-    pub fn fill(&mut self, seating: &Seating, tracker: &mut Tracker) -> Result<()> {
+    pub fn fill(&mut self, assignment: &Assignment, tracker: &mut Tracker) -> Result<()> {
         if self.in_place.is_some() {
             return Ok(());
         }
-        let table = self.cache.table.lock();
-        let is_missing = |&expert: &usize| table.placement.home(expert) == Tier::File;
-        let mut order: Vec<usize> = seating.complement.iter().copied().filter(is_missing).collect();
+        let state = self.engine.state();
+        let is_missing = |&expert: &usize| state.placement().host_tier(expert) == Tier::File;
+        let mut order: Vec<usize> =
+            assignment.complement.iter().copied().filter(is_missing).collect();
         let required = if self.config.require_pinned { order.len() } else { 0 };
-        order.extend(seating.duplicates.iter().copied().filter(is_missing));
-        drop(table);
-        let classes = &self.cache.classes;
+        order.extend(assignment.duplicates.iter().copied().filter(is_missing));
+        drop(state);
+        let classes = self.classes;
         let sizes: Vec<usize> = order.iter().map(|&it| classes.cell_size(classes.of(it))).collect();
         let needed: u64 = sizes.iter().map(|&size| size as u64).sum();
         let left_over = self.left().checked_sub(needed);
 
-        self.pin_standby(seating, left_over.map(|bytes| if required > 0 { 0 } else { bytes }))?;
-        let cells = self.placer.read(&self.cache.inventory, &order, &sizes, required, tracker)?;
+        self.pin_standby(assignment, left_over.map(|bytes| if required > 0 { 0 } else { bytes }))?;
+        let cells = self.placer.read(self.engine.inventory(), &order, &sizes, required, tracker)?;
         let has_all = cells.len() == order.len();
-        let mut table = self.cache.table.lock();
+        let mut state = self.engine.state();
         for (&expert, cell) in order.iter().zip(cells) {
-            table.add_cell(classes.of(expert), cell, Some(expert));
+            state.add_cell(classes.of(expert), cell, Some(expert));
         }
-        drop(table);
+        drop(state);
         if required > 0 || !has_all {
-            self.pin_standby(seating, left_over.filter(|_| has_all))?;
+            self.pin_standby(assignment, left_over.filter(|_| has_all))?;
         }
         Ok(())
     }
 
     /// Pins the cells that each class lacks. `left_over` is what the budget has beyond all experts
     /// that are to be in RAM, if it has room for them.
-    fn pin_standby(&mut self, seating: &Seating, left_over: Option<u64>) -> Result<()> {
-        let classes = &self.cache.classes;
-        // A class without slots has a cell for the day that it gets some.
-        let least = usize::from(!seating.cached.is_empty() && !self.cache.is_mirrored);
+    fn pin_standby(&mut self, assignment: &Assignment, left_over: Option<u64>) -> Result<()> {
+        let classes = self.classes;
+        // A class without slots has a cell in case it gets slots later.
+        let least = usize::from(!assignment.cached.is_empty() && !classes.is_mirrored());
         let mut unmirrored: Vec<usize> =
-            seating.slots.iter().map(|&slots| slots.max(least)).collect();
+            assignment.slots.iter().map(|&slots| slots.max(least)).collect();
         if left_over.is_some() {
-            seating.duplicates.iter().for_each(|&expert| unmirrored[classes.of(expert)] -= 1);
+            for &expert in &assignment.duplicates {
+                unmirrored[classes.of(expert)] -= 1;
+            }
         }
         let per_class = |cells: &dyn Fn(usize, usize) -> usize| -> Vec<usize> {
-            let all = seating.slots.iter().zip(&unmirrored).enumerate();
+            let all = assignment.slots.iter().zip(&unmirrored).enumerate();
             all.map(|(class, (&slots, &most))| cells(class, slots).min(most)).collect()
         };
         let for_swaps = per_class(&|class, slots| classes.swap_cells(class, slots));
@@ -187,24 +187,28 @@ impl<'a> RamFiller<'a> {
     }
 
     /// The RAM by use, and what was to be held twice.
-    pub fn report(&self, seating: &Seating) -> (RamReport, u64) {
-        let Cache { classes, stager, table, .. } = self.cache;
-        let mut report = RamReport { staging_bytes: stager.bytes as u64, ..RamReport::default() };
+    pub fn report(&self, assignment: &Assignment) -> (RamReport, u64) {
+        let (classes, staging_bytes) = (self.classes, self.engine.staging_bytes() as u64);
+        let mut report = RamReport { staging_bytes, ..RamReport::default() };
         if let Some((in_place_bytes, copied_bytes)) = self.in_place {
             report.staging_bytes += copied_bytes;
             return (RamReport { in_place_bytes, ..report }, 0);
         }
-        let placement = &table.lock().placement;
+        let state = self.engine.state();
         let cell = |&expert: &usize| classes.cell_size(classes.of(expert)) as u64;
         let in_ram = |experts: &[usize]| {
-            experts.iter().filter(|&&expert| placement.home(expert) != Tier::File).map(cell).sum()
+            experts
+                .iter()
+                .filter(|&&expert| state.placement().host_tier(expert) != Tier::File)
+                .map(cell)
+                .sum()
         };
         let spares = self.pinned.iter().enumerate();
-        report.complement_bytes = in_ram(&seating.complement);
-        report.duplicate_bytes = in_ram(&seating.cached);
+        report.complement_bytes = in_ram(&assignment.complement);
+        report.duplicate_bytes = in_ram(&assignment.cached);
         report.spare_bytes =
             spares.map(|(class, cells)| (cells * classes.cell_size(class)) as u64).sum();
-        (report, seating.duplicates.iter().map(cell).sum())
+        (report, assignment.duplicates.iter().map(cell).sum())
     }
 
     fn lacking(&self, wanted: &[usize]) -> Vec<usize> {
@@ -212,7 +216,10 @@ impl<'a> RamFiller<'a> {
     }
 
     fn keep(&mut self, cells: Vec<(usize, HostBuffer)>) {
-        cells.iter().for_each(|&(class, _)| self.pinned[class] += 1);
-        self.cache.add_free_cells(cells);
+        let mut state = self.engine.state();
+        for (class, cell) in cells {
+            self.pinned[class] += 1;
+            state.add_cell(class, cell, None);
+        }
     }
 }

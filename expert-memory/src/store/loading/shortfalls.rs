@@ -2,8 +2,13 @@
 
 use hostpin_hal::{DeviceKind, FreeVram};
 
-use super::budget::Budget;
-use crate::{VramReport, Warning, WarningKind, warning::human};
+use super::{budget::Budget, sizing::Assignment};
+use crate::{
+    VramReport, Warning, WarningKind, inventory::Inventory, store::memory::Vram, warning::human,
+};
+
+/// A loss of one part in so many of the cache, and of at least so many bytes, is worth a warning.
+const NOTABLE_LOSS: (u64, u64) = (16, 64 << 20);
 
 const FREE_VRAM: &str = "Close other programs on this card, or lower the VRAM reserve.";
 const FREE_RAM: &str = "This device uses the computer's RAM as its memory; free some of that.";
@@ -63,6 +68,55 @@ pub(super) fn cache(
             message,
             "If other programs use this card, set a VRAM budget.",
         );
+    }
+}
+
+/// Says why the cache holds much less of the model than the VRAM that it could have.
+pub(super) fn waste(
+    vram: &Vram,
+    assignment: &Assignment,
+    inventory: &Inventory,
+    budget: &Budget,
+    warnings: &mut Vec<Warning>,
+) {
+    if assignment.complement.is_empty() {
+        return;
+    }
+    let (classes, is_automatic) = (vram.classes(), budget.config.vram_budget.is_none());
+    let held: u64 = assignment.cached.iter().map(|&it| inventory.expert(it).bytes() as u64).sum();
+    let usual_ring = (vram.ring_slots() * inventory.largest()) as u64;
+    let possible = budget.cache_room().min(inventory.total());
+    let is_sized_by_vram = is_automatic && budget.kind == DeviceKind::Discrete;
+    let banks = classes.len();
+    let causes = [
+        (
+            vram.cache_bytes() - held,
+            "pad the experts to their slots".into(),
+            "Lower the stride multiple or the tail padding, or give each part an array of its own.",
+        ),
+        (
+            vram.ring_bytes().saturating_sub(usual_ring),
+            format!("keep room for uncached experts in {banks} banks"),
+            "Set fewer ring slots, or use a model with fewer sizes of expert.",
+        ),
+        (
+            if is_sized_by_vram && budget.config.ring_slots.is_some() { usual_ring } else { 0 },
+            format!("keep room for {} uncached experts at a time", vram.ring_slots()),
+            "Set fewer ring slots.",
+        ),
+        (
+            if is_sized_by_vram { possible.saturating_sub(classes.max_bytes()) } else { 0 },
+            "stay unused, because the driver limits the size of a bank".into(),
+            "Load the model without banks.",
+        ),
+    ];
+    for (lost, cause, remedy) in causes {
+        if lost >= NOTABLE_LOSS.1.max((held + lost) / NOTABLE_LOSS.0) {
+            let (held, lost) = (human(held), human(lost));
+            let message =
+                format!("The cache holds {held} of experts, and {lost} more of VRAM {cause}.");
+            warnings.push(Warning::raise(WarningKind::VramShort, message, remedy));
+        }
     }
 }
 

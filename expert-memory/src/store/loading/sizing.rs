@@ -6,14 +6,13 @@
 
 use std::collections::BTreeSet;
 
+use hostpin_hal::Backend;
+
 use crate::{
     Result,
+    inventory::Inventory,
     ladder::fitting,
-    store::{
-        cache::Cache,
-        memory::{NewSlot, Vram},
-        moving::deficit,
-    },
+    store::memory::{NewSlot, Vram, deficit},
 };
 
 /// A figure that stops at zero hides how much is missing, so one pass may not be enough. Another
@@ -22,7 +21,8 @@ const MAX_PASSES: usize = 16;
 
 /// The device's memory while its size is being settled. No expert is in it yet.
 pub(super) struct Sizer<'a> {
-    cache: &'a Cache,
+    backend: &'a dyn Backend,
+    inventory: &'a Inventory,
     pub vram: Vram,
     pub slots: Vec<NewSlot>,
     pub budget: u64,
@@ -31,66 +31,72 @@ pub(super) struct Sizer<'a> {
 
 impl<'a> Sizer<'a> {
     /// Makes the rings.
-    pub fn new(cache: &'a Cache, vram: Vram) -> Result<Self> {
-        let mut sizer = Self { cache, vram, slots: Vec::new(), budget: 0, shrunk_bytes: 0 };
+    pub fn new(backend: &'a dyn Backend, inventory: &'a Inventory, vram: Vram) -> Result<Self> {
+        let mut sizer =
+            Self { backend, inventory, vram, slots: Vec::new(), budget: 0, shrunk_bytes: 0 };
         sizer.resize(0)?;
         Ok(sizer)
     }
 
     /// Makes the cache. Its coldest `lendable_bytes` lie together.
     pub fn fill_budget(&mut self, budget: u64, lendable_bytes: u64) -> Result<()> {
-        let Cache { classes, inventory, .. } = self.cache;
+        let (classes, inventory) = (self.vram.classes(), self.inventory);
         let planned = self.vram.divide(budget, inventory.ranking());
         let (cached, _) = classes.split(&planned, inventory.ranking());
-        let strides: Vec<usize> = cached.iter().map(|&it| classes.stride(classes.of(it))).collect();
+        let strides: Vec<usize> =
+            cached.iter().map(|&it| classes.slot_bytes(classes.of(it))).collect();
         let kept = fitting(&strides, classes.bytes(&planned).saturating_sub(lendable_bytes));
         let mut lendable = vec![0; classes.len()];
-        cached[kept..].iter().for_each(|&expert| lendable[classes.of(expert)] += 1);
+        for &expert in &cached[kept..] {
+            lendable[classes.of(expert)] += 1;
+        }
         self.vram.set_lendable(lendable);
         self.resize(budget)
     }
 
     /// Gives back the measured deficit until `reserve` is free, and returns what is free then.
     pub fn keep_free(&mut self, reserve: u64) -> Result<u64> {
-        let mut free = self.cache.backend.free_vram()?.usable_bytes();
+        let mut free = self.backend.free_vram()?.usable_bytes();
         for _ in 0..MAX_PASSES {
             let before = self.vram.cache_bytes();
             let Some(deficit) = deficit(free, reserve).filter(|_| before > 0) else { break };
             self.resize(before.saturating_sub(deficit))?;
             self.shrunk_bytes += before - self.vram.cache_bytes();
-            free = self.cache.backend.free_vram()?.usable_bytes();
+            free = self.backend.free_vram()?.usable_bytes();
         }
         Ok(free)
     }
 
     /// The experts as the slots now divide them.
-    pub fn seating(&self) -> Seating {
-        let Cache { classes, inventory, .. } = self.cache;
+    pub fn assignment(&self, allows_duplicates: bool) -> Assignment {
+        let (classes, inventory) = (self.vram.classes(), self.inventory);
         let slots = self.vram.slots();
         let (cached, complement) = classes.split(&slots, inventory.ranking());
         let lendable = self.vram.lendable_slots();
         let others: Vec<usize> =
             slots.iter().zip(lendable).map(|(all, lendable)| all - lendable).collect();
         let (others, mut duplicates) = classes.split(&others, &cached);
-        if self.cache.is_mirrored {
+        if classes.is_mirrored() {
             duplicates.extend(others.into_iter().rev());
         }
-        Seating { slots, cached, complement, duplicates }
+        duplicates.retain(|_| allows_duplicates);
+        Assignment { slots, cached, complement, duplicates }
     }
 
     /// Holds as many slots as fit `budget` and as the driver grants.
     fn resize(&mut self, budget: u64) -> Result<()> {
-        let targets = self.vram.divide(budget, self.cache.inventory.ranking());
+        let targets = self.vram.divide(budget, self.inventory.ranking());
         let (surplus, _) = self.vram.surplus(&targets, &BTreeSet::new());
         self.slots.retain(|slot| !surplus.contains(&slot.id));
-        self.vram.remove(&Vec::from_iter(surplus));
+        self.vram.remove(&surplus);
         self.vram.grow(&targets, budget, &mut self.slots)?;
         self.budget = if self.vram.slots() == targets { budget } else { self.vram.cache_bytes() };
         Ok(())
     }
 }
 
-pub(super) struct Seating {
+/// Which experts start in the cache.
+pub(super) struct Assignment {
     /// By class.
     pub slots: Vec<usize>,
     /// Hottest first, like the complement.

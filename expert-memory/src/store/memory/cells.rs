@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use hostpin_hal::{Backend, HostBuffer, HostMemory};
+use hostpin_hal::{Backend, DeviceKind, HostBuffer, HostMemory};
 
 use super::Classes;
 use crate::{
@@ -30,31 +30,45 @@ pub(in crate::store) fn pin_cells(
             break;
         };
         for at in run.units.clone() {
-            cells.push((order[at], chunk.split_front(sizes[at])?));
+            let mut cell = chunk.split_front(sizes[at])?;
+            classes.layout(order[at]).clear_gaps(&mut cell);
+            cells.push((order[at], cell));
         }
         ladder.pass(&run);
     }
     Ok(cells)
 }
 
-/// What is left of a load's RAM budget, for the experts that a smaller cache turns out.
+/// What is left of a load's RAM budget, for the experts that a smaller cache evicts.
 pub(in crate::store) struct CellSupply {
+    backend: Arc<dyn Backend>,
     config: Config,
-    /// What there was after the load, with the cache's bytes if they count.
+    /// What was left after the load, plus `cache_bytes` as it was then.
     budget: u64,
     taken: u64,
-    /// The cache, where the budget covers that too.
+    /// The cache's size, on a device whose memory counts against the RAM budget.
     cache_bytes: Option<u64>,
 }
 
 impl CellSupply {
-    pub fn new(config: &Config, left: u64, cache_bytes: Option<u64>) -> Self {
+    pub fn new(backend: &Arc<dyn Backend>, config: &Config, left: u64, cache_bytes: u64) -> Self {
+        let cache_bytes = (backend.info().kind == DeviceKind::Integrated).then_some(cache_bytes);
         Self {
+            backend: backend.clone(),
             config: Config { experts: None, profile: Profile::default(), ..config.clone() },
             budget: left.saturating_add(cache_bytes.unwrap_or(0)),
             taken: 0,
             cache_bytes,
         }
+    }
+
+    pub fn backend(&self) -> &Arc<dyn Backend> {
+        &self.backend
+    }
+
+    /// The RAM that the system can give now, less a headroom.
+    pub fn free_ram(&self) -> Result<u64> {
+        Ok(Ram::read(self.backend.clone(), &self.config)?.room)
     }
 
     pub fn config(&self) -> &Config {
@@ -77,7 +91,6 @@ impl CellSupply {
     /// leaves an expert in a slower tier than `slowest`, none is taken.
     pub fn take(
         &mut self,
-        backend: &Arc<dyn Backend>,
         classes: &Classes,
         wanted: &[usize],
         slowest: Tier,
@@ -88,12 +101,15 @@ impl CellSupply {
         }
         let sizes: Vec<usize> = order.iter().map(|&class| classes.cell_size(class)).collect();
         let needed = human(sizes.iter().sum::<usize>());
-        let ram = Ram::read(backend.clone(), &self.config)?;
+        let ram = Ram::read(self.backend.clone(), &self.config)?;
         let budget = self.left().min(ram.room);
-        let pinner = Pinner::new(backend.clone(), &self.config, &mut Vec::new())?;
+        let pinner = Pinner::new(self.backend.clone(), &self.config, &mut Vec::new())?;
         let mut placer =
             Placer::new(Level::Store, pinner, ram, budget, &self.config, Instant::now());
-        let cells = placer.blank(&sizes)?;
+        let mut cells = placer.blank(&sizes)?;
+        for (&class, cell) in order.iter().zip(&mut cells) {
+            classes.layout(class).clear_gaps(cell);
+        }
 
         let is_pageable = cells.iter().any(|cell| cell.memory() != HostMemory::Pinned);
         let cause = match slowest {
@@ -112,12 +128,8 @@ impl CellSupply {
     }
 
     /// A pageable cell that can be freed by itself, if there is room for one.
-    pub fn take_shelter(
-        &mut self,
-        backend: &Arc<dyn Backend>,
-        size: usize,
-    ) -> Result<Option<HostBuffer>> {
-        if size as u64 > self.left().min(Ram::read(backend.clone(), &self.config)?.room) {
+    pub fn take_spill_buffer(&mut self, size: usize) -> Result<Option<HostBuffer>> {
+        if size as u64 > self.left().min(self.free_ram()?) {
             return Ok(None);
         }
         let cell = HostBuffer::map(size, self.config.huge_pages)?;
@@ -125,8 +137,8 @@ impl CellSupply {
         Ok(Some(cell))
     }
 
-    pub fn give_back(&mut self, shelter: HostBuffer) {
-        self.taken -= shelter.len() as u64;
+    pub fn give_back(&mut self, spill_buffer: HostBuffer) {
+        self.taken -= spill_buffer.len() as u64;
     }
 }
 

@@ -1,13 +1,18 @@
 //! The memory behind the placement's numbers. It outlives the load, and can grow and shrink.
 
+mod allocator;
+mod buffers;
 mod cells;
 mod classes;
-mod handles;
+mod layout;
+mod rings;
 mod vram;
 
 pub(super) use self::{
+    allocator::{Allocator, BankShape, Paging, SlotAddress},
+    buffers::{Buffers, HostCopy},
     cells::{CellSupply, pin_cells},
     classes::Classes,
-    handles::{Handles, Home},
-    vram::{BankShape, CacheSlot, NewSlot, Vram},
+    layout::SlotLayout,
+    vram::{NewSlot, Vram, deficit, room},
 };

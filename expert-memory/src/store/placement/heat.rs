@@ -6,7 +6,7 @@
 
 use std::{iter, ops::Range};
 
-use super::Member;
+use super::ExpertInfo;
 
 const BLOCK: usize = 32;
 /// Counts are brought back to scale when a use weighs more than this.
@@ -17,9 +17,9 @@ const NEGLIGIBLE: f32 = 1e-6;
 /// The bounds of a block that every search has to open.
 const UNKNOWN: [u32; Search::ALL.len()] = [u32::MAX; Search::ALL.len()];
 
-/// What a search makes of an expert.
+/// Which searches can find an expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum Eligibility {
     Outside,
     Cached,
     /// On the move, lent or unreadable.
@@ -40,7 +40,7 @@ pub(super) struct Heat {
 struct Entry {
     count: f32,
     block: u32,
-    standing: Standing,
+    eligibility: Eligibility,
 }
 
 /// Up to [`BLOCK`] neighbours of one class.
@@ -62,13 +62,13 @@ impl Search {
 
     /// How much this search wants an expert, and zero for not at all. A count is never negative, so
     /// its bits sort as it does.
-    fn rank(self, count: f32, standing: Standing) -> u32 {
+    fn rank(self, count: f32, eligibility: Eligibility) -> u32 {
         let (wanted, rank) = match self {
-            Self::HottestOutside => (Standing::Outside, count.to_bits() + 1),
-            Self::ColdestOutside => (Standing::Outside, !count.to_bits()),
-            Self::ColdestCached => (Standing::Cached, !count.to_bits()),
+            Self::HottestOutside => (Eligibility::Outside, count.to_bits() + 1),
+            Self::ColdestOutside => (Eligibility::Outside, !count.to_bits()),
+            Self::ColdestCached => (Eligibility::Cached, !count.to_bits()),
         };
-        rank * u32::from(standing == wanted)
+        rank * u32::from(eligibility == wanted)
     }
 }
 
@@ -98,15 +98,15 @@ fn highest_first(mut keys: Vec<u64>, mut batch: usize) -> impl Iterator<Item = u
 impl Block {
     fn include(&mut self, entry: &Entry) {
         for (bound, search) in self.bounds.iter_mut().zip(Search::ALL) {
-            *bound = search.rank(entry.count, entry.standing).max(*bound);
+            *bound = search.rank(entry.count, entry.eligibility).max(*bound);
         }
     }
 }
 
 impl Heat {
-    pub fn new(members: &[Option<Member>], classes: usize) -> Self {
-        let class_of = |member: &Option<Member>| member.map(|member| member.class);
-        let runs = members.chunk_by(|a, b| class_of(a) == class_of(b));
+    pub fn new(infos: &[Option<ExpertInfo>], classes: usize) -> Self {
+        let class_of = |info: &Option<ExpertInfo>| info.map(|info| info.class);
+        let runs = infos.chunk_by(|a, b| class_of(a) == class_of(b));
         let mut by_class = vec![Vec::new(); classes];
         let mut end = 0;
         for block in runs.flat_map(|run| run.chunks(BLOCK)) {
@@ -116,12 +116,12 @@ impl Heat {
             end += block.len();
         }
 
-        let entry = |member: &Option<Member>| {
+        let entry = |info: &Option<ExpertInfo>| {
             // A negative zero would rank as the highest of counts.
-            let count = member.map_or(0.0, |it| it.count.abs());
-            Entry { count, block: 0, standing: Standing::Outside }
+            let count = info.map_or(0.0, |it| it.count.abs());
+            Entry { count, block: 0, eligibility: Eligibility::Outside }
         };
-        let experts = members.iter().map(entry).collect();
+        let experts = infos.iter().map(entry).collect();
         let mut heat = Self { experts, weight: 1.0, blocks: Vec::new(), classes: Vec::new() };
         for blocks in by_class {
             heat.classes.push(heat.blocks.len()..heat.blocks.len() + blocks.len());
@@ -139,22 +139,23 @@ impl Heat {
         self.experts[expert].count / self.weight
     }
 
-    pub fn set_standing(&mut self, expert: usize, standing: Standing) {
+    pub fn set_eligibility(&mut self, expert: usize, eligibility: Eligibility) {
         let entry = &mut self.experts[expert];
-        entry.standing = standing;
+        entry.eligibility = eligibility;
         self.blocks[entry.block as usize].include(entry);
     }
 
-    /// By expert: its count, unless it is [fixed](Standing::Fixed).
+    /// By expert: its count, unless it is [fixed](Eligibility::Fixed).
     pub fn movable_counts(&self) -> impl Iterator<Item = Option<f32>> {
-        let count = |it: &Entry| (it.standing != Standing::Fixed).then(|| it.count / self.weight);
+        let count =
+            |it: &Entry| (it.eligibility != Eligibility::Fixed).then(|| it.count / self.weight);
         self.experts.iter().map(count)
     }
 
     pub fn touch(&mut self, expert: usize, uses: u32) {
         let entry = &mut self.experts[expert];
         entry.count += self.weight * uses as f32;
-        if entry.standing == Standing::Outside {
+        if entry.eligibility == Eligibility::Outside {
             self.blocks[entry.block as usize].include(entry);
         }
     }
@@ -184,7 +185,7 @@ impl Heat {
 
     /// Up to `room` of a class's experts outside that count more than `bar`, hottest first.
     pub fn hotter_than(&mut self, class: usize, room: usize, bar: f32) -> Vec<usize> {
-        let floor = Search::HottestOutside.rank(bar.abs() * self.weight, Standing::Outside);
+        let floor = Search::HottestOutside.rank(bar.abs() * self.weight, Eligibility::Outside);
         self.best_above(class, Search::HottestOutside, room, floor, |_| true)
     }
 
@@ -220,7 +221,7 @@ impl Heat {
             // No branch for each expert, since none could be predicted.
             let (mut keys, mut contenders, mut highest) = ([0; BLOCK], 0, 0);
             for (expert, entry) in block.experts.clone().zip(&self.experts[block.experts.clone()]) {
-                let rank = search.rank(entry.count, entry.standing);
+                let rank = search.rank(entry.count, entry.eligibility);
                 keys[contenders % BLOCK] = key(rank, expert);
                 contenders += usize::from(key(rank, expert) > floor);
                 highest = highest.max(rank);
@@ -240,25 +241,30 @@ impl Heat {
 
 #[cfg(test)]
 mod tests {
-    use super::{Standing::*, *};
+    use super::{Eligibility::*, *};
 
     #[test]
-    fn a_search_agrees_with_sorting_while_counts_and_standings_change() {
+    fn a_search_agrees_with_sorting_while_experts_are_used_and_moved() {
         let mut rng = fastrand::Rng::with_seed(1);
         let class_of = |expert: usize| expert / 40 % 2;
-        let member = |it| {
-            Some(Member { class: class_of(it), layer: 0, layer_size: 1, count: (it % 3) as f32 })
+        let info = |it| {
+            Some(ExpertInfo {
+                class: class_of(it),
+                layer: 0,
+                layer_size: 1,
+                count: (it % 3) as f32,
+            })
         };
-        let mut heat = Heat::new(&Vec::from_iter((0..400).map(member)), 2);
+        let mut heat = Heat::new(&Vec::from_iter((0..400).map(info)), 2);
         for _ in 0..500 {
             for _ in 0..20 {
                 heat.touch(rng.usize(..400), 1);
-                heat.set_standing(rng.usize(..400), [Outside, Cached, Fixed][rng.usize(..3)]);
+                heat.set_eligibility(rng.usize(..400), [Outside, Cached, Fixed][rng.usize(..3)]);
             }
             heat.age(8.0);
-            let sorted = |heat: &Heat, standing, sign: f32| {
+            let sorted = |heat: &Heat, eligibility, sign: f32| {
                 let is_wanted =
-                    |&it: &usize| class_of(it) == 1 && heat.experts[it].standing == standing;
+                    |&it: &usize| class_of(it) == 1 && heat.experts[it].eligibility == eligibility;
                 let score = |expert: usize| sign * heat.experts[expert].count;
                 let mut group: Vec<_> = (0..400).filter(is_wanted).collect();
                 group.sort_by(|&a, &b| score(a).total_cmp(&score(b)));
@@ -268,10 +274,10 @@ mod tests {
             let room = rng.usize(..30);
             let hot = sorted(&heat, Outside, -1.0).filter(|&it| heat.count(it) > 0.5).take(room);
             assert_eq!(Vec::from_iter(hot), heat.hotter_than(1, room, 0.5));
-            let (standing, search) =
+            let (eligibility, search) =
                 [(Outside, Search::ColdestOutside), (Cached, Search::ColdestCached)]
                     [rng.usize(..2)];
-            let cold = sorted(&heat, standing, 1.0).filter(|it| it % 5 != 0).take(room);
+            let cold = sorted(&heat, eligibility, 1.0).filter(|it| it % 5 != 0).take(room);
             assert_eq!(Vec::from_iter(cold), heat.best(1, search, room, |it| it % 5 != 0));
         }
     }
@@ -279,7 +285,7 @@ mod tests {
     #[test]
     fn a_use_counts_half_after_the_half_life_and_nothing_in_the_end() {
         let mut heat =
-            Heat::new(&[Some(Member { class: 0, layer: 0, layer_size: 1, count: 7.0 })], 1);
+            Heat::new(&[Some(ExpertInfo { class: 0, layer: 0, layer_size: 1, count: 7.0 })], 1);
         heat.touch(0, 1);
         (0..32).for_each(|_| heat.age(32.0));
         assert!((heat.count(0) - 4.0).abs() < 1e-3);

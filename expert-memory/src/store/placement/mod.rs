@@ -34,14 +34,12 @@ use std::{
     ops::{Index, IndexMut},
 };
 
-use self::heat::{Heat, Search, Standing};
+use self::heat::{Eligibility, Heat, Search};
 pub(super) use self::{
-    paging::Landing,
+    paging::PageIn,
     requests::{Claim, Load, Need, WIDEST_ROUTE},
     reshaping::Withdrawal,
-    ring::{MOVING, RING_HELD},
-    standby::{Rehoming, WriteBack},
-    steps::Standby,
+    standby::{Demotion, WriteBack},
 };
 use crate::{SwapPolicy, Tier};
 
@@ -79,20 +77,20 @@ pub(super) enum Place {
     File,
 }
 
-/// How an expert stands to the cache.
+/// Whether an expert is in the cache, or on its way there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum ExpertState {
     Outside,
-    /// The slot is its own, and is filled once it has no users.
+    /// The slot is reserved for the expert, and is filled once the slot has no users.
     Promised(SlotId),
-    /// A thread is enqueueing its upload.
+    /// A thread is enqueueing the upload.
     Filling(SlotId),
     /// The upload is enqueued.
     Arriving(SlotId),
     Cached(SlotId),
 }
 
-impl State {
+impl ExpertState {
     fn slot(self) -> Option<SlotId> {
         match self {
             Self::Outside => None,
@@ -108,14 +106,6 @@ impl State {
             _ => None,
         }
     }
-}
-
-/// One line of the log: where an expert is from now on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Change {
-    pub expert: usize,
-    pub state: State,
-    pub cell: Option<CellId>,
 }
 
 /// What the passing of a fence means.
@@ -144,16 +134,16 @@ impl Passed {
 /// What a slot is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
-    /// Misses pass through it.
+    /// Misses pass through the slot.
     Ring,
     Cache,
     /// A cache slot whose expert keeps its cell: it is lendable, or the cache is mirrored.
     Mirrored,
 }
 
-/// An expert that the store holds, as the machine is first told of it.
+/// An expert that the store holds, as the placement is first told of it.
 #[derive(Clone, Copy)]
-pub(super) struct Member {
+pub(super) struct ExpertInfo {
     pub class: usize,
     /// Counted from zero without gaps.
     pub layer: usize,
@@ -173,13 +163,12 @@ pub(super) struct Placement {
     /// One for all classes, or one for each. The slot whose turn it is comes first.
     rings: Vec<VecDeque<SlotId>>,
     promised: BTreeSet<usize>,
-    /// Experts that could not be read, and the step at which each may be tried again.
-    shunned: Vec<(usize, u64)>,
+    /// Experts that could not be read, and the token at which each may be tried again.
+    backing_off: Vec<(usize, u64)>,
     /// The experts that this token has used, and that only the file has.
     used_on_file: BTreeSet<usize>,
     heat: Heat,
-    step: Step,
-    log: Vec<Change>,
+    token: Token,
     /// The experts that have changed since the device was last told.
     stale: Vec<usize>,
 }
@@ -187,16 +176,16 @@ pub(super) struct Placement {
 struct Expert {
     class: usize,
     layer: usize,
-    state: State,
+    state: ExpertState,
     cell: Option<CellId>,
-    /// A ring slot that still has its bytes.
+    /// A ring slot that still has the expert's bytes.
     in_ring: Option<SlotId>,
-    last_step: u64,
+    last_token: u64,
     /// Lookups since the load.
     uses: u64,
-    /// Where a prefetch or the doorman found it, which is what its next lookup counts for.
+    /// Where a prefetch or the miss handler found the expert. Its next lookup counts for that tier.
     came_from: Option<Tier>,
-    is_shunned: bool,
+    is_backing_off: bool,
     is_stale: bool,
 }
 
@@ -208,11 +197,11 @@ struct Slot {
     users: u32,
     /// The users of a ring slot that have no fence yet, so that nothing can be ordered after them.
     claims: u32,
-    /// A copy to this ring slot failed, perhaps over a user's fence. It is taken last.
+    /// A copy to this ring slot failed, perhaps over a user's fence. The slot is taken last.
     is_suspect: bool,
-    /// It is about to be lent or freed, so no request may get it.
+    /// The slot is about to be lent or freed, so no request may get it.
     is_withdrawn: bool,
-    /// Its occupant is still to be counted as a swap.
+    /// The occupant is still to be counted as a swap.
     is_swapping: bool,
 }
 
@@ -220,9 +209,9 @@ struct Cell {
     class: usize,
     tier: Tier,
     users: u32,
-    /// A write-back to it is under way. It may be written again, but not read.
+    /// A write-back to the cell is under way. The cell may be written again, but not read.
     is_writing: bool,
-    /// It is its expert's pages of the file, and never holds another.
+    /// The cell is one expert's pages of the file, and never holds another expert.
     is_in_place: bool,
 }
 
@@ -232,32 +221,32 @@ struct Class {
     /// Cache slots.
     slots: usize,
     vacant: Vec<SlotId>,
-    /// Those that any of its experts can have, and the pinned ones among them.
+    /// The cells that any expert of the class can have, and the pinned ones among them.
     cells: usize,
     pinned_cells: usize,
     free_cells: Vec<CellId>,
     /// Empty cells for misses from the file.
-    landing: Vec<CellId>,
-    /// Such misses of this step, and the most of recent steps.
+    page_in_cells: Vec<CellId>,
+    /// This token's misses from the file, and the most of recent tokens.
     reads: usize,
     read_demand: usize,
-    /// Experts that have a slot and a cell, and may be asked for the cell, with its tier.
+    /// The experts that have a slot and so can spare their cell, each with the cell's tier.
     held_twice: BTreeMap<usize, Tier>,
     /// How many pinned cells are kept free or held twice, and how many would be if RAM had room.
     standby_cells: usize,
     standby_wanted: usize,
     /// The cached experts that leave first, coldest first.
     standby: VecDeque<usize>,
-    /// Newcomers of this step that got a slot, or found the list used up.
+    /// This token's newcomers that got a slot, or found the list used up.
     newcomers: usize,
-    /// The most newcomers of recent steps.
+    /// The most newcomers of recent tokens.
     demand: usize,
 }
 
 /// What lies between two ends of a token.
-struct Step {
+struct Token {
     number: u64,
-    /// By layer: how many more distinct experts make this step a batch.
+    /// By layer: how many more distinct experts make this token a batch.
     room: Vec<usize>,
     room_at_first: Vec<usize>,
     is_batch: bool,
@@ -266,60 +255,63 @@ struct Step {
 }
 
 impl Placement {
-    /// Every expert starts outside, in the file. `members` has a gap for each that is not held.
-    pub fn new(members: &[Option<Member>], ring_per_class: bool, policy: SwapPolicy) -> Self {
-        let held = || members.iter().flatten();
-        let classes = held().map(|member| member.class + 1).max().unwrap_or(0);
-        let mut layers = vec![(0, 0); held().map(|member| member.layer + 1).max().unwrap_or(0)];
+    /// Every expert starts outside, in the file. `infos` has a gap for each that is not held.
+    pub fn new(infos: &[Option<ExpertInfo>], ring_per_class: bool, policy: SwapPolicy) -> Self {
+        let held = || infos.iter().flatten();
+        let classes = held().map(|info| info.class + 1).max().unwrap_or(0);
+        let mut layers = vec![(0, 0); held().map(|info| info.layer + 1).max().unwrap_or(0)];
         held().for_each(|it| layers[it.layer] = (layers[it.layer].0 + 1, it.layer_size));
         let room: Vec<usize> =
-            layers.into_iter().map(|(held, all)| requests::widest_step(held, all)).collect();
-        let expert = |member: &Option<Member>| Expert {
-            class: member.map_or(0, |member| member.class),
-            layer: member.map_or(0, |member| member.layer),
-            state: State::Outside,
+            layers.into_iter().map(|(held, all)| requests::widest_token(held, all)).collect();
+        let expert = |info: &Option<ExpertInfo>| Expert {
+            class: info.map_or(0, |info| info.class),
+            layer: info.map_or(0, |info| info.layer),
+            state: ExpertState::Outside,
             cell: None,
             in_ring: None,
-            last_step: 0,
+            last_token: 0,
             uses: 0,
             came_from: None,
-            is_shunned: false,
+            is_backing_off: false,
             is_stale: false,
         };
         Self {
             policy,
-            experts: members.iter().map(expert).collect(),
+            experts: infos.iter().map(expert).collect(),
             slots: Vec::new(),
             cells: Vec::new(),
             removed_cells: Vec::new(),
             classes: (0..classes).map(|_| Class::default()).collect(),
             rings: vec![VecDeque::new(); if ring_per_class { classes } else { 1 }],
             promised: BTreeSet::new(),
-            shunned: Vec::new(),
+            backing_off: Vec::new(),
             used_on_file: BTreeSet::new(),
-            heat: Heat::new(members, classes),
-            step: Step {
+            heat: Heat::new(infos, classes),
+            token: Token {
                 number: 1,
                 room_at_first: room.clone(),
                 room,
                 is_batch: false,
                 imbalance: 0,
             },
-            log: Vec::new(),
             stale: Vec::new(),
         }
+    }
+
+    pub fn policy(&self) -> SwapPolicy {
+        self.policy
     }
 
     /// The fastest memory that has the expert, or will before any work can read it.
     pub fn tier(&self, expert: usize) -> Tier {
         match self.experts[expert].state.readable() {
             Some(_) => Tier::Vram,
-            None => self.home(expert),
+            None => self.host_tier(expert),
         }
     }
 
     /// Where the expert is without the cache.
-    pub fn home(&self, expert: usize) -> Tier {
+    pub fn host_tier(&self, expert: usize) -> Tier {
         self.experts[expert].cell.map_or(Tier::File, |cell| self.cells[cell].tier)
     }
 
@@ -332,11 +324,6 @@ impl Placement {
         self.experts.iter().map(|expert| expert.uses).collect()
     }
 
-    /// The changes since the last call, in order.
-    pub fn take_log(&mut self) -> Vec<Change> {
-        mem::take(&mut self.log)
-    }
-
     pub fn pass(&mut self, passed: Passed) {
         match passed {
             Passed::Left(Place::Slot(slot)) => self.slots[slot].users -= 1,
@@ -345,9 +332,9 @@ impl Placement {
             Passed::Arrived(slot) => {
                 self.slots[slot].users -= 1;
                 if let Some(expert) = self.slots[slot].occupant
-                    && self.experts[expert].state == State::Arriving(slot)
+                    && self.experts[expert].state == ExpertState::Arriving(slot)
                 {
-                    self.set_state(expert, State::Cached(slot));
+                    self.set_state(expert, ExpertState::Cached(slot));
                 }
             }
             Passed::Written { cell, .. } => self.cell_is_whole(cell),
@@ -361,7 +348,7 @@ impl Placement {
 
     fn cached_slot(&self, expert: usize) -> Option<SlotId> {
         match self.experts[expert].state {
-            State::Cached(slot) => Some(slot),
+            ExpertState::Cached(slot) => Some(slot),
             _ => None,
         }
     }
@@ -369,18 +356,18 @@ impl Placement {
     /// Gives an expert that is outside a slot that has no occupant.
     fn promise(&mut self, expert: usize, slot: SlotId) {
         self.slots[slot].occupant = Some(expert);
-        self.set_state(expert, State::Promised(slot));
+        self.set_state(expert, ExpertState::Promised(slot));
     }
 
     /// Leaves `slot` without an occupant.
     fn evict(&mut self, slot: SlotId) {
         if let Some(expert) = self.slots[slot].occupant.take() {
             self.experts[expert].came_from = None;
-            self.set_state(expert, State::Outside);
+            self.set_state(expert, ExpertState::Outside);
         }
     }
 
-    fn set_state(&mut self, expert: usize, state: State) {
+    fn set_state(&mut self, expert: usize, state: ExpertState) {
         self.experts[expert].state = state;
         self.note_change(expert);
     }
@@ -392,19 +379,18 @@ impl Placement {
         old
     }
 
-    /// Logs a change, and brings all that is derived from an expert's place up to date.
+    /// Brings all that is derived from an expert's place up to date.
     fn note_change(&mut self, expert: usize) {
-        let Expert { class, state, cell, is_shunned, .. } = self.experts[expert];
-        self.log.push(Change { expert, state, cell });
+        let Expert { class, state, cell, is_backing_off, .. } = self.experts[expert];
         if !mem::replace(&mut self.experts[expert].is_stale, true) {
             self.stale.push(expert);
         }
-        let standing = match state {
-            State::Outside if !is_shunned => Standing::Outside,
-            State::Cached(_) => Standing::Cached,
-            _ => Standing::Fixed,
+        let eligibility = match state {
+            ExpertState::Outside if !is_backing_off => Eligibility::Outside,
+            ExpertState::Cached(_) => Eligibility::Cached,
+            _ => Eligibility::Fixed,
         };
-        self.heat.set_standing(expert, standing);
+        self.heat.set_eligibility(expert, eligibility);
         let role = state.slot().map(|slot| self.slots[slot].role);
         let held_twice = &mut self.classes[class].held_twice;
         match cell.filter(|&it| role == Some(Role::Cache) && !self.cells[it].is_in_place) {
@@ -412,7 +398,7 @@ impl Placement {
             None => held_twice.remove(&expert),
         };
         match state {
-            State::Promised(_) => self.promised.insert(expert),
+            ExpertState::Promised(_) => self.promised.insert(expert),
             _ => self.promised.remove(&expert),
         };
     }

@@ -4,7 +4,10 @@
 
 use fastrand::Rng;
 
-use super::{steps::Row, *};
+use super::{
+    steps::{Row, Victim},
+    *,
+};
 
 const EXPERTS: usize = 48;
 const PER_LAYER: usize = 12;
@@ -25,11 +28,11 @@ struct Work {
 struct Tally {
     swaps: usize,
     write_backs: usize,
-    rehomings: usize,
+    demotions: usize,
     loans: usize,
     removals: usize,
     device_swaps: usize,
-    landings: usize,
+    page_ins: usize,
 }
 
 struct Model<'a> {
@@ -48,10 +51,8 @@ struct Model<'a> {
     /// Claimed by a thread that has not enqueued them yet.
     unsent: Vec<(Vec<Load>, Lease)>,
     /// Reads into RAM that are under way in the background.
-    landings: Vec<Landing>,
+    page_ins: Vec<PageIn>,
     work: Vec<Work>,
-    /// The log, replayed.
-    table: Vec<(State, Option<CellId>)>,
     /// What the device has been told.
     rows: Vec<Row>,
 }
@@ -63,17 +64,17 @@ fn class_of(expert: usize) -> usize {
 impl<'a> Model<'a> {
     fn new(seed: u64, tally: &'a mut Tally) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let member = |it| Member {
+        let info = |it| ExpertInfo {
             class: class_of(it),
             layer: it / PER_LAYER,
             layer_size: PER_LAYER,
             count: 0.0,
         };
-        let members: Vec<_> = (0..EXPERTS).map(member).map(Some).collect();
+        let infos: Vec<_> = (0..EXPERTS).map(info).map(Some).collect();
         let policy = SwapPolicy { half_life: 2.0, margin: 0.3, per_round: rng.usize(1..4) };
         let rings = rng.usize(1..3);
         let mut model = Self {
-            placement: Placement::new(&members, rings > 1, policy),
+            placement: Placement::new(&infos, rings > 1, policy),
             has_ram: rng.bool(),
             rng,
             tally,
@@ -84,9 +85,8 @@ impl<'a> Model<'a> {
             leases: Vec::new(),
             loan: Vec::new(),
             unsent: Vec::new(),
-            landings: Vec::new(),
+            page_ins: Vec::new(),
             work: Vec::new(),
-            table: vec![(State::Outside, None); EXPERTS],
             rows: vec![Row::default(); EXPERTS],
         };
         // The first few start in the cache, and have no cell unless their slot is mirrored.
@@ -198,14 +198,14 @@ impl<'a> Model<'a> {
             let is_in_ring = self.ring_slots.contains(&load.slot);
             self.assert_is_writable(slot, |work| is_in_ring || work.is_followed);
             self.slots[load.slot] = (!fails).then_some(load.expert);
-            load.landing.into_iter().for_each(|landing| self.read_into(landing, !fails));
-            if let Some(landing) = load.landing.take_if(|_| !fails && self.rng.bool()) {
-                self.placement.landing_from_slot(landing, load.slot, true);
+            load.page_in.into_iter().for_each(|page_in| self.read_into(page_in, !fails));
+            if let Some(page_in) = load.page_in.take_if(|_| !fails && self.rng.bool()) {
+                self.placement.page_in_from_slot(page_in, load.slot, true);
                 self.work.push(Work {
                     reads: vec![slot],
-                    writes: Some(Place::Cell(landing.cell)),
+                    writes: Some(Place::Cell(page_in.cell)),
                     is_followed: true,
-                    ends: landing.ends(load.slot).into(),
+                    ends: page_in.ends(load.slot).into(),
                 });
             }
             if fails {
@@ -224,17 +224,17 @@ impl<'a> Model<'a> {
         !fails
     }
 
-    fn read_into(&mut self, Landing { expert, cell }: Landing, is_whole: bool) {
+    fn read_into(&mut self, PageIn { expert, cell }: PageIn, is_whole: bool) {
         self.assert_is_writable(Place::Cell(cell), |_| false);
         self.cells[cell] = is_whole.then_some(expert);
-        self.tally.landings += 1;
+        self.tally.page_ins += 1;
     }
 
-    fn land(&mut self) {
-        for landing in mem::take(&mut self.landings) {
+    fn finish_page_ins(&mut self) {
+        for page_in in mem::take(&mut self.page_ins) {
             let is_whole = self.rng.u8(..8) > 0;
-            self.read_into(landing, is_whole);
-            self.placement.landed(landing, is_whole);
+            self.read_into(page_in, is_whole);
+            self.placement.paged_in(page_in, is_whole);
         }
     }
 
@@ -244,7 +244,7 @@ impl<'a> Model<'a> {
         // Another thread may retire fences at any time.
         if self.rng.bool() {
             self.pass_all();
-            self.land();
+            self.finish_page_ins();
         }
         for write_back @ WriteBack { expert, slot, cell } in write_backs {
             self.assert_is_readable(expert, Place::Slot(slot));
@@ -309,17 +309,17 @@ impl<'a> Model<'a> {
     fn end_token(&mut self) {
         let SwapPolicy { margin, per_round, .. } = self.placement.policy;
         self.placement.next_token();
-        self.placement.prepare_landings();
-        self.rehome();
+        self.placement.prepare_page_ins();
+        self.demote();
         let hot = self.placement.list_standby(margin, per_round);
         let write_backs = self.placement.write_back_standby();
         self.write_back(write_backs);
         assert!(self.placement.swap(&hot, margin, per_round) <= per_round);
-        self.landings.extend(self.placement.begin_promotions(|_| true));
+        self.page_ins.extend(self.placement.begin_promotions(|_| true));
         self.placement.age();
     }
 
-    /// A step whose kernels may read any row, and write any slot that they are offered.
+    /// A step whose kernels may read any row, and write any slot that they are given.
     fn device_step(&mut self) {
         let stale = self.placement.stale_rows().to_vec();
         self.await_writes(&stale);
@@ -330,15 +330,17 @@ impl<'a> Model<'a> {
         let ring: Vec<_> =
             (0..self.placement.rings.len()).flat_map(|it| self.placement.clear_ring(it)).collect();
         let standby: Vec<_> = (0..2).flat_map(|it| self.placement.ready_standby(it)).collect();
-        let mut bidders: Vec<usize> =
-            (0..).zip(self.placement.bids()).filter_map(|(it, bid)| bid.map(|_| it)).collect();
+        let mut contenders: Vec<usize> = (0..)
+            .zip(self.placement.scores())
+            .filter_map(|(it, score)| score.map(|_| it))
+            .collect();
         // Other threads finish what they have begun.
         while !self.unsent.is_empty() && self.rng.bool() {
             self.finish_fetch();
         }
         let on_file = self.rng.choice(0..EXPERTS).filter(|&it| self.rows[it] == Row::default());
-        self.landings.extend(on_file.and_then(|expert| self.placement.read_file(expert)));
-        self.land();
+        self.page_ins.extend(on_file.and_then(|expert| self.placement.read_file(expert)));
+        self.finish_page_ins();
         self.write_back(write_backs);
 
         for (expert, Row { slot, cell }) in self.rows.iter().enumerate() {
@@ -351,37 +353,37 @@ impl<'a> Model<'a> {
             self.slots[slot] = None;
         }
         let mut taken = Vec::new();
-        for Standby { victim, slot, .. } in standby {
+        for Victim { expert: victim, slot, .. } in standby {
             self.assert_is_writable(Place::Slot(slot), |work| work.is_followed);
-            let is_homeless = |expert: usize| self.rows[expert].cell.is_none();
+            let has_no_cell = |expert: usize| self.rows[expert].cell.is_none();
             let may_come = |&it: &usize| {
                 let is_evicted = taken.iter().any(|&(victim, _)| victim == it);
                 let is_miss = self.rows[it].slot.is_none() || is_evicted;
                 is_miss
                     && class_of(it) == class_of(victim)
-                    && (!is_homeless(victim) || is_homeless(it))
+                    && (!has_no_cell(victim) || has_no_cell(it))
             };
-            self.rng.shuffle(&mut bidders);
-            let Some(at) = bidders.iter().position(may_come) else { continue };
-            let newcomer = Some(bidders.swap_remove(at)).filter(|_| self.rng.u8(..8) > 0);
-            bidders.retain(|&it| it != victim || self.rng.bool());
+            self.rng.shuffle(&mut contenders);
+            let Some(at) = contenders.iter().position(may_come) else { continue };
+            let newcomer = Some(contenders.swap_remove(at)).filter(|_| self.rng.u8(..8) > 0);
+            contenders.retain(|&it| it != victim || self.rng.bool());
             self.slots[slot] = newcomer;
             taken.push((victim, newcomer));
         }
         self.tally.device_swaps += self.placement.replace(&taken);
     }
 
-    fn rehome(&mut self) {
-        for rehoming @ Rehoming { expert, from, to } in self.placement.begin_rehoming() {
+    fn demote(&mut self) {
+        for demotion @ Demotion { expert, from, to } in self.placement.begin_demotions() {
             let is_copied = self.rng.u8(..10) > 0;
             if is_copied {
                 self.await_writes(&[expert]);
                 self.assert_is_readable(expert, Place::Cell(from));
                 self.assert_is_writable(Place::Cell(to), |_| false);
                 self.cells[to] = Some(expert);
-                self.tally.rehomings += 1;
+                self.tally.demotions += 1;
             }
-            self.placement.rehomed(&rehoming, is_copied);
+            self.placement.demoted(&demotion, is_copied);
         }
     }
 
@@ -390,13 +392,13 @@ impl<'a> Model<'a> {
         let class = self.rng.usize(..2);
         let slots = self.cache_slots.iter().filter(|it| it.1 == class).map(|it| it.0);
         let slots = self.rng.choose_multiple(slots, 2);
-        let leavers: Vec<usize> =
+        let evicted: Vec<usize> =
             slots.iter().filter_map(|&it| self.placement.occupant(it)).collect();
         if self.has_ram {
             // The expert that left a slot vacant has used up a spare cell.
             slots.iter().for_each(|_| self.add_cell(class, Tier::Pageable, None));
         }
-        let write_backs = self.placement.write_back_leavers(class, &leavers);
+        let write_backs = self.placement.write_back_evicted(class, &evicted);
         if !self.write_back(write_backs) {
             return None;
         }
@@ -496,11 +498,7 @@ impl<'a> Model<'a> {
     }
 
     fn check(&mut self) {
-        for Change { expert, state, cell } in self.placement.take_log() {
-            self.table[expert] = (state, cell);
-        }
         for (expert, it) in self.placement.experts.iter().enumerate() {
-            assert_eq!(self.table[expert], (it.state, it.cell), "the log");
             let slots = it.state.readable().into_iter().chain(it.in_ring).map(Place::Slot);
             for place in slots.chain(it.cell.map(Place::Cell)) {
                 assert_eq!(self.holds(place), Some(expert), "{place:?}");
@@ -522,7 +520,7 @@ impl<'a> Model<'a> {
         if !self.loan.is_empty() {
             self.lend_or_take_back();
         }
-        self.land();
+        self.finish_page_ins();
         self.pass_all();
         (0..300).for_each(|_| self.placement.next_token());
         let loads = self.placement.fill_promised(|_, _| true);
@@ -534,11 +532,11 @@ impl<'a> Model<'a> {
         let in_service = self.cache_slots.iter().map(|it| it.0).chain(self.ring_slots);
         assert!(in_service.map(|slot| &slots[slot]).all(|slot| slot.users + slot.claims == 0));
         assert!(cells.iter().all(|cell| cell.users == 0 && !cell.is_writing));
-        let cached = experts.iter().filter(|it| matches!(it.state, State::Cached(_)));
+        let cached = experts.iter().filter(|it| matches!(it.state, ExpertState::Cached(_)));
         assert_eq!(cached.count(), self.cache_slots.len());
         let free = classes
             .iter()
-            .flat_map(|it| it.free_cells.iter().chain(&it.landing))
+            .flat_map(|it| it.free_cells.iter().chain(&it.page_in_cells))
             .chain(removed_cells)
             .copied();
         let mut all: Vec<usize> =
@@ -560,7 +558,7 @@ fn every_expert_has_a_complete_copy_and_nothing_in_use_is_overwritten() {
         }
         model.finish();
     }
-    let Tally { swaps, write_backs, rehomings, loans, removals, device_swaps, landings } = tally;
-    let counts = [swaps, write_backs, rehomings, loans, removals, device_swaps, landings];
+    let Tally { swaps, write_backs, demotions, loans, removals, device_swaps, page_ins } = tally;
+    let counts = [swaps, write_backs, demotions, loans, removals, device_swaps, page_ins];
     assert!(counts.iter().all(|&count| count > 500), "too little was tried: {counts:?}");
 }

@@ -2,13 +2,13 @@
 
 use std::mem;
 
-use super::{CellId, Expert, Landing, Passed, Place, Placement, Role, Search, SlotId, State};
+use super::{CellId, Expert, ExpertState, PageIn, Passed, Place, Placement, Role, Search, SlotId};
 use crate::{Result, Tier};
 
 /// More experts than any model routes one token to in one layer.
 pub(in crate::store) const WIDEST_ROUTE: usize = 16;
-/// Steps for which an expert that could not be read is kept out of the cache.
-const SHUNNED_STEPS: u64 = 256;
+/// Tokens for which an expert that could not be read is kept out of the cache.
+const BACK_OFF_TOKENS: u64 = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::store) enum Need {
@@ -24,8 +24,8 @@ pub(in crate::store) struct Load {
     pub slot: SlotId,
     /// Without one, the expert is read from the source.
     pub cell: Option<CellId>,
-    /// Where those bytes stay in RAM.
-    pub landing: Option<Landing>,
+    /// The cell in which bytes from the source stay in RAM.
+    pub page_in: Option<PageIn>,
 }
 
 /// A slot for each expert of a request, which the request now uses.
@@ -42,9 +42,9 @@ impl Load {
     }
 }
 
-/// The most distinct experts that a step can use, of the `held` ones among `all` of a layer, and
+/// The most distinct experts that a token can use, of the `held` ones among `all` of a layer, and
 /// not be a batch. One token may well use all of the few that a rank holds.
-pub(super) fn widest_step(held: usize, all: usize) -> usize {
+pub(super) fn widest_token(held: usize, all: usize) -> usize {
     let one_token = held.div_ceil(2).clamp(WIDEST_ROUTE / 2, WIDEST_ROUTE).min(all.div_ceil(2));
     one_token.max(held / 3)
 }
@@ -54,12 +54,12 @@ impl Placement {
     pub fn unwritten(&self, experts: &[usize]) -> Option<CellId> {
         experts.iter().find_map(|&expert| {
             let expert = &self.experts[expert];
-            let is_cached = matches!(expert.state, State::Cached(_));
+            let is_cached = matches!(expert.state, ExpertState::Cached(_));
             expert.cell.filter(|&cell| !is_cached && self.cells[cell].is_writing)
         })
     }
 
-    /// The same for a claim, which needs no cell of those that are on their way or in the ring.
+    /// The same for a claim, which needs no cell of experts that are on their way or in the ring.
     pub fn unwritten_misses(&self, experts: &[usize]) -> Option<CellId> {
         let is_miss = |it: &Expert| it.state.readable().is_none() && it.in_ring.is_none();
         let mut misses = experts.iter().filter(|&&expert| is_miss(&self.experts[expert]));
@@ -67,18 +67,18 @@ impl Placement {
     }
 
     pub fn any_is_arriving(&self, experts: &[usize]) -> bool {
-        experts.iter().any(|&expert| matches!(self.experts[expert].state, State::Arriving(_)))
+        experts.iter().any(|&expert| matches!(self.experts[expert].state, ExpertState::Arriving(_)))
     }
 
     /// Becomes a user of the fastest place that has all of the expert's bytes now.
     pub fn lease(&mut self, expert: usize) -> (Place, Tier) {
-        self.use_in_step(expert);
-        if let State::Cached(slot) = self.experts[expert].state {
+        self.use_in_token(expert);
+        if let ExpertState::Cached(slot) = self.experts[expert].state {
             self.slots[slot].users += 1;
             return (Place::Slot(slot), self.look_up(expert, Need::Now));
         }
         let cell = self.use_cell(expert);
-        (cell.map_or(Place::File, Place::Cell), self.home(expert))
+        (cell.map_or(Place::File, Place::Cell), self.host_tier(expert))
     }
 
     /// Finds every one of `experts` a slot, or changes nothing.
@@ -89,11 +89,11 @@ impl Placement {
         misses.dedup();
         self.check_rings(&misses)?;
         match need {
-            Need::Now => experts.iter().for_each(|&expert| self.use_in_step(expert)),
-            Need::Soon => self.step.is_batch |= self.are_too_many(&misses),
+            Need::Now => experts.iter().for_each(|&expert| self.use_in_token(expert)),
+            Need::Soon => self.token.is_batch |= self.are_too_many(&misses),
         }
 
-        // Those on the device come first, so that none is overwritten to make room for the others.
+        // The hits come first, so that none is overwritten to make room for the others.
         let mut slots = Vec::with_capacity(experts.len());
         let mut tiers = Vec::with_capacity(experts.len());
         for &expert in experts {
@@ -104,11 +104,11 @@ impl Placement {
         misses.retain(|&expert| self.experts[expert].in_ring.is_none());
         let mut loads = Vec::with_capacity(misses.len());
         for &expert in &misses {
-            let landing = self.begin_landing(expert);
+            let page_in = self.begin_page_in(expert);
             let slot = self.admit(expert).unwrap_or_else(|| self.next_ring_slot(expert));
-            self.experts[expert].came_from = (need == Need::Soon).then(|| self.home(expert));
+            self.experts[expert].came_from = (need == Need::Soon).then(|| self.host_tier(expert));
             self.use_slot(slot);
-            loads.push(Load { landing, ..self.load(expert, slot) });
+            loads.push(Load { page_in, ..self.load(expert, slot) });
         }
 
         // A repeat is a user of its own.
@@ -135,9 +135,9 @@ impl Placement {
         }
     }
 
-    /// Keeps the rest of this step from evicting anything.
+    /// Keeps the rest of this token from evicting anything.
     pub fn mark_batch(&mut self) {
-        self.step.is_batch = true;
+        self.token.is_batch = true;
     }
 
     /// Whether an expert waits for a slot that it was promised, or a slot for an expert.
@@ -156,31 +156,35 @@ impl Placement {
         let ready = self.promised.iter().filter_map(|&expert| {
             let slot = self.idle_promise(expert)?;
             let can_be_read =
-                !self.experts[expert].is_shunned && self.unwritten(&[expert]).is_none();
+                !self.experts[expert].is_backing_off && self.unwritten(&[expert]).is_none();
             can_be_read.then_some((expert, slot))
         });
-        let chosen: Vec<_> = ready.take_while(|&(it, _)| takes(it, self.home(it))).collect();
+        let chosen: Vec<_> = ready.take_while(|&(it, _)| takes(it, self.host_tier(it))).collect();
         chosen.into_iter().map(|(expert, slot)| self.load(expert, slot)).collect()
     }
 
     /// The upload is enqueued. True if that makes a swap.
-    pub fn sent(&mut self, &Load { expert, slot, landing, .. }: &Load) -> bool {
-        landing.into_iter().for_each(|landing| self.landed(landing, true));
+    pub fn sent(&mut self, &Load { expert, slot, page_in, .. }: &Load) -> bool {
+        if let Some(page_in) = page_in {
+            self.paged_in(page_in, true);
+        }
         if self.slots[slot].role == Role::Ring {
             self.enter_ring(expert, slot);
-        } else if self.experts[expert].state == State::Filling(slot) {
-            self.set_state(expert, State::Arriving(slot));
+        } else if self.experts[expert].state == ExpertState::Filling(slot) {
+            self.set_state(expert, ExpertState::Arriving(slot));
         }
         mem::take(&mut self.slots[slot].is_swapping)
     }
 
     /// The upload failed, and is tried again in the background: much later if the source is the
     /// cause. A slot that was taken from another expert for this does not wait that long.
-    pub fn not_sent(&mut self, &Load { expert, slot, landing, .. }: &Load, is_unreadable: bool) {
-        landing.into_iter().for_each(|landing| self.landed(landing, false));
+    pub fn not_sent(&mut self, &Load { expert, slot, page_in, .. }: &Load, is_unreadable: bool) {
+        if let Some(page_in) = page_in {
+            self.paged_in(page_in, false);
+        }
         self.experts[expert].came_from = None;
         if is_unreadable {
-            self.shun(expert);
+            self.back_off(expert);
         }
         if self.slots[slot].role == Role::Ring {
             self.slots[slot].is_suspect = true;
@@ -188,26 +192,26 @@ impl Placement {
             self.evict(slot);
             self.classes[self.slots[slot].class].vacant.push(slot);
         } else {
-            self.set_state(expert, State::Promised(slot));
+            self.set_state(expert, ExpertState::Promised(slot));
         }
     }
 
     /// Keeps an expert that could not be read from being tried again for a while.
-    pub fn shun(&mut self, expert: usize) {
-        if !mem::replace(&mut self.experts[expert].is_shunned, true) {
-            self.shunned.push((expert, self.step.number + SHUNNED_STEPS));
+    pub fn back_off(&mut self, expert: usize) {
+        if !mem::replace(&mut self.experts[expert].is_backing_off, true) {
+            self.backing_off.push((expert, self.token.number + BACK_OFF_TOKENS));
             self.note_change(expert);
         }
     }
 
-    /// Becomes a user of a slot that it has claimed, so that no other request takes it.
+    /// Adds a user to a slot that a request has claimed, so that no other request takes it.
     pub fn use_slot(&mut self, slot: SlotId) {
         let slot = &mut self.slots[slot];
         slot.users += 1;
         slot.claims += u32::from(slot.role == Role::Ring);
     }
 
-    /// Leaves such a slot, with no work enqueued that reads it.
+    /// Removes a user that [`use_slot`](Self::use_slot) added, and that has enqueued no work.
     pub fn leave_slot(&mut self, slot: SlotId) {
         let slot = &mut self.slots[slot];
         slot.users -= 1;
@@ -220,20 +224,20 @@ impl Placement {
         came_from.unwrap_or_else(|| self.tier(expert))
     }
 
-    fn use_in_step(&mut self, expert: usize) {
+    fn use_in_token(&mut self, expert: usize) {
         let expert = &mut self.experts[expert];
-        if mem::replace(&mut expert.last_step, self.step.number) != self.step.number {
-            let room = &mut self.step.room[expert.layer];
-            self.step.is_batch |= *room == 0;
+        if mem::replace(&mut expert.last_token, self.token.number) != self.token.number {
+            let room = &mut self.token.room[expert.layer];
+            self.token.is_batch |= *room == 0;
             *room = room.saturating_sub(1);
         }
     }
 
-    /// Whether sorted, distinct `experts` alone would make a step a batch.
+    /// Whether sorted, distinct `experts` alone would make a token a batch.
     fn are_too_many(&self, experts: &[usize]) -> bool {
         let layer = |expert: usize| self.experts[expert].layer;
         let mut layers = experts.chunk_by(|&a, &b| layer(a) == layer(b));
-        layers.any(|run| run.len() > self.step.room_at_first[layer(run[0])])
+        layers.any(|run| run.len() > self.token.room_at_first[layer(run[0])])
     }
 
     fn use_cell(&mut self, expert: usize) -> Option<CellId> {
@@ -243,19 +247,19 @@ impl Placement {
     fn load(&mut self, expert: usize, slot: SlotId) -> Load {
         self.slots[slot].users += 1;
         if self.slots[slot].role != Role::Ring {
-            self.set_state(expert, State::Filling(slot));
+            self.set_state(expert, ExpertState::Filling(slot));
         }
-        Load { expert, slot, cell: self.use_cell(expert), landing: None }
+        Load { expert, slot, cell: self.use_cell(expert), page_in: None }
     }
 
     fn idle_promise(&self, expert: usize) -> Option<SlotId> {
         match self.experts[expert].state {
-            State::Promised(slot) if self.slots[slot].users == 0 => Some(slot),
+            ExpertState::Promised(slot) if self.slots[slot].users == 0 => Some(slot),
             _ => None,
         }
     }
 
-    /// What a miss adds to its count, which lacks the lookup under way, to bid for a slot.
+    /// What a miss adds to its count, which lacks the lookup under way, to get its score.
     pub(super) fn miss_bonus(&self) -> f32 {
         // One use of the margin pays for a swap's upload, which a miss makes anyway.
         1.0 - (self.policy.margin - 1.0).max(0.0)
@@ -263,7 +267,7 @@ impl Placement {
 
     /// The cache slot that a miss may keep.
     fn admit(&mut self, expert: usize) -> Option<SlotId> {
-        if self.wants_slot(expert) && !self.step.is_batch {
+        if self.wants_slot(expert) && !self.token.is_batch {
             self.displace(expert, self.heat.count(expert) + self.miss_bonus());
         }
         self.idle_promise(expert)

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use super::{Cell, CellId, Placement, Role, Slot, SlotId, State, WriteBack, standby::is_pinned};
+use super::{
+    Cell, CellId, ExpertState, Placement, Role, Slot, SlotId, WriteBack, standby::is_pinned,
+};
 use crate::Tier;
 
-/// Slots that no request can name any more. It is one user of each.
+/// Slots that no request can name any more. A withdrawal counts as one user of each slot.
 #[must_use]
 pub(in crate::store) struct Withdrawal {
     slots: Vec<SlotId>,
@@ -13,9 +15,9 @@ pub(in crate::store) struct Withdrawal {
     intact: Vec<(usize, SlotId)>,
 }
 
-/// What a class has.
+/// The slots and cells of a class.
 #[derive(Clone, Copy, Default)]
-pub(in crate::store) struct Census {
+pub(in crate::store) struct ClassCounts {
     /// The slots whose experts need a write-back to leave.
     pub unmirrored: usize,
     /// Cells that are free or held twice.
@@ -111,13 +113,13 @@ impl Placement {
         class.demand = if class.standby_cells > 0 { class.standby_cells } else { class.slots / 8 };
     }
 
-    pub fn census(&self, class: usize) -> Census {
+    pub fn counts(&self, class: usize) -> ClassCounts {
         let is_mirrored = |slot: &&Slot| {
             slot.class == class && slot.role == Role::Mirrored && slot.occupant.is_some()
         };
         let slots = self.classes[class].slots;
         let unmirrored = slots - self.slots.iter().filter(is_mirrored).count();
-        Census { unmirrored, spare_cells: self.spare_cells(class, |_| true) }
+        ClassCounts { unmirrored, spare_cells: self.spare_cells(class, |_| true) }
     }
 
     /// Sorts `experts`. Among equals the cached ones come first, and then the order stays.
@@ -131,21 +133,24 @@ impl Placement {
     /// The slowest memory that one of `experts` is served from.
     pub fn slowest(&self, experts: &[usize]) -> Tier {
         let outside = experts.iter().filter(|&&expert| self.is_outside(expert));
-        outside.map(|&expert| self.home(expert)).fold(Tier::Pinned, Tier::max)
+        outside.map(|&expert| self.host_tier(expert)).fold(Tier::Pinned, Tier::max)
     }
 
     /// How many of `experts` have no cell and no slot to come.
     pub fn left_on_file(&self, experts: &[usize]) -> usize {
-        experts.iter().filter(|&&it| self.is_outside(it) && self.home(it) == Tier::File).count()
+        experts
+            .iter()
+            .filter(|&&it| self.is_outside(it) && self.host_tier(it) == Tier::File)
+            .count()
     }
 
     pub(super) fn is_outside(&self, expert: usize) -> bool {
-        self.experts[expert].state == State::Outside
+        self.experts[expert].state == ExpertState::Outside
     }
 
     /// Whether a new slot could go to the expert.
     pub fn wants_slot(&self, expert: usize) -> bool {
-        self.is_outside(expert) && !self.experts[expert].is_shunned
+        self.is_outside(expert) && !self.experts[expert].is_backing_off
     }
 
     pub fn occupant(&self, slot: SlotId) -> Option<usize> {
@@ -158,7 +163,7 @@ impl Placement {
 
     /// Begins to write `experts` of one class back to cells of any kind. The first are served
     /// first.
-    pub fn write_back_leavers(&mut self, class: usize, experts: &[usize]) -> Vec<WriteBack> {
+    pub fn write_back_evicted(&mut self, class: usize, experts: &[usize]) -> Vec<WriteBack> {
         self.write_back(class, experts, |_| true)
     }
 
@@ -172,10 +177,10 @@ impl Placement {
             if self.is_in_ring(slot) {
                 self.leave_ring(slot);
             } else if let Some(expert) = self.slots[slot].occupant {
-                if self.experts[expert].state == State::Cached(slot) {
+                if self.experts[expert].state == ExpertState::Cached(slot) {
                     intact.push((expert, slot));
                 }
-                self.set_state(expert, State::Promised(slot));
+                self.set_state(expert, ExpertState::Promised(slot));
             }
         }
         Withdrawal { slots, intact }
@@ -189,7 +194,7 @@ impl Placement {
     /// Undoes a withdrawal whose slots were not written.
     pub fn put_back(&mut self, withdrawal: Withdrawal) {
         for (expert, slot) in withdrawal.intact {
-            self.set_state(expert, State::Cached(slot));
+            self.set_state(expert, ExpertState::Cached(slot));
         }
         for slot in withdrawal.slots {
             self.slots[slot].users -= 1;
@@ -200,7 +205,9 @@ impl Placement {
     /// Hands the slots to a borrower, who is their user from now on. They are refilled when it has
     /// left.
     pub fn lend(&mut self, withdrawal: Withdrawal) -> Vec<SlotId> {
-        withdrawal.slots.iter().for_each(|&slot| self.slots[slot].is_withdrawn = false);
+        for &slot in &withdrawal.slots {
+            self.slots[slot].is_withdrawn = false;
+        }
         withdrawal.slots
     }
 

@@ -1,15 +1,10 @@
 //! The slots that a miss passes through when the cache does not keep it.
 //!
-//! They are taken in turn. One keeps its expert until it is taken again, which is how a prefetch is
-//! found by the fetch that follows.
+//! Ring slots are taken in turn. A slot keeps its expert until it is taken again, which is how a
+//! fetch finds what a prefetch has brought.
 
 use super::{Placement, Role, Slot, SlotId};
-use crate::{Error, Result};
-
-/// Why a request is busy while a bank that is not mapped has no ring.
-pub(in crate::store) const MOVING: &str = "the cache is being resized";
-/// Why one is busy that the whole ring would have room for.
-pub(in crate::store) const RING_HELD: &str = "live leases hold the slots for uncached experts";
+use crate::{Busy, Error, Result};
 
 impl Slot {
     /// Whether a write to this ring slot can be ordered after all of its users.
@@ -21,6 +16,11 @@ impl Slot {
 impl Placement {
     pub fn is_in_ring(&self, slot: SlotId) -> bool {
         self.slots[slot].role == Role::Ring
+    }
+
+    /// The slots of the shortest ring.
+    pub fn ring_slots(&self) -> usize {
+        self.rings.iter().map(|ring| ring.len()).min().unwrap_or(0)
     }
 
     /// A user of a ring slot has a fence now, or has enqueued no work, so the slot can be taken.
@@ -40,14 +40,14 @@ impl Placement {
             let experts = experts.filter(|expert| self.ring_of(expert.class) == number);
             let misses = experts.clone().count();
             if misses > 0 && ring.front().is_none_or(|&slot| self.slots[slot].is_withdrawn) {
-                return Err(Error::Busy(MOVING));
+                return Err(Busy::BankMoving.into());
             } else if misses > ring.len() {
                 return Err(Error::RingTooSmall { misses, slots: ring.len() });
             }
             let is_claimed = |slot: SlotId| self.slots[slot].claims > 0;
             let needed = experts.filter(|expert| !expert.in_ring.is_some_and(is_claimed)).count();
             if ring.iter().filter(|&&slot| !is_claimed(slot)).take(needed).count() < needed {
-                return Err(Error::Busy(RING_HELD));
+                return Err(Busy::RingLeased.into());
             }
         }
         Ok(())

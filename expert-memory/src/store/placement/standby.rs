@@ -2,16 +2,16 @@
 //!
 //! After each token the coldest cached experts go on a class's *standby* list, and are written back
 //! to RAM. They still hit, but a hotter newcomer can take their slots at no cost. The newcomer's
-//! cell is then held twice, and is the home of a later write-back.
+//! cell is then held twice, and takes a later write-back.
 
 use std::mem;
 
-use super::{Cell, CellId, Passed, Place, Placement, Role, Search, SlotId, State};
+use super::{Cell, CellId, ExpertState, Passed, Place, Placement, Role, Search, SlotId};
 use crate::Tier;
 
-/// Steps of imbalance after which dividing the cache anew is worth a closer look.
-const IMBALANCED_STEPS: i32 = 16;
-/// Steps after one such look before the next.
+/// Tokens of imbalance after which dividing the cache anew is worth a closer look.
+const IMBALANCED_TOKENS: i32 = 16;
+/// Tokens from one such look to the next.
 const BALANCING_PAUSE: i32 = 32;
 
 /// A download to make. It uses its slot until it is enqueued; later uploads are ordered after it.
@@ -22,9 +22,9 @@ pub(in crate::store) struct WriteBack {
     pub cell: CellId,
 }
 
-/// A copy on the host that frees a pinned cell.
+/// A copy on the host, from a pinned cell that the standby needs to one that is not pinned.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::store) struct Rehoming {
+pub(in crate::store) struct Demotion {
     pub expert: usize,
     pub from: CellId,
     pub to: CellId,
@@ -33,12 +33,12 @@ pub(in crate::store) struct Rehoming {
 impl Placement {
     /// Ends a token. The standby lists hold until they are made anew.
     pub fn next_token(&mut self) {
-        self.step.number += 1;
-        self.step.is_batch = false;
-        self.step.room.clone_from(&self.step.room_at_first);
-        let due = self.shunned.partition_point(|&(_, until)| until <= self.step.number);
-        for (expert, _) in self.shunned.drain(..due).collect::<Vec<_>>() {
-            self.experts[expert].is_shunned = false;
+        self.token.number += 1;
+        self.token.is_batch = false;
+        self.token.room.clone_from(&self.token.room_at_first);
+        let due = self.backing_off.partition_point(|&(_, until)| until <= self.token.number);
+        for (expert, _) in self.backing_off.drain(..due).collect::<Vec<_>>() {
+            self.experts[expert].is_backing_off = false;
             self.note_change(expert);
         }
     }
@@ -52,19 +52,22 @@ impl Placement {
 
         let mut leads = Vec::new();
         // Over the classes: what one more slot would be worth at most, and what one is at least.
-        let (mut highest_bid, mut lowest_ask) = (0.0_f32, f32::INFINITY);
+        let (mut highest_score, mut lowest_threshold) = (0.0_f32, f32::INFINITY);
         for class in 0..self.classes.len() {
             let hot = self.list_standby_of(class, margin, most);
             let count = |&expert: &usize| self.heat.count(expert);
             let standby = &self.classes[class].standby;
             let pairs = hot.iter().zip(standby).map(|(hot, cold)| (count(hot) - count(cold), *hot));
             leads.extend(pairs.filter(|&(lead, _)| lead > margin));
-            let ask = standby.front().map_or(f32::INFINITY, count);
-            highest_bid = highest_bid.max(hot.first().map_or(0.0, count).min(ask));
-            lowest_ask = lowest_ask.min(ask);
+            let threshold = standby.front().map_or(f32::INFINITY, count);
+            highest_score = highest_score.max(hot.first().map_or(0.0, count).min(threshold));
+            lowest_threshold = lowest_threshold.min(threshold);
         }
-        let is_imbalanced = highest_bid > lowest_ask + margin;
-        self.step.imbalance += i32::from(is_imbalanced || self.step.imbalance < 0);
+        let is_imbalanced = highest_score > lowest_threshold + margin;
+        let is_pausing = self.token.imbalance < 0;
+        if is_imbalanced || is_pausing {
+            self.token.imbalance += 1;
+        }
         leads.sort_by(|a, b| b.0.total_cmp(&a.0));
         leads.into_iter().map(|(_, expert)| expert).collect()
     }
@@ -85,9 +88,9 @@ impl Placement {
 
     /// Whether to see if the classes should have other shares of the cache.
     pub fn take_imbalance(&mut self) -> bool {
-        let is_due = self.step.imbalance >= IMBALANCED_STEPS;
+        let is_due = self.token.imbalance >= IMBALANCED_TOKENS;
         if is_due {
-            self.step.imbalance = -BALANCING_PAUSE;
+            self.token.imbalance = -BALANCING_PAUSE;
         }
         is_due
     }
@@ -102,20 +105,22 @@ impl Placement {
         write_backs
     }
 
-    /// The download is enqueued, or has failed. Either way its cell is being written.
+    /// The download is enqueued, or has failed. Either way the cell is being written.
     pub fn written_back(&mut self, &WriteBack { expert, slot, cell }: &WriteBack, is_sent: bool) {
         self.slots[slot].users -= 1;
         self.cells[cell].is_writing = true;
-        // A read from the file may have given it a cell meanwhile.
+        // A read from the file may have given the expert a cell meanwhile.
         let unneeded = if is_sent { self.set_cell(expert, Some(cell)) } else { Some(cell) };
-        unneeded.into_iter().for_each(|cell| self.free_cell(cell));
+        if let Some(cell) = unneeded {
+            self.free_cell(cell);
+        }
     }
 
-    /// Wins back the standby's pinned cells from the coldest experts outside.
+    /// Takes pinned cells for the standby from the coldest experts outside.
     ///
     /// A newcomer from slower memory leaves no pinned cell behind for the one that it used up. So
     /// an expert moves to the newcomer's old cell, or to the file if it came from there.
-    pub fn begin_rehoming(&mut self) -> Vec<Rehoming> {
+    pub fn begin_demotions(&mut self) -> Vec<Demotion> {
         let mut moves = Vec::new();
         for class in 0..self.classes.len() {
             let have = self.spare_cells(class, is_pinned) + self.classes[class].vacant.len();
@@ -128,23 +133,25 @@ impl Placement {
                 cell.is_some_and(|cell| is_pinned(cell.tier) && cell.users == 0)
             };
             let coldest = self.heat.best(class, Search::ColdestOutside, missing, may_go);
-            let homeless = missing.saturating_sub(self.spare_cells(class, is_unpinned));
-            let (to_file, to_ram) = coldest.split_at(homeless.min(coldest.len()));
+            let cell_less = missing.saturating_sub(self.spare_cells(class, is_unpinned));
+            let (to_file, to_ram) = coldest.split_at(cell_less.min(coldest.len()));
             for &expert in to_file {
-                self.set_cell(expert, None).into_iter().for_each(|cell| self.free_cell(cell));
+                if let Some(cell) = self.set_cell(expert, None) {
+                    self.free_cell(cell);
+                }
             }
-            let is_home = |_, cell: &Cell| is_unpinned(cell.tier) && !cell.is_writing;
-            let homes = self.take_cells(class, to_ram.len(), is_home, &[]);
-            for (&expert, to) in to_ram.iter().zip(homes) {
+            let is_target = |_, cell: &Cell| is_unpinned(cell.tier) && !cell.is_writing;
+            let targets = self.take_cells(class, to_ram.len(), is_target, &[]);
+            for (&expert, to) in to_ram.iter().zip(targets) {
                 let Some(from) = self.experts[expert].cell else { continue };
                 self.cells[from].users += 1;
-                moves.push(Rehoming { expert, from, to });
+                moves.push(Demotion { expert, from, to });
             }
         }
         moves
     }
 
-    pub fn rehomed(&mut self, &Rehoming { expert, from, to }: &Rehoming, is_copied: bool) {
+    pub fn demoted(&mut self, &Demotion { expert, from, to }: &Demotion, is_copied: bool) {
         self.pass(Passed::Left(Place::Cell(from)));
         if is_copied {
             self.set_cell(expert, Some(to));
@@ -152,8 +159,8 @@ impl Placement {
         self.free_cell(if is_copied { from } else { to });
     }
 
-    /// Promises `newcomer` a vacant slot, or that of a standby expert that counts less than `bid`.
-    pub(super) fn displace(&mut self, newcomer: usize, bid: f32) -> bool {
+    /// Promises `newcomer` a vacant slot, or that of a standby expert that counts less than `score`.
+    pub(super) fn displace(&mut self, newcomer: usize, score: f32) -> bool {
         let class = self.experts[newcomer].class;
         let vacant = &mut self.classes[class].vacant;
         if let Some(at) = vacant.iter().position(|&slot| self.slots[slot].users == 0) {
@@ -163,8 +170,10 @@ impl Placement {
         }
         let mut standby = self.classes[class].standby.iter().enumerate();
         let found = standby.find_map(|(at, &it)| Some((at, it, self.slot_to_yield(it, newcomer)?)));
-        let is_colder = found.is_none_or(|(_, victim, _)| self.heat.count(victim) < bid);
-        self.classes[class].newcomers += usize::from(is_colder);
+        let is_colder = found.is_none_or(|(_, victim, _)| self.heat.count(victim) < score);
+        if is_colder {
+            self.classes[class].newcomers += 1;
+        }
         let Some((at, _, slot)) = found.filter(|_| is_colder) else { return false };
         self.classes[class].standby.remove(at);
         self.evict(slot);
@@ -174,7 +183,7 @@ impl Placement {
     }
 
     /// Begins write-backs for those of `experts` that have no cell. Where cells of a `kind` are too
-    /// few for all, the first keep or get them.
+    /// few for all, the first experts keep or get them.
     pub(super) fn write_back(
         &mut self,
         class: usize,
@@ -182,22 +191,22 @@ impl Placement {
         kind: fn(Tier) -> bool,
     ) -> Vec<WriteBack> {
         let cached = experts.iter().filter_map(|&it| Some((it, self.cached_slot(it)?)));
-        let takes_spare = |&(expert, slot): &(usize, SlotId)| match self.home(expert) {
+        let takes_spare = |&(expert, slot): &(usize, SlotId)| match self.host_tier(expert) {
             Tier::File => true,
             tier => kind(tier) && self.slots[slot].role == Role::Cache,
         };
         let served = cached.filter(takes_spare).take(self.spare_cells(class, kind));
-        let (needy, keepers): (Vec<_>, Vec<_>) =
+        let (without_cell, exempt): (Vec<_>, Vec<_>) =
             served.partition(|&(expert, _)| self.experts[expert].cell.is_none());
-        let mut keepers: Vec<usize> = keepers.into_iter().map(|(expert, _)| expert).collect();
-        keepers.sort_unstable();
+        let mut exempt: Vec<usize> = exempt.into_iter().map(|(expert, _)| expert).collect();
+        exempt.sort_unstable();
 
-        let cells = self.take_cells(class, needy.len(), |_, cell| kind(cell.tier), &keepers);
+        let cells = self.take_cells(class, without_cell.len(), |_, cell| kind(cell.tier), &exempt);
         let begin = |((expert, slot), cell): ((usize, SlotId), CellId)| {
             self.slots[slot].users += 1;
             WriteBack { expert, slot, cell }
         };
-        needy.into_iter().zip(cells).map(begin).collect()
+        without_cell.into_iter().zip(cells).map(begin).collect()
     }
 
     /// The cells of a `kind` that no expert needs: the free ones, and those that are held twice.
@@ -212,7 +221,7 @@ impl Placement {
         self.classes[self.cells[cell].class].free_cells.push(cell);
     }
 
-    /// Makes the list, about twice as long as recent steps needed. Returns the hottest outside.
+    /// Makes the list, about twice as long as recent tokens needed. Returns the hottest outside.
     fn list_standby_of(&mut self, class: usize, margin: f32, most: usize) -> Vec<usize> {
         let state = &mut self.classes[class];
         state.demand = mem::take(&mut state.newcomers).max(state.demand * 7 / 8);
@@ -228,21 +237,21 @@ impl Placement {
     /// The slot of a standby expert, if it can go to `newcomer` now.
     fn slot_to_yield(&self, victim: usize, newcomer: usize) -> Option<SlotId> {
         let victim = &self.experts[victim];
-        let State::Cached(slot) = victim.state else { return None };
-        let is_unused = victim.last_step != self.step.number && self.slots[slot].users == 0;
+        let ExpertState::Cached(slot) = victim.state else { return None };
+        let is_unused = victim.last_token != self.token.number && self.slots[slot].users == 0;
         // In place of a newcomer from the file, the victim may drop to the file.
-        let has_home = victim.cell.is_some() || self.experts[newcomer].cell.is_none();
-        (is_unused && has_home).then_some(slot)
+        let may_leave = victim.cell.is_some() || self.experts[newcomer].cell.is_none();
+        (is_unused && may_leave).then_some(slot)
     }
 
     /// Takes up to `count` cells without users: free ones, and then those of the hottest experts
-    /// that are held twice, but for the sorted `keepers`.
+    /// that are held twice, but for the sorted `exempt`.
     pub(super) fn take_cells(
         &mut self,
         class: usize,
         count: usize,
         is_fit: impl Fn(CellId, &Cell) -> bool,
-        keepers: &[usize],
+        exempt: &[usize],
     ) -> Vec<CellId> {
         let suits = |cell: CellId| is_fit(cell, &self.cells[cell]) && self.cells[cell].users == 0;
         let free = self.classes[class].free_cells.extract_if(.., |&mut cell| suits(cell));
@@ -251,15 +260,15 @@ impl Placement {
             return cells;
         }
         let can_give = |&expert: &usize| {
-            matches!(self.experts[expert].state, State::Cached(_))
+            matches!(self.experts[expert].state, ExpertState::Cached(_))
                 && self.experts[expert].cell.is_some_and(suits)
-                && keepers.binary_search(&expert).is_err()
+                && exempt.binary_search(&expert).is_err()
         };
         let missing = count - cells.len();
         let held_twice = self.classes[class].held_twice.keys().copied();
-        let donors = self.heat.hottest_first(held_twice, missing).filter(can_give);
-        let donors: Vec<usize> = donors.take(missing).collect();
-        cells.extend(donors.into_iter().filter_map(|donor| self.set_cell(donor, None)));
+        let givers = self.heat.hottest_first(held_twice, missing).filter(can_give);
+        let givers: Vec<usize> = givers.take(missing).collect();
+        cells.extend(givers.into_iter().filter_map(|giver| self.set_cell(giver, None)));
         cells
     }
 }

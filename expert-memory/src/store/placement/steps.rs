@@ -5,23 +5,23 @@
 
 use std::mem;
 
-use super::{CellId, Landing, Placement, SlotId, State};
+use super::{CellId, ExpertState, PageIn, Placement, SlotId};
 use crate::Tier;
 
 /// What the device is told of an expert.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(in crate::store) struct Row {
-    /// One that is still arriving counts as a miss, so that no step waits for a refill.
+    /// An expert that is still arriving counts as a miss, so that no step waits for a refill.
     pub slot: Option<SlotId>,
     pub cell: Option<CellId>,
 }
 
-/// A cached expert that a miss may evict, if its bid is more than `ask`.
+/// A cached expert that a miss may evict, if the miss scores more than `threshold`.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::store) struct Standby {
-    pub victim: usize,
+pub(in crate::store) struct Victim {
+    pub expert: usize,
     pub slot: SlotId,
-    pub ask: f32,
+    pub threshold: f32,
 }
 
 impl Placement {
@@ -37,14 +37,16 @@ impl Placement {
             let row = Row { slot: self.cached_slot(expert), cell: self.whole_cell(expert) };
             // The end of a write-back changes the row, but not the expert.
             self.experts[expert].is_stale = row.cell != self.experts[expert].cell;
-            self.stale.extend(self.experts[expert].is_stale.then_some(expert));
+            if self.experts[expert].is_stale {
+                self.stale.push(expert);
+            }
             rows.push((expert, row));
         }
         rows
     }
 
-    /// By expert: its count, if it may take a standby slot once it misses.
-    pub fn bids(&self) -> impl Iterator<Item = Option<f32>> {
+    /// By expert: its count, if it may evict a standby expert once it misses.
+    pub fn scores(&self) -> impl Iterator<Item = Option<f32>> {
         self.heat.movable_counts()
     }
 
@@ -52,7 +54,8 @@ impl Placement {
     /// them.
     pub fn clear_ring(&mut self, class: usize) -> Vec<SlotId> {
         let is_sound = |&slot: &SlotId| self.slots[slot].is_sound();
-        let ring: Vec<SlotId> = self.rings[class].iter().copied().filter(is_sound).collect();
+        let ring: Vec<SlotId> =
+            self.rings[self.ring_of(class)].iter().copied().filter(is_sound).collect();
         for &slot in &ring {
             self.slots[slot].is_suspect = false;
             self.leave_ring(slot);
@@ -66,19 +69,23 @@ impl Placement {
     }
 
     /// The part of a standby list that can leave at once, so that no step waits for a write-back.
-    pub fn ready_standby(&self, class: usize) -> Vec<Standby> {
+    pub fn ready_standby(&self, class: usize) -> Vec<Victim> {
         let ready = |&victim: &usize| {
             let slot = self.cached_slot(victim).filter(|&slot| self.slots[slot].users == 0)?;
             let is_written = self.whole_cell(victim) == self.experts[victim].cell;
-            let ask = self.heat.count(victim) - self.miss_bonus();
-            (is_written && !self.step.is_batch).then_some(Standby { victim, slot, ask })
+            let threshold = self.heat.count(victim) - self.miss_bonus();
+            (is_written && !self.token.is_batch).then_some(Victim {
+                expert: victim,
+                slot,
+                threshold,
+            })
         };
         self.classes[class].standby.iter().filter_map(ready).collect()
     }
 
-    /// The most distinct experts of this one's layer that a step can use and not be a batch.
-    pub fn widest_step_beside(&self, expert: usize) -> usize {
-        self.step.room_at_first[self.experts[expert].layer]
+    /// The most distinct experts of this expert's layer that a token can use and not be a batch.
+    pub fn widest_token_beside(&self, expert: usize) -> usize {
+        self.token.room_at_first[self.experts[expert].layer]
     }
 
     /// Becomes a user of the expert's cell, if that can be read.
@@ -86,10 +93,10 @@ impl Placement {
         self.whole_cell(expert).inspect(|&cell| self.cells[cell].users += 1)
     }
 
-    /// The doorman reads the expert from the file, and may keep it.
-    pub fn read_file(&mut self, expert: usize) -> Option<Landing> {
+    /// The miss handler reads the expert from the file, and may keep it in RAM.
+    pub fn read_file(&mut self, expert: usize) -> Option<PageIn> {
         self.experts[expert].came_from = Some(Tier::File);
-        self.begin_landing(expert)
+        self.begin_page_in(expert)
     }
 
     /// Counts the device's lookups of an expert. Returns how many of them count as hits, and where
@@ -98,17 +105,19 @@ impl Placement {
         self.count(expert, hits.saturating_add(misses));
         let came_from = self.experts[expert].came_from.take();
         let was_prefetched = came_from.is_some() && misses == 0;
-        (hits - u32::from(was_prefetched), came_from.unwrap_or_else(|| self.home(expert)))
+        (hits - u32::from(was_prefetched), came_from.unwrap_or_else(|| self.host_tier(expert)))
     }
 
     /// Each victim's slot was written, and holds the newcomer or nothing of use. A victim may be
     /// another's newcomer. Returns the number of newcomers.
     pub fn replace(&mut self, taken: &[(usize, Option<usize>)]) -> usize {
         let slots: Vec<_> = taken.iter().map(|&(victim, _)| self.cached_slot(victim)).collect();
-        slots.iter().flatten().for_each(|&slot| self.evict(slot));
+        for &slot in slots.iter().flatten() {
+            self.evict(slot);
+        }
         let mut newcomers = 0;
         for (slot, &(_, newcomer)) in slots.into_iter().zip(taken) {
-            let slot = slot.expect("an expert that was offered stays cached during the step");
+            let slot = slot.expect("a victim stays cached during the step");
             let class = &mut self.classes[self.slots[slot].class];
             let Some(newcomer) = newcomer else {
                 class.vacant.push(slot);
@@ -118,7 +127,7 @@ impl Placement {
             class.newcomers += 1;
             newcomers += 1;
             self.slots[slot].occupant = Some(newcomer);
-            self.set_state(newcomer, State::Cached(slot));
+            self.set_state(newcomer, ExpertState::Cached(slot));
         }
         newcomers
     }

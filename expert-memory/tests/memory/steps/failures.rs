@@ -89,7 +89,7 @@ fn a_read_that_hangs_times_out_and_its_late_bytes_go_nowhere() {
         Ok(())
     };
     let error = scene.decoder.token(&[&[9], &[10]]).unwrap_err();
-    assert!(matches!(error, Error::Busy(cause) if cause.contains("in time")), "{error}");
+    assert!(matches!(error, Error::Busy(Busy::SlowRead)), "{error}");
     // What needs no read goes on meanwhile.
     (0..2).for_each(|_| _ = scene.decoder.token(&[&[3], &[3]]).unwrap());
     // So does settling, whose own reads return.
@@ -204,10 +204,7 @@ fn a_ring_that_leases_hold_is_busy_and_not_too_small() {
         let lease = scene.store.fetch(&block(0..1, 8..11), &HostTimeline::shared()).unwrap();
         scene.decoder.token(&[&[], &[8]]).unwrap();
         let error = scene.decoder.token(&[&[], &[9, 10]]).unwrap_err();
-        assert!(
-            matches!(error, Error::Busy("live leases hold the slots for uncached experts")),
-            "{error}"
-        );
+        assert!(matches!(error, Error::Busy(Busy::RingLeased)), "{error}");
         drop(lease);
         scene.end();
     }

@@ -16,7 +16,7 @@ use std::{
 };
 
 use expert_memory::{
-    Config, Error, IdWidth, Routing, Store, Tier, Trace, WarningKind,
+    Busy, Config, Error, IdWidth, Routing, Store, Tier, Trace, WarningKind,
     hal::{self, Backend, DeviceBuffer, HostTimeline, Queue},
 };
 use hostpin_backends::{

@@ -96,7 +96,7 @@ fn one_graph_stays_right_on_every_tier_through_swaps_loans_leases_and_resizing()
         (config.resolve, config.ring_slots) = (true, 8.try_into().ok());
         (config.ram_budget, config.max_chunk) = (Some(180 << 10), Some(16 * KIB));
         (config.swaps.half_life, config.mirror) = (4.0, seed % 3 == 0);
-        sim.refuse_pins(|pin| pin.pinned_bytes + pin.len > 200 * KIB);
+        sim.refuse_pins(|pin| pin.pinned_bytes + pin.len > 260 * KIB);
         let store = Store::load(sim.clone(), source.clone(), &config).unwrap();
         let tiers = store.report().tiers;
         let counts = [tiers.vram, tiers.pinned, tiers.pageable, tiers.file].map(|it| it.experts);
@@ -137,7 +137,7 @@ fn one_graph_stays_right_on_every_tier_through_swaps_loans_leases_and_resizing()
 }
 
 #[test]
-fn an_expert_larger_than_all_trays_passes_through_them() {
+fn an_expert_larger_than_all_bounce_buffers_passes_through_them() {
     let (sim, source) = (sim(SIZE), Source::uniform(1, 4, MIB + 4096));
     let mut config = cache_of(0);
     (config.resolve, config.ram_budget, config.threads) = (true, Some(0), 4.try_into().ok());
@@ -172,7 +172,7 @@ fn during_a_step_whatever_would_move_a_slot_is_refused_and_so_is_another_stream(
             store.begin_batch(),
         ];
         for answer in answers {
-            assert!(matches!(answer, Err(Error::Busy("a step is under way"))), "{answer:?}");
+            assert!(matches!(answer, Err(Error::Busy(Busy::Step))), "{answer:?}");
         }
         assert!(resolve(&other).to_string().contains(outside));
         store.advance().unwrap();
@@ -269,7 +269,7 @@ fn between_steps_the_doorbells_thread_sleeps() {
     scene.decoder.token(&[&[9], &[]]).unwrap();
     let thread = THREAD.lock().unwrap().take().unwrap();
     let read = |name| fs::read_to_string(thread.join(name)).unwrap();
-    assert_eq!(read("comm"), "hostpin-door\n");
+    assert_eq!(read("comm"), "hostpin-misses\n");
     // A thread that polls or naps is never found asleep twice with no switch in between.
     let state = || {
         thread::sleep(Duration::from_millis(20));

@@ -1,0 +1,118 @@
+//! A layer's slots as strided tensors.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use crate::{
+    Error, Part, Result,
+    store::{
+        memory::{BankShape, SlotLayout},
+        shared::Shared,
+    },
+};
+
+/// Where a layer's experts are on the device: its cached ones and its misses alike.
+///
+/// Each part is one strided tensor `[slots, ...]`, which [`part_views`](Self::part_views) describes,
+/// so a fused kernel takes [`Lease::slots`](super::Lease::slots) for expert ids.
+/// [`Config::bank_layout`](crate::Config::bank_layout) says which parts share an array.
+///
+/// Every slot can be read, but only those that a lease or a resolve names hold the layer's experts.
+/// In a [mapped](Self::is_mapped) bank, a slot without an expert may be missing during a resize.
+///
+/// A bank keeps its store alive, and its figures hold for as long as it lives. Where the driver
+/// [maps pages](Self::is_mapped), they never change.
+#[derive(Clone)]
+pub struct Bank {
+    store: Arc<Shared>,
+    shape: Arc<BankShape>,
+    /// One of the layer's experts, which are all alike.
+    expert: usize,
+}
+
+/// One part of a layer's experts, over all slots of its [`Bank`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BankPart {
+    /// The device address of the part in slot 0.
+    pub address: u64,
+    /// The bytes from one slot to the next.
+    pub stride: usize,
+    /// The part's length in each slot.
+    pub bytes: usize,
+}
+
+impl Bank {
+    pub(in crate::store) fn new(store: &Arc<Shared>, layer: u32) -> Result<Self> {
+        let expert = store.cache().engine().inventory().any_of_layer(layer)?;
+        if !store.classes().are_banks() {
+            return Err(Error::Invalid("the store was loaded without banks".into()));
+        }
+        let shape = store.cache().lock_upkeep().bank(store.classes().of(expert))?;
+        Ok(Self { store: store.clone(), shape, expert })
+    }
+
+    /// Where each part lies, in the order of [`parts`](Self::parts).
+    pub fn part_views(&self) -> impl ExactSizeIterator<Item = BankPart> {
+        let layout = self.layout();
+        self.part_ranges().enumerate().map(|(part, range)| {
+            let array = layout.parts.get(part).map_or(0, |place| place.array);
+            let address = self.shape.addresses[array] + range.start as u64;
+            BankPart { address, stride: layout.strides[array], bytes: range.len() }
+        })
+    }
+
+    /// The device address of slot 0 in the first array, which by default is the only one. Layers
+    /// whose experts are alike may share it.
+    pub fn address(&self) -> u64 {
+        self.shape.addresses[0]
+    }
+
+    /// The bytes from one slot of that array to the next.
+    pub fn stride(&self) -> usize {
+        self.layout().strides[0]
+    }
+
+    /// One more than the highest slot number that a lease or a resolve can give.
+    pub fn slots(&self) -> usize {
+        self.shape.slots
+    }
+
+    /// Whether the bank changes size in place. If not, [`Store::resize`](crate::Store::resize)
+    /// moves it, and leaves it as it is while this handle lives.
+    pub fn is_mapped(&self) -> bool {
+        self.shape.is_mapped
+    }
+
+    /// The types and shapes of an expert's parts.
+    pub fn parts(&self) -> &[Part] {
+        &self.store.cache().engine().inventory().expert(self.expert).parts
+    }
+
+    /// Where each part lies in a slot of its array.
+    pub fn part_ranges(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
+        let in_image = self.store.cache().engine().inventory().parts(self.expert);
+        in_image.enumerate().map(|(part, range)| match self.layout().parts.get(part) {
+            Some(place) => place.offset..place.offset + range.len(),
+            None => range,
+        })
+    }
+
+    fn layout(&self) -> &SlotLayout {
+        self.store.classes().layout(self.store.classes().of(self.expert))
+    }
+}
+
+impl Drop for Bank {
+    fn drop(&mut self) {
+        self.store.leak_if_forked();
+    }
+}
+
+impl fmt::Debug for Bank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut bank = f.debug_struct("Bank");
+        bank.field("address", &format_args!("{:#x}", self.address()))
+            .field("stride", &self.stride());
+        bank.field("slots", &self.slots()).finish_non_exhaustive()
+    }
+}

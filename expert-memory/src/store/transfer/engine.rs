@@ -1,0 +1,372 @@
+//! The three copies that move an expert: up to a slot, back to a cell, and from cell to cell.
+
+use std::{
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use hostpin_hal::{Backend, CopyOp, DeviceBuffer, Hold, HostBuffer, HostMemory, Queue, Transfer};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{
+    disk::DiskQueue,
+    fences::Fences,
+    job::{Destination, Failure, Job},
+    pool::Pool,
+    staging::{Request, Staging},
+};
+use crate::{
+    Config, Error, Result, Warning,
+    inventory::{Inventory, Reading},
+    pins::Pinner,
+    store::{
+        memory::HostCopy,
+        placement::{CellId, Passed, Placement, WriteBack},
+        state::{State, Upload},
+        stats::Meters,
+    },
+};
+
+/// The device starts on a batch only when the driver has gone through all of it. So a host that is
+/// going to wait for the file's pages sends this much first, and then ever more.
+const FIRST_GATHER: usize = 4 << 20;
+/// Write-backs get a fence after about this much, so that a miss waits little for its victim's.
+const WRITE_BACK_BATCH: usize = 16 << 20;
+
+pub(in crate::store) struct Engine {
+    /// First, because dropping it waits for all that the device still does.
+    fences: Fences,
+    state: Arc<Mutex<State>>,
+    inventory: Arc<Inventory>,
+    staging: Mutex<Staging>,
+    pool: Pool,
+    /// By [`Priority`].
+    upload_queues: [Queue; 2],
+    write_back_queue: Queue,
+    meters: Meters,
+}
+
+/// Each has its own queue, so that a fetch never queues behind a swap or a refill.
+#[derive(Clone, Copy)]
+pub(in crate::store) enum Priority {
+    Fetch,
+    Background,
+}
+
+/// Uploads of which those from pinned RAM are enqueued.
+#[must_use = "only `Engine::finish_uploads` gives the buffers back"]
+pub(in crate::store) struct StartedUploads {
+    uploads: Vec<Upload>,
+    priority: Priority,
+    enqueued: Result<Option<Hold>, Failure>,
+}
+
+impl Engine {
+    pub fn new(
+        backend: &Arc<dyn Backend>,
+        background: Queue,
+        state: State,
+        inventory: &Arc<Inventory>,
+        (pinner, config): (&Pinner, &Config),
+        warnings: &mut Vec<Warning>,
+    ) -> Result<Self> {
+        let state = Arc::new(Mutex::new(state));
+        Ok(Self {
+            fences: Fences::new(state.clone()),
+            state,
+            inventory: inventory.clone(),
+            upload_queues: [Queue::new(backend)?, background],
+            write_back_queue: Queue::new(backend)?,
+            staging: Mutex::new(Staging::new(pinner, inventory, config, warnings)?),
+            pool: Pool::new(inventory.clone(), config),
+            meters: Meters::default(),
+        })
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// The state, at a moment when `unwritten` finds no cell to wait for.
+    pub fn state_once_written(
+        &self,
+        unwritten: impl Fn(&Placement) -> Option<CellId>,
+    ) -> Result<MutexGuard<'_, State>> {
+        let mut state = self.state();
+        while let Some(cell) = unwritten(state.placement()) {
+            MutexGuard::unlocked(&mut state, || self.await_write(cell))?;
+        }
+        Ok(state)
+    }
+
+    pub fn fences(&self) -> &Fences {
+        &self.fences
+    }
+
+    pub fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
+    pub fn meters(&self) -> &Meters {
+        &self.meters
+    }
+
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub fn queue(&self, priority: Priority) -> &Queue {
+        &self.upload_queues[priority as usize]
+    }
+
+    pub fn staging_bytes(&self) -> usize {
+        self.staging.lock().bytes()
+    }
+
+    /// Enqueues `uploads`, and returns a hold that passes when all are over, if there are any.
+    pub fn upload(
+        &self,
+        uploads: Vec<Upload>,
+        priority: Priority,
+        reading: Reading,
+    ) -> Result<Option<Hold>> {
+        self.finish_uploads(self.start_uploads(uploads, priority), reading).map_err(Failure::resume)
+    }
+
+    /// Enqueues the uploads that need no work of the host, and waits for nothing.
+    pub fn start_uploads(&self, mut uploads: Vec<Upload>, priority: Priority) -> StartedUploads {
+        let enqueued = Failure::catch(|| self.enqueue_pinned(&mut uploads, self.queue(priority)));
+        StartedUploads { uploads, priority, enqueued }
+    }
+
+    /// Stages and enqueues the other uploads, and gives the state its buffers back, after a failure too.
+    pub fn finish_uploads(
+        &self,
+        StartedUploads { mut uploads, priority, enqueued }: StartedUploads,
+        reading: Reading,
+    ) -> Result<Option<Hold>, Failure> {
+        if uploads.is_empty() {
+            return Ok(None);
+        }
+        let queue = self.queue(priority);
+        let outcome =
+            enqueued.and_then(|last| self.enqueue_rest(&mut uploads, last, queue, reading));
+        let arrival = outcome.as_ref().ok().and_then(Option::as_ref);
+        let unreadable = match &outcome {
+            Err(Failure::Error(Error::Read { expert, .. })) => {
+                self.inventory.index_of(*expert).ok()
+            }
+            _ => None,
+        };
+        let end = arrival.cloned().unwrap_or_else(|| end_of(queue));
+        let passed = uploads.iter().flat_map(|upload| upload.load.ends()).collect();
+        if arrival.is_some() {
+            self.meters.uploaded_bytes.add(self.bytes(&uploads));
+            self.page_in_from_slots(&mut uploads);
+        }
+        self.state().end_uploads(uploads, arrival, unreadable);
+        self.fences.push(end, passed);
+        outcome
+    }
+
+    pub fn bytes(&self, uploads: &[Upload]) -> u64 {
+        uploads.iter().map(|upload| self.inventory.size(upload.load.expert) as u64).sum()
+    }
+
+    /// Enqueues downloads on a queue of their own, so that they overlap uploads. With `call_bytes`,
+    /// the driver is called for so many bytes at a time.
+    pub fn write_back(&self, write_backs: &[WriteBack], call_bytes: Option<usize>) -> Result<()> {
+        let mut outcome = Ok(());
+        for batch in write_backs.chunks((WRITE_BACK_BATCH / self.inventory.largest()).max(1)) {
+            let mut state = self.state();
+            let mut downloads = Vec::from_iter(batch.iter().map(|&it| state.begin_download(it)));
+            drop(state);
+            let copies = downloads.iter_mut().map(|it| {
+                (&mut it.slot, 0..self.inventory.size(it.write_back.expert), &mut it.cell)
+            });
+            let (end, enqueued) = self.download(copies.collect(), call_bytes);
+            self.state().end_downloads(downloads, &end, enqueued.is_ok());
+            let written = |it: &WriteBack| Passed::Written { slot: it.slot, cell: it.cell };
+            self.fences.push(end, batch.iter().map(written).collect());
+            outcome = outcome.and(enqueued);
+        }
+        outcome
+    }
+
+    /// Frees pinned cells for the standby, by copies on the host.
+    pub fn demote(&self) -> Result<()> {
+        let demotions = self.state().placement_mut().begin_demotions();
+        if demotions.is_empty() {
+            return Ok(());
+        }
+        let written = demotions.iter().try_for_each(|it| self.await_write(it.from));
+        let (mut state, mut jobs) = (self.state(), Vec::new());
+        for demotion in &demotions {
+            if written.is_err() {
+                state.placement_mut().demoted(demotion, false);
+                continue;
+            }
+            let (from, to) = state.begin_demotion(demotion);
+            let (bytes, from) = ((demotion.expert, 0..to.len()), (from.as_ref(), Reading::Miss));
+            jobs.push(Job::new(bytes, from, Destination::Buffer(to), None));
+        }
+        drop(state);
+        if !self.inventory.is_rehearsal {
+            // Only a read of the source can fail.
+            let copy = || self.pool.run(jobs, &mut DiskQueue::default());
+            (jobs, _) = self.meters.staging_time.time(copy);
+        }
+        let cells = Vec::from_iter(jobs.into_iter().filter_map(|mut job| job.take_buffer()));
+        let mut state = self.state();
+        for (demotion, cell) in demotions.iter().zip(cells) {
+            state.end_demotion(demotion, cell);
+        }
+        written
+    }
+
+    /// The link's speed in bytes a second, by uploads of up to `len` bytes to `slot`.
+    pub fn measure_link(&self, slot: &mut Transfer<DeviceBuffer>, len: usize) -> Result<f64> {
+        const COPIES: usize = 8;
+        let from = self.staging.lock().any_buffer().clone();
+        let len = len.min(from.len());
+        let mut time = |copies: usize| -> Result<Duration> {
+            let started = Instant::now();
+            for _ in 0..copies {
+                self.queue(Priority::Fetch).upload([CopyOp::new(&from, slot).only(0..len)])?;
+            }
+            slot.wait()?;
+            Ok(started.elapsed().max(Duration::from_nanos(1)))
+        };
+        // The first copy wakes the link.
+        time(1)?;
+        Ok((COPIES * len) as f64 / time(COPIES)?.as_secs_f64())
+    }
+
+    /// Waits for the write-back to `cell` that is under way, if one is.
+    fn await_write(&self, cell: CellId) -> Result<()> {
+        let Some(write) = self.state().write_of(cell) else { return Ok(()) };
+        self.meters.link_time.time(|| write.wait())?;
+        self.state().finish_cell(cell);
+        Ok(())
+    }
+
+    /// Orders the queue after the slots' readers, and enqueues the experts that are pinned.
+    fn enqueue_pinned(&self, uploads: &mut [Upload], queue: &Queue) -> Result<Option<Hold>> {
+        let mut readers = Vec::from_iter(uploads.iter().flat_map(|upload| &upload.readers));
+        readers.dedup();
+        readers.iter().try_for_each(|reader| reader.order_before(queue.timeline()))?;
+        if self.inventory.is_rehearsal {
+            return Ok((!uploads.is_empty()).then(|| end_of(queue)));
+        }
+        self.inventory.check_unchanged(&in_place(uploads))?;
+
+        let (mut cells, mut pages) = (Vec::new(), Vec::new());
+        for Upload { load, source, slot, offset, .. } in uploads {
+            match source {
+                HostCopy::Cell(cell) if cell.memory() == HostMemory::Pinned => {
+                    cells.push((&*cell, self.inventory.size(load.expert), slot, *offset));
+                }
+                HostCopy::InPlace(image) => pages.push((&*image, slot, *offset)),
+                _ => {}
+            }
+        }
+        let mut last = None;
+        if !cells.is_empty() {
+            let copies = cells.iter_mut();
+            let enqueued = queue.upload(copies.map(|(cell, size, slot, offset)| {
+                CopyOp::new(*cell, slot).only(0..*size).at(*offset)
+            }));
+            self.fences.keep_last_write(cells[0].2);
+            last = Some(enqueued?);
+        }
+        let (mut rest, mut count) =
+            (&mut pages[..], FIRST_GATHER.div_ceil(self.inventory.largest()));
+        while let Some(batch) =
+            rest.split_off_mut(..count.min(rest.len())).filter(|it| !it.is_empty())
+        {
+            let copies =
+                batch.iter_mut().map(|(image, slot, at)| CopyOp::new(*image, slot).at(*at));
+            let enqueued = queue.gather(copies);
+            self.fences.keep_last_write(batch[0].1);
+            last = Some(enqueued?);
+            count *= 4;
+        }
+        Ok(last)
+    }
+
+    /// Stages the experts that are not pinned, after the `last` of the pinned ones.
+    fn enqueue_rest(
+        &self,
+        uploads: &mut [Upload],
+        mut last: Option<Hold>,
+        queue: &Queue,
+        reading: Reading,
+    ) -> Result<Option<Hold>, Failure> {
+        let (in_place, pinned) = (in_place(uploads), last.clone());
+        let is_staged = |it: &&mut Upload| !it.source.is_pinned() && !self.inventory.is_rehearsal;
+        let uploads = &mut Vec::from_iter(uploads.iter_mut().filter(is_staged));
+        if !uploads.is_empty() {
+            let Self { pool, fences, inventory, meters, .. } = self;
+            let request = Request { uploads, reading, queue, pool, fences, inventory, meters };
+            last = self.staging.lock().send(request)?;
+        }
+        // A write to the file changes its pinned pages too. So copies from those pages are waited
+        // for, and count only if the file is still the same.
+        if let Some(pinned) = pinned.filter(|_| !in_place.is_empty()) {
+            pinned.wait().map_err(Error::from)?;
+            self.inventory.check_unchanged(&in_place)?;
+        }
+        Ok(last)
+    }
+
+    /// Has the device fill the pinned cells of page-ins. The link is idle while a disk is the limit,
+    /// and a copy by the CPU would leave that disk idle for an eighth of the time.
+    fn page_in_from_slots(&self, uploads: &mut [Upload]) {
+        let (mut page_ins, mut cells, mut slots) = (Vec::new(), Vec::new(), Vec::new());
+        for Upload { load, page_in, slot, offset, .. } in uploads {
+            if let Some(cell) = page_in.take_if(|cell| cell.memory() == HostMemory::Pinned) {
+                page_ins.extend(load.page_in.take().map(|page_in| (page_in, load.slot)));
+                cells.push(Transfer::new(cell));
+                slots.push((slot, *offset..*offset + self.inventory.size(load.expert)));
+            }
+        }
+        if cells.is_empty() {
+            return;
+        }
+        let copies = slots.into_iter().zip(&mut cells).map(|((slot, bytes), to)| (slot, bytes, to));
+        // The experts have arrived all the same, and a device that is lost fails the next call.
+        let (end, enqueued) = self.download(copies.collect(), None);
+        let mut state = self.state();
+        for (&page_in, cell) in page_ins.iter().zip(cells) {
+            state.page_in_from_slot(page_in, cell, &end, enqueued.is_ok());
+        }
+        drop(state);
+        self.fences.push(end, page_ins.into_iter().flat_map(|(it, slot)| it.ends(slot)).collect());
+    }
+
+    /// Returns a hold that passes when the copies are over, whether or not all were enqueued.
+    fn download(&self, copies: Vec<SlotToCell>, call_bytes: Option<usize>) -> (Hold, Result<()>) {
+        let bytes = copies.iter().map(|(_, bytes, _)| bytes.len() as u64).sum();
+        match self.write_back_queue.write_back_ranges(copies, call_bytes) {
+            Ok(end) => {
+                self.meters.downloaded_bytes.add(bytes);
+                (end, Ok(()))
+            }
+            Err(error) => (end_of(&self.write_back_queue), Err(error.into())),
+        }
+    }
+}
+
+type SlotToCell<'a> = (&'a mut Transfer<DeviceBuffer>, Range<usize>, &'a mut Transfer<HostBuffer>);
+
+/// The experts among `uploads` that come from pinned pages of the file.
+fn in_place(uploads: &[Upload]) -> Vec<usize> {
+    let from_pages = uploads.iter().filter(|it| matches!(it.source, HostCopy::InPlace(_)));
+    from_pages.map(|upload| upload.load.expert).collect()
+}
+
+/// Passes when all that is enqueued so far is over, the rest of a failed batch too.
+fn end_of(queue: &Queue) -> Hold {
+    Hold::new(queue.timeline().clone(), Vec::new())
+}

@@ -1,0 +1,223 @@
+//! Sending a fetch's unpinned experts through pinned staging buffers.
+//!
+//! A request goes in *waves* of one buffer each. All threads fill a wave, in small jobs so that they
+//! end together, and it is uploaded while they fill the next. A disk must never run dry, so waves
+//! from the file are posted as far ahead as there are buffers. A buffer is shared with its upload
+//! until that upload's fence has passed, so it cannot be rewritten early.
+
+use std::{collections::VecDeque, ops::Range, sync::Arc, time::Instant};
+
+use hostpin_hal::{CopyOp, Hold, HostBuffer, HostMemory, Queue, os};
+
+use super::{
+    disk::DiskQueue,
+    fences::Fences,
+    job::{COPY_BYTES, Destination, Failure, Job, MAX_THREADS, read_bytes},
+    pool::Pool,
+    read_buffers::{rejoin, split},
+};
+use crate::{
+    Config, Result, Warning, WarningKind,
+    inventory::{Inventory, Reading},
+    pins::Pinner,
+    store::{state::Upload, stats::Meters},
+};
+
+const BUFFERS: usize = 4;
+/// A buffer has one expert's worth for each thread, up to this much: 64 MiB for all buffers.
+const MAX_THREAD_BYTES: usize = 1 << 20;
+/// The buffers are not shrunk below this to get them pinned.
+const MIN_BYTES: usize = 128 << 10;
+/// A request goes in several waves, so that filling and sending overlap, but a wave smaller than
+/// this is not worth waking the threads again.
+const MIN_WAVE: usize = 4 << 20;
+
+pub(super) struct Staging {
+    /// The buffers that no wave has. The one used longest ago is first.
+    free: VecDeque<Buffer>,
+    disk: DiskQueue,
+}
+
+struct Buffer {
+    memory: Arc<HostBuffer>,
+    upload: Option<Hold>,
+}
+
+/// A buffer that the threads are filling.
+struct Wave {
+    buffer: Buffer,
+    batch: u64,
+    /// The position of the first upload that has bytes in the wave.
+    first_upload: usize,
+    /// For that upload and the next ones: a window on the image, and where it starts in the buffer.
+    windows: Vec<(Range<usize>, usize)>,
+}
+
+/// One request on its way through the buffers.
+pub(super) struct Request<'a, 'b> {
+    pub uploads: &'a mut [&'b mut Upload],
+    pub reading: Reading,
+    pub queue: &'a Queue,
+    pub pool: &'a Pool,
+    pub fences: &'a Fences,
+    pub inventory: &'a Inventory,
+    pub meters: &'a Meters,
+}
+
+/// How a request is cut, and how far it has been posted.
+struct Cursor {
+    wave_bytes: usize,
+    job_bytes: usize,
+    upload: usize,
+    offset: usize,
+}
+
+impl Staging {
+    /// Pins the buffers, smaller ones if need be. They are pageable only if small ones are refused.
+    pub fn new(
+        pinner: &Pinner,
+        inventory: &Inventory,
+        config: &Config,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<Self> {
+        let per_thread =
+            inventory.largest().next_multiple_of(os::page_size()).min(MAX_THREAD_BYTES);
+        let wanted = BUFFERS * config.threads().min(MAX_THREADS) * per_thread;
+        let mut bytes = wanted;
+        let mut memory = loop {
+            match pinner.try_pin(bytes)? {
+                Some(memory) => break memory,
+                None if bytes > MIN_BYTES => bytes /= 2,
+                None => {
+                    let message = "The driver would not pin even a small copy buffer, so experts \
+                                   reach the GPU several times slower.";
+                    let (kind, remedy) = (WarningKind::StagingPageable, &pinner.policy.remedy);
+                    warnings.push(Warning::raise(kind, message.into(), remedy));
+                    break pinner.map(wanted)?;
+                }
+            }
+        };
+        let each = memory.len() / BUFFERS;
+        let buffer = |_| Buffer { memory: Arc::new(split(&mut memory, each)), upload: None };
+        Ok(Self { free: (0..BUFFERS).map(buffer).collect(), disk: DiskQueue::default() })
+    }
+
+    pub fn bytes(&self) -> usize {
+        BUFFERS * self.any_buffer().len()
+    }
+
+    pub fn any_buffer(&self) -> &Arc<HostBuffer> {
+        &self.free[0].memory
+    }
+
+    /// Enqueues all of a request's copies, and returns a hold that passes when they are over.
+    pub fn send(&mut self, mut request: Request) -> Result<Option<Hold>, Failure> {
+        let (mut cursor, max_posted) = self.cut(&request);
+        let (mut posted, mut finished) = (VecDeque::new(), Vec::new());
+        let mut outcome = Ok(None);
+        loop {
+            if outcome.is_ok() && posted.len() < max_posted && cursor.upload < request.uploads.len()
+            {
+                match self.post(&mut request, &mut cursor) {
+                    Ok(wave) => posted.push_back(wave),
+                    Err(error) => outcome = Err(error.into()),
+                }
+                continue;
+            }
+            // After a failure too, every wave that was posted must give its slices back.
+            let Some(mut wave) = posted.pop_front() else { break };
+            let filled = self.collect(&request, &mut wave, &mut finished);
+            outcome = outcome.and(filled).and_then(|()| Ok(Some(upload(&mut request, &mut wave)?)));
+            self.free.push_back(wave.buffer);
+        }
+        for upload in request.uploads {
+            if let Some(cell) = &mut upload.page_in {
+                Job::return_page_in(&mut finished, upload.load.expert, cell);
+            }
+        }
+        outcome
+    }
+
+    /// Also returns how many waves are posted at one time.
+    fn cut(&self, Request { uploads, reading, inventory, .. }: &Request) -> (Cursor, usize) {
+        let total: usize = uploads.iter().map(|it| inventory.size(it.load.expert)).sum();
+        let reads_misses =
+            *reading != Reading::Load && uploads.iter().any(|it| it.source.cell().is_none());
+        let (job_bytes, max_posted) =
+            if reads_misses { (read_bytes(total), BUFFERS) } else { (COPY_BYTES, 1) };
+        let to_overlap = (total / MIN_WAVE).min(max_posted.max(2));
+        let waves = total.div_ceil(self.any_buffer().len()).max(to_overlap);
+        (Cursor { wave_bytes: total.div_ceil(waves), job_bytes, upload: 0, offset: 0 }, max_posted)
+    }
+
+    /// Cuts the next wave into jobs, and gives those to the pool.
+    fn post(&mut self, request: &mut Request, cursor: &mut Cursor) -> Result<Wave> {
+        let Request { uploads, reading, inventory, pool, .. } = request;
+        self.free.rotate_left(1);
+        self.free.back().and_then(|it| it.upload.as_ref()).map_or(Ok(()), Hold::wait)?;
+        let mut buffer =
+            self.free.pop_back().expect("no more waves are posted than there are buffers");
+        let memory = Arc::get_mut(&mut buffer.memory).expect("the buffer's last upload is over");
+
+        let (capacity, first_upload) = (memory.len(), cursor.upload);
+        let (mut windows, mut jobs, mut left) = (Vec::new(), Vec::new(), cursor.wave_bytes);
+        while left > 0
+            && let Some(Upload { load, source, page_in, .. }) = uploads.get_mut(cursor.upload)
+        {
+            let (expert, size) = (load.expert, inventory.size(load.expert));
+            let wanted = (size - cursor.offset).min(left).min(memory.len());
+            // A long read is placed so that the disk can write it straight into the buffer.
+            let is_read = source.cell().is_none() && *reading != Reading::Load;
+            let mut skew = match is_read && wanted >= COPY_BYTES / 4 {
+                true => inventory.skew(expert, cursor.offset, memory.as_ptr().addr()),
+                false => 0,
+            };
+            let window = cursor.offset..cursor.offset + wanted.min(memory.len() - skew);
+            windows.push((window.clone(), capacity - memory.len() + skew));
+            // The device fills a pinned cell from the slot.
+            let mut page_in = page_in.as_mut().filter(|cell| cell.memory() != HostMemory::Pinned);
+            for part in inventory.reads(expert, window.clone(), cursor.job_bytes) {
+                let destination = Destination::Buffer(split(memory, skew + part.len()));
+                let from = (source.cell(), *reading);
+                jobs.push(Job::new((expert, part), from, destination, page_in.as_deref_mut()));
+                skew = 0;
+            }
+            left = (left - window.len()).min(memory.len());
+            cursor.offset = window.end % size;
+            cursor.upload += usize::from(window.end == size);
+        }
+        Ok(Wave { buffer, batch: pool.post(jobs, &mut self.disk), first_upload, windows })
+    }
+
+    /// Waits for a wave's jobs, makes its buffer whole again, and adds the jobs to `finished`.
+    fn collect(
+        &mut self,
+        request: &Request,
+        wave: &mut Wave,
+        finished: &mut Vec<Job>,
+    ) -> Result<(), Failure> {
+        let started = Instant::now();
+        let (mut jobs, outcome) = request.pool.collect(wave.batch, &mut self.disk);
+        if request.reading != Reading::Ahead {
+            Job::count_wait(&jobs, started.elapsed(), request.meters);
+        }
+        let memory =
+            Arc::get_mut(&mut wave.buffer.memory).expect("no copy has the buffer meanwhile");
+        rejoin(memory, jobs.iter_mut().filter_map(Job::take_buffer));
+        finished.extend(jobs);
+        outcome
+    }
+}
+
+/// Enqueues the copies of a wave that is filled.
+fn upload(request: &mut Request, wave: &mut Wave) -> Result<Hold> {
+    let uploads = &mut request.uploads[wave.first_upload..];
+    let copies = wave.windows.iter().zip(&mut *uploads).map(|((window, start), upload)| {
+        let copy = CopyOp::new(&wave.buffer.memory, &mut upload.slot);
+        copy.only(*start..start + window.len()).at(upload.offset + window.start)
+    });
+    let enqueued = request.queue.upload(copies);
+    wave.buffer.upload = request.fences.keep_last_write(&uploads[0].slot);
+    let bytes = wave.windows.iter().map(|(window, _)| window.len() as u64).sum();
+    Ok(enqueued.inspect(|_| request.meters.staged_bytes.add(bytes))?)
+}

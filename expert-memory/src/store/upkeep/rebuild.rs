@@ -1,0 +1,283 @@
+//! Giving the cache the slots that its budget calls for, while it serves.
+//!
+//! The extents that must go are written back, withdrawn and freed first, since another program may
+//! be waiting for their VRAM. Then the missing slots are made, and swaps bring the hottest experts back.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use hostpin_hal::HostMemory;
+
+use super::swaps::{Swapper, Withdrawn, WriteBacks};
+use crate::{
+    Error, Result, Tier, WarningKind,
+    store::{
+        memory::{CellSupply, Vram},
+        placement::{CellId, Passed, SlotId},
+        transfer::{Engine, forbidden_io_uring},
+        updates::{ReportUpdates, Sizes},
+    },
+    warning::{experts_are, human},
+};
+
+/// A round that brings the hottest back has at most this many swaps, which keeps its lists short.
+const SWAPS_PER_ROUND: usize = 1024;
+
+pub(super) struct Rebuild<'a> {
+    pub engine: &'a Engine,
+    pub updates: &'a ReportUpdates,
+    pub swapper: &'a mut Swapper,
+    pub vram: &'a mut Vram,
+    pub cells: &'a mut CellSupply,
+    /// Slots whose leases outlasted an attempt to free them.
+    pub long_leased: &'a mut BTreeSet<SlotId>,
+    pub budget: u64,
+    /// How long to wait for live leases. With no time at all, dropped ones are not waited for either.
+    pub timeout: Duration,
+    /// An expert that leaves the cache must have this tier or better. If not, nothing is changed,
+    /// and the answer is [`Error::NotPinned`].
+    pub slowest: Tier,
+}
+
+/// The experts that stay cached although their extent goes.
+#[derive(Default)]
+struct Moved {
+    experts: Vec<usize>,
+    /// Ordinary RAM that holds some of them meanwhile.
+    spill_buffers: Vec<CellId>,
+}
+
+impl Rebuild<'_> {
+    /// False if leases or the driver kept the cache from becoming what the budget calls for.
+    pub fn run(mut self) -> Result<bool> {
+        let (engine, ranking) = (self.engine, self.engine.inventory().ranking());
+        let on_file_before = engine.state().placement().left_on_file(ranking);
+        let hottest_first = engine.state().placement().hottest_first(ranking);
+        let targets = self.vram.divide(self.budget, &hottest_first);
+
+        let mut moved = Moved::default();
+        let replaced = self.replace_slots(&targets, &hottest_first, &mut moved);
+        self.cells.set_cache_bytes(self.vram.cache_bytes());
+        // A spill buffer that an expert still needs is a cell like any other from now on.
+        let unneeded = engine.state().remove_spare_cells(moved.spill_buffers);
+        for spill_buffer in unneeded {
+            self.cells.give_back(spill_buffer);
+        }
+        let finished = replaced.and_then(|has_changed| match has_changed {
+            true => self.bring_back_hottest(),
+            false => Ok(()),
+        });
+        self.report_sizes();
+        let on_file = engine.state().placement().left_on_file(ranking);
+        if on_file > on_file_before {
+            self.warn_of_disk(on_file - on_file_before, on_file_before == 0);
+        }
+        finished.map(|()| self.vram.slots() == targets)
+    }
+
+    /// Makes slots towards `targets` for the first `candidates`. False if the driver refused some.
+    pub fn grow(&mut self, targets: &[usize], candidates: &[usize]) -> Result<bool> {
+        let mut made = Vec::new();
+        let is_granted = self.vram.grow(targets, self.budget, &mut made);
+        self.engine.state().add_slots(made, candidates.iter().copied());
+        self.report_sizes();
+        is_granted
+    }
+
+    /// Frees slots, makes others and fills those. True if there were any of either.
+    fn replace_slots(
+        &mut self,
+        targets: &[usize],
+        hottest_first: &[usize],
+        moved: &mut Moved,
+    ) -> Result<bool> {
+        let (before, ring_before) = (self.vram.slots(), self.vram.ring_slots());
+        let least = self.vram.classes().bytes(targets).min(self.vram.cache_bytes());
+        self.cells.set_cache_bytes(least);
+        let has_shrunk = self.shrink(targets, hottest_first, moved)?;
+        let is_granted = self.grow(targets, &[&moved.experts, hottest_first].concat())?;
+
+        let (slots, ring) = (self.vram.slots(), self.vram.ring_slots());
+        let has_lost = (0..slots.len()).any(|it| slots[it] < before[it].min(targets[it]));
+        if !is_granted && (has_lost || ring < ring_before) {
+            let (now, least) = (human(self.vram.cache_bytes()), human(least));
+            let message = format!(
+                "Something took VRAM while the cache was being resized. The cache has {now} of \
+                 {least}, and there is room for {ring} uncached experts at a time."
+            );
+            self.updates.warn(
+                WarningKind::VramShort,
+                message,
+                "Close other programs on this card.",
+            );
+        }
+        if !has_shrunk && slots == before {
+            return Ok(false);
+        }
+        self.swapper.fill_all().map(|()| true)
+    }
+
+    /// Frees the extents that keep a class above its target, as far as leases allow. True if it did.
+    fn shrink(
+        &mut self,
+        targets: &[usize],
+        hottest_first: &[usize],
+        moved: &mut Moved,
+    ) -> Result<bool> {
+        let mut blocked = self.blocked_slots()?;
+        loop {
+            let (surplus, kept) = self.vram.surplus(targets, &blocked);
+            if surplus.is_empty() {
+                return Ok(false);
+            }
+            let remade = targets.iter().zip(kept).map(|(all, kept)| all.saturating_sub(kept));
+            let occupants = self.occupants(&surplus, hottest_first)?;
+            let (staying, evicted) = self.vram.classes().split(&Vec::from_iter(remade), &occupants);
+            moved.experts = staying;
+            if !self.engine.state().is_in_place() {
+                self.add_cells(targets, &evicted, self.slowest)?;
+                self.write_back_occupants(&evicted, moved)?;
+            }
+
+            match self.swapper.withdraw(&surplus, self.timeout)? {
+                Withdrawn::All(withdrawal) => {
+                    self.vram.remove(&surplus);
+                    let memory = self.engine.state().remove_slots(withdrawal);
+                    drop(memory);
+                    return Ok(true);
+                }
+                Withdrawn::Leased(slots) => {
+                    self.long_leased.extend(&slots);
+                    blocked.extend(slots);
+                }
+            }
+        }
+    }
+
+    /// The slots that are not worth withdrawing, because that would only make their experts misses
+    /// for a while.
+    fn blocked_slots(&mut self) -> Result<BTreeSet<SlotId>> {
+        if self.timeout.is_zero() {
+            let state = self.engine.state();
+            return Ok(self
+                .vram
+                .cache_slots()
+                .filter(|&it| state.placement().has_users(it))
+                .collect());
+        }
+        let was_leased = |slot: SlotId| self.long_leased.contains(&slot);
+        self.engine.fences().wait_for(|passed| passed.slot().is_some_and(was_leased))?;
+        let state = self.engine.state();
+        self.long_leased.retain(|&slot| state.placement().has_users(slot));
+        Ok(self.long_leased.clone())
+    }
+
+    /// The experts in `slots`, in the order of `hottest_first`, once all have arrived.
+    fn occupants(&self, slots: &BTreeSet<SlotId>, hottest_first: &[usize]) -> Result<Vec<usize>> {
+        let arrives_there =
+            |it: &Passed| matches!(it, Passed::Arrived(slot) if slots.contains(slot));
+        self.engine.fences().wait_for(arrives_there)?;
+        let state = self.engine.state();
+        let all =
+            BTreeSet::from_iter(slots.iter().filter_map(|&it| state.placement().occupant(it)));
+        Ok(hottest_first.iter().copied().filter(|expert| all.contains(expert)).collect())
+    }
+
+    /// The `evicted` experts get spare cells first. The `moved` ones get the rest, or spill buffers,
+    /// and otherwise come back from the source.
+    fn write_back_occupants(&mut self, evicted: &[usize], moved: &mut Moved) -> Result<()> {
+        let all = [evicted, &moved.experts].concat();
+        self.write_back(&all)?;
+        for &expert in &moved.experts {
+            if self.engine.state().placement().host_tier(expert) != Tier::File {
+                continue;
+            }
+            let class = self.vram.classes().of(expert);
+            let size = self.vram.classes().cell_size(class);
+            let Some(cell) = self.cells.take_spill_buffer(size)? else { break };
+            moved.spill_buffers.push(self.engine.state().add_cell(class, cell, None));
+        }
+        self.write_back(&all)
+    }
+
+    fn write_back(&self, experts: &[usize]) -> Result<()> {
+        let (classes, mut state) = (self.vram.classes(), self.engine.state());
+        let mut write_backs = Vec::new();
+        for class in 0..classes.len() {
+            let of_class =
+                Vec::from_iter(experts.iter().copied().filter(|&it| classes.of(it) == class));
+            write_backs.extend(state.placement_mut().write_back_evicted(class, &of_class));
+        }
+        drop(state);
+        self.engine.write_back(&write_backs, None)
+    }
+
+    /// Adds the cells that each class lacks for the `evicted` experts and for the standby of its
+    /// `slots`, unless those cells are not all of the tier `slowest` or better.
+    fn add_cells(&mut self, slots: &[usize], evicted: &[usize], slowest: Tier) -> Result<()> {
+        let classes = self.vram.classes();
+        let missing = |class: usize| {
+            let counts = self.engine.state().placement().counts(class);
+            let evicted = evicted.iter().filter(|&&expert| classes.of(expert) == class).count();
+            let wanted = evicted + classes.standby_cells(class, slots[class]);
+            wanted.min(counts.unmirrored).saturating_sub(counts.spare_cells)
+        };
+        let cells =
+            self.cells.take(classes, &Vec::from_iter((0..slots.len()).map(missing)), slowest)?;
+
+        let unpinned = cells.iter().filter(|(_, cell)| cell.memory() != HostMemory::Pinned);
+        if let bytes @ 1.. = unpinned.map(|(_, cell)| cell.len()).sum::<usize>() {
+            let bytes = human(bytes);
+            let message = format!(
+                "Experts that left VRAM went to {bytes} of ordinary RAM, from which copies are slower."
+            );
+            self.updates.warn(
+                WarningKind::PinRefused,
+                message,
+                &self.cells.backend().policy().remedy,
+            );
+        }
+        let mut state = self.engine.state();
+        for (class, cell) in cells {
+            state.add_cell(class, cell, None);
+        }
+        Ok(())
+    }
+
+    /// Swaps until no expert outside is hotter than one of its class inside.
+    fn bring_back_hottest(&mut self) -> Result<()> {
+        let slots = self.vram.slots();
+        if !self.engine.state().is_in_place() {
+            // A standby is of use only in pinned RAM. Without more, the cache adapts less quickly.
+            match self.add_cells(&slots, &[], Tier::Pinned) {
+                Err(Error::NotPinned(cause)) => tracing::debug!(cause, "the standby did not grow"),
+                added => added?,
+            }
+        }
+        self.engine.state().keep_standby_cells(&slots);
+        let is_fixed = self.engine.state().placement().policy().per_round == 0;
+        let mut left = if is_fixed { 0 } else { slots.iter().sum() };
+        while left > 0 {
+            let swaps =
+                self.swapper.begin_swaps(0.0, left.min(SWAPS_PER_ROUND), WriteBacks::Now)?;
+            self.swapper.fill_all()?;
+            left = if swaps == 0 { 0 } else { left - swaps };
+        }
+        self.engine.demote()
+    }
+
+    fn report_sizes(&self) {
+        let (cache_bytes, segments) = (self.vram.cache_bytes(), self.vram.segments());
+        self.updates.set_sizes(Sizes { cache_bytes, segments, added_ram: self.cells.taken() });
+    }
+
+    fn warn_of_disk(&self, experts: usize, are_first: bool) {
+        let experts_are = experts_are(experts);
+        let message = format!(
+            "{experts_are} now read from disk, because RAM has no room for what left the cache."
+        );
+        self.updates.warn(WarningKind::OnFile, message, "Free some RAM, or raise the RAM budget.");
+        if are_first && let Some((message, remedy)) = forbidden_io_uring(self.engine.inventory()) {
+            self.updates.warn(WarningKind::NoIoUring, message, remedy);
+        }
+    }
+}

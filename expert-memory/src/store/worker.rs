@@ -1,0 +1,86 @@
+//! The store's one kind of thread.
+
+use std::{
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc::{self, Sender},
+    },
+    thread::{self, JoinHandle},
+};
+
+use hostpin_hal::{self as hal, os::Process};
+use parking_lot::Mutex;
+
+use crate::Result;
+
+type Task = Box<dyn FnOnce(&StopFlag) + Send>;
+
+/// A thread that runs tasks in order, and starts when it is first needed. Dropping the worker sets
+/// its [`StopFlag`], wakes the thread from `park`, and waits for the remaining tasks.
+pub(super) struct Worker {
+    name: &'static str,
+    thread: Mutex<Option<(Sender<Task>, JoinHandle<()>)>>,
+    stop: Arc<StopFlag>,
+    process: Process,
+}
+
+/// Tells a long or optional task that its worker is being dropped.
+#[derive(Default)]
+pub(super) struct StopFlag(AtomicBool);
+
+impl StopFlag {
+    pub fn is_set(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Worker {
+    pub fn new(name: &'static str) -> Self {
+        Self { name, thread: Mutex::new(None), stop: Arc::default(), process: Process::current() }
+    }
+
+    /// Starts the thread unless it runs. Call it first if a task cannot run on the caller's thread.
+    pub fn start(&self) -> Result<Sender<Task>> {
+        let mut thread = self.thread.lock();
+        if let Some((tasks, _)) = &*thread {
+            return Ok(tasks.clone());
+        }
+        let (tasks, queue) = mpsc::channel::<Task>();
+        let stop = self.stop.clone();
+        let spawned = thread::Builder::new().name(self.name.into()).spawn(move || {
+            for task in queue {
+                task(&stop);
+            }
+        });
+        let handle =
+            spawned.map_err(|cause| hal::Error::Os { call: "starting a thread", cause })?;
+        *thread = Some((tasks.clone(), handle));
+        Ok(tasks)
+    }
+
+    /// Queues `task`. If the system gives no thread, the task runs on the caller's.
+    pub fn run(&self, task: impl FnOnce(&StopFlag) + Send + 'static) {
+        match self.start() {
+            Ok(tasks) => tasks.send(Box::new(task)).expect("only a driver's panic ends the thread"),
+            Err(_) => task(&self.stop),
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let Some((tasks, handle)) = self.thread.get_mut().take() else { return };
+        if !self.process.is_current() {
+            return mem::forget((tasks, handle));
+        }
+        self.stop.0.store(true, Relaxed);
+        drop(tasks);
+        handle.thread().unpark();
+        // The destructor of an engine's timeline may drop the store on the worker's own thread.
+        if handle.thread().id() != thread::current().id() {
+            let _ = handle.join();
+        }
+    }
+}
