@@ -13,7 +13,7 @@ const LAYERS: u32 = 12;
 const EXPERTS: u32 = 6;
 const ROUTED: usize = 3;
 
-pub fn many_sizes(rig: &Rig) -> Result<()> {
+pub fn many_sizes(rig: &mut Rig) -> Result<()> {
     let backend = rig.open()?;
     // Sharing pays only for parts of about a page or more.
     let blocks = backend.device_page_size().unwrap_or(16 << 10) / 256;
