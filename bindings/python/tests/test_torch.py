@@ -15,6 +15,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 ELEMENTS = 8 << 20
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 def test_each_part_of_a_bank_is_one_contiguous_tensor_that_can_be_read_whole(tmp_path, device):
     shapes = {"down": (35, 64), "up": (130, 48)}
     named = {
@@ -30,10 +31,11 @@ def test_each_part_of_a_bank_is_one_contiguous_tensor_that_can_be_read_whole(tmp
         assert [part.stride for part in bank.parts] == [part.nbytes for part in bank.parts]
         with store.fetch(0, [15, 0]) as lease:
             for tensor, leased in zip(bank.tensors(), lease[0].parts, strict=True):
-                assert tensor.is_contiguous() and tensor.max() == 16
+                assert tensor.is_contiguous()
+                assert tensor.max() == 16
                 assert tensor[lease.slots].flatten(1).mean(1).tolist() == [16, 1]
                 assert leased.tensor().data_ptr() == tensor[lease.slots[0]].data_ptr()
-    with pytest.raises(hostpin.ArgumentError, match="bank_layout: .*by-part"):
+    with pytest.raises(hostpin.ArgumentError, match=r"bank_layout: .*by-part"):
         hostpin.Store(tmp_path, bank_layout="rows", **settings)
 
 

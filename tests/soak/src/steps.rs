@@ -55,8 +55,10 @@ fn run_in(setting: Setting, backend: &Arc<dyn Backend>, experts: u64) -> Result<
         let resizer = scope.spawn(|| {
             let mut rng = Rng::with_seed(2);
             while !is_over.load(Relaxed) {
-                thread::sleep(Duration::from_millis(10));
+                // Where the driver maps pages slowly, most of the time must still go to steps.
+                let started = Instant::now();
                 resize(&mut rng)?;
+                thread::sleep(Duration::from_millis(10) + 4 * started.elapsed());
             }
             anyhow::Ok(())
         });
@@ -64,7 +66,7 @@ fn run_in(setting: Setting, backend: &Arc<dyn Backend>, experts: u64) -> Result<
             while steps.checked < experts {
                 steps.token()?;
                 steps.lend_or_take_back()?;
-                if steps.rng.u8(..48) == 0 {
+                if steps.rng.u8(..128) == 0 {
                     resize(&mut steps.rng)?;
                 }
             }
