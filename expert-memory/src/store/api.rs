@@ -13,6 +13,7 @@ use super::{
     shared::Shared,
     stats::{Stats, Waits},
     steps::Resolver,
+    transfer::Engine,
     upkeep::WriteBacks,
     worker::Worker,
 };
@@ -37,14 +38,7 @@ pub struct Store {
     /// Not shared with leases, so that its thread has ended when the last clone is gone.
     _monitor: Option<Arc<Worker>>,
     shared: Arc<Shared>,
-    load: Arc<AtLoad>,
-}
-
-/// What was known when the load ended.
-struct AtLoad {
-    profile: Profile,
-    report: Report,
-    link_bytes_per_second: f64,
+    load: Arc<Loaded>,
 }
 
 impl Store {
@@ -75,13 +69,10 @@ impl Store {
         config: &Config,
         progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
     ) -> Result<Self> {
-        let Loaded { shared, report, link_bytes_per_second, follows_free_vram } =
-            loading::load(backend, source, config, peers, progress)?;
+        let (shared, load) = loading::load(backend, source, config, peers, progress)?;
         let shared = Arc::new(shared);
-        let monitor = follows_free_vram.then(|| monitor::start(shared.clone())).transpose()?;
-        let load =
-            Arc::new(AtLoad { profile: config.profile.clone(), report, link_bytes_per_second });
-        Ok(Self { _monitor: monitor.map(Arc::new), shared, load })
+        let monitor = load.follows_free_vram.then(|| monitor::start(shared.clone())).transpose()?;
+        Ok(Self { _monitor: monitor.map(Arc::new), shared, load: Arc::new(load) })
     }
 
     /// Tells where `experts` are and keeps them there. Nothing is copied, so this suits an engine
@@ -162,7 +153,7 @@ impl Store {
     /// one that resolves them says it before [`begin_step`](Self::begin_step).
     pub fn begin_batch(&self) -> Result<()> {
         self.shared.checked(|cache| {
-            let mut state = cache.engine().state();
+            let mut state = cache.engine.state();
             state.check_between_steps()?;
             state.placement_mut().mark_batch();
             Ok(())
@@ -194,7 +185,7 @@ impl Store {
             cache.settle()?;
             // A step waits for no write-back, so its hits would depend on timing.
             let is_write_back = |passed: &Passed| matches!(passed, Passed::Written { .. });
-            cache.engine().fences().wait_for(|passed| is_write_back(passed) && self.can_capture())
+            cache.engine.fences.wait_for(|passed| is_write_back(passed) && self.can_capture())
         })
     }
 
@@ -227,52 +218,54 @@ impl Store {
 
     /// The model's experts, those outside this store's subset too.
     pub fn catalog(&self) -> &Catalog {
-        self.shared.cache().engine().inventory().source().catalog()
+        self.engine().inventory.source().catalog()
     }
 
     /// The report of the load, with the tiers, the cache's size and the RAM held as they are now,
     /// and with the latest warning of each kind since.
     pub fn report(&self) -> Report {
-        let (cache, mut report) = (self.shared.cache(), self.load.report.clone());
+        let mut report = self.load.report.clone();
         if self.shared.check_process().is_ok() {
-            report.tiers = cache.engine().state().tiers();
-            cache.updates().apply_to(&mut report);
+            report.tiers = self.engine().state().tiers();
+            self.engine().updates.apply_to(&mut report);
         }
         report
     }
 
     /// The counts so far.
     pub fn stats(&self) -> Stats {
-        let engine = self.shared.cache().engine();
-        let stats = |()| engine.meters().stats(engine.state().stats());
+        let engine = self.engine();
+        let stats = |()| engine.meters.stats(engine.state().stats());
         self.shared.check_process().map(stats).unwrap_or_default()
     }
 
     /// Where the time has gone so far.
     pub fn waits(&self) -> Waits {
-        let waits =
-            |()| self.shared.cache().engine().meters().waits(self.load.link_bytes_per_second);
+        let waits = |()| self.engine().meters.waits(self.load.link_bytes_per_second);
         self.shared.check_process().map(waits).unwrap_or_default()
     }
 
     /// The profile of the load plus every use since. Save it, and the next start is warm.
     pub fn profile(&self) -> Result<Profile> {
         self.shared.check_process()?;
-        let uses = self.shared.cache().engine().state().placement().uses();
+        let uses = self.engine().state().placement().uses();
         let learned =
             self.catalog().experts().iter().zip(uses).map(|(it, uses)| (it.id, uses as f64));
         Profile::from_counts(self.load.profile.counts().chain(learned))
     }
 
     pub(super) fn device(&self) -> &DeviceInfo {
-        self.shared.backend().info()
+        self.engine().backend.info()
+    }
+
+    fn engine(&self) -> &Engine {
+        &self.shared.cache.engine
     }
 
     fn indices(&self, ids: &[ExpertId]) -> Result<Vec<usize>> {
-        let inventory = self.shared.cache().engine().inventory();
         let mut experts = Vec::with_capacity(ids.len());
         for &id in ids {
-            experts.push(inventory.index_of(id)?);
+            experts.push(self.engine().inventory.index_of(id)?);
         }
         Ok(experts)
     }

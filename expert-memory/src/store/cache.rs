@@ -1,6 +1,13 @@
 //! Serving the requests whose ids are on the host: leases, fetches and prefetches.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{
+    borrow::Cow,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use hostpin_hal::{Hold, HostTimeline, Timeline};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -9,9 +16,8 @@ use super::{
     placement::{Need, PageIn, Passed, Place},
     state::{Fetch, Location, State, Upload},
     transfer::{Engine, Failure, Priority},
-    updates::ReportUpdates,
     upkeep::{Upkeep, WriteBacks},
-    worker::{StopFlag, Worker},
+    worker::Worker,
 };
 use crate::{Busy, Error, Result, Tier, inventory::Reading};
 
@@ -23,8 +29,7 @@ pub(super) struct Cache {
     /// Makes the reads that nobody waits for yet. It is first, so that its tasks end before the rest.
     prefetcher: Worker,
     upkeep: Mutex<Upkeep>,
-    engine: Arc<Engine>,
-    updates: Arc<ReportUpdates>,
+    pub engine: Arc<Engine>,
     /// Goes with the state's lock. Notified when a step or a task of the prefetch worker has ended.
     changed: Arc<Condvar>,
     /// The timeline of prefetches, which no work reads.
@@ -41,24 +46,9 @@ pub(super) enum Caller {
 }
 
 impl Cache {
-    pub fn new(engine: Arc<Engine>, updates: Arc<ReportUpdates>, upkeep: Upkeep) -> Self {
+    pub fn new(engine: Arc<Engine>, upkeep: Upkeep) -> Self {
         let (prefetcher, host) = (Worker::new("hostpin-ahead"), HostTimeline::shared());
-        Self {
-            prefetcher,
-            upkeep: Mutex::new(upkeep),
-            engine,
-            updates,
-            changed: Arc::default(),
-            host,
-        }
-    }
-
-    pub fn engine(&self) -> &Arc<Engine> {
-        &self.engine
-    }
-
-    pub fn updates(&self) -> &ReportUpdates {
-        &self.updates
+        Self { prefetcher, upkeep: Mutex::new(upkeep), engine, changed: Arc::default(), host }
     }
 
     /// Locks the upkeep, during a step too.
@@ -79,7 +69,7 @@ impl Cache {
         let mut state = self.engine.state_once_written(|it| it.unwritten(experts))?;
         if state.placement().any_is_arriving(experts) {
             drop(state);
-            self.engine.fences().poll()?;
+            self.engine.fences.poll()?;
             state = self.engine.state_once_written(|it| it.unwritten(experts))?;
         }
         state.check_between_steps()?;
@@ -98,7 +88,7 @@ impl Cache {
         let bytes = self.engine.bytes(&uploads);
         let ordered = Failure::catch(|| {
             arrivals.extend(self.engine.upload(uploads, Priority::Fetch, Reading::Miss)?);
-            self.engine.meters().awaited_bytes.add(bytes);
+            self.engine.meters.awaited_bytes.add(bytes);
             Ok(arrivals.iter().try_for_each(|arrival| arrival.order_before(timeline))?)
         });
         if let Err(failure) = ordered {
@@ -116,7 +106,7 @@ impl Cache {
     pub fn prefetch(&self, experts: &[usize]) -> Result<()> {
         let Fetch { locations, uploads, mut deferred, .. } =
             self.claim(experts, Caller::Prefetch)?;
-        let per_task = TASK_BYTES.div_ceil(self.engine.inventory().largest());
+        let per_task = TASK_BYTES.div_ceil(self.engine.inventory.largest());
         while !deferred.is_empty() {
             self.prefetch_later(deferred.drain(..per_task.min(deferred.len())).collect());
         }
@@ -140,13 +130,13 @@ impl Cache {
         };
         let passed = locations.into_iter().map(leave).collect();
         drop(state);
-        self.engine.fences().push(reader, passed);
+        self.engine.fences.push(reader, passed);
     }
 
     pub fn advance(&self) -> Result<()> {
         let Some(mut upkeep) = self.upkeep.try_lock() else { return Ok(()) };
         let is_between_steps = self.engine.state().check_between_steps().is_ok();
-        if is_between_steps { upkeep.swapper().advance().map(drop) } else { Ok(()) }
+        if is_between_steps { upkeep.swapper.advance().map(drop) } else { Ok(()) }
     }
 
     /// Unless it `may_read` the source and no other thread has the upkeep, only the counts age.
@@ -169,7 +159,7 @@ impl Cache {
     pub fn settle(&self) -> Result<()> {
         // Promotions come first, since swaps choose among the experts that RAM has.
         self.changed.wait_while(&mut self.engine.state(), |state| state.promotions() > 0);
-        self.upkeep_between_steps()?.swapper().settle()
+        self.upkeep_between_steps()?.swapper.settle()
     }
 
     /// Gives the placement back to the host.
@@ -220,7 +210,7 @@ impl Cache {
 
     /// Waits for the prefetch worker's next task to end, for the sake of `expert`.
     fn await_prefetch(&self, state: &mut MutexGuard<State>, expert: usize) {
-        let meters = self.engine.meters();
+        let meters = &self.engine.meters;
         let meter = match state.placement().host_tier(expert) {
             Tier::File => &meters.disk_time,
             Tier::Pinned => &meters.link_time,
@@ -251,15 +241,15 @@ impl Cache {
         let mut bytes = if state.promotions() == 0 { 0 } else { TASK_BYTES };
         let takes = |expert: usize| {
             let has_room = bytes < TASK_BYTES;
-            bytes += self.engine.inventory().size(expert);
+            bytes += self.engine.inventory.size(expert);
             has_room
         };
         for (page_in @ PageIn { expert, .. }, mut cell) in state.begin_promotions(takes) {
             let (engine, changed) = (self.engine.clone(), self.changed.clone());
-            let task = move |stop: &StopFlag| {
-                let image = &mut cell[..engine.inventory().size(expert)];
-                let read = || engine.inventory().read(expert, 0, image, Reading::Ahead);
-                let is_whole = !stop.is_set() && Failure::catch(read).is_ok();
+            let task = move |stop: &AtomicBool| {
+                let image = &mut cell[..engine.inventory.size(expert)];
+                let read = || engine.inventory.read(expert, 0, image, Reading::Ahead);
+                let is_whole = !stop.load(Relaxed) && Failure::catch(read).is_ok();
                 engine.state().end_promotion(page_in, cell, is_whole);
                 changed.notify_all();
             };

@@ -1,6 +1,11 @@
 //! The VRAM monitor, which keeps the reserve free while other programs come and go.
 
-use std::{mem, sync::Arc, thread, time::Duration};
+use std::{
+    mem,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
 
 use super::{cache::Cache, shared::Shared, worker::Worker};
 use crate::{Result, WarningKind};
@@ -18,27 +23,31 @@ pub(super) fn start(store: Arc<Shared>) -> Result<Worker> {
     worker.start()?;
     worker.run(move |stop| {
         let (mut calm_polls, mut is_failing) = (0, false);
-        while !stop.is_set() {
+        while !stop.load(Relaxed) {
             thread::park_timeout(INTERVAL);
-            if stop.is_set() {
+            if stop.load(Relaxed) {
                 return;
             }
-            let outcome = store.checked(|cache| poll(&store, cache, &mut calm_polls));
+            let outcome = store.checked(|cache| poll(cache, &mut calm_polls));
             if !mem::replace(&mut is_failing, outcome.is_err())
                 && let Err(error) = outcome
             {
                 let message =
                     format!("The cache could not adjust to the VRAM that is free: {error}.");
-                store.cache().updates().warn(WarningKind::VramShort, message, "It keeps trying.");
+                store.cache.engine.updates.warn(
+                    WarningKind::VramShort,
+                    message,
+                    "It keeps trying.",
+                );
             }
         }
     });
     Ok(worker)
 }
 
-fn poll(store: &Shared, cache: &Cache, calm_polls: &mut u32) -> Result<()> {
+fn poll(cache: &Cache, calm_polls: &mut u32) -> Result<()> {
     // Asking the driver takes long, and an engine that finds the upkeep locked skips its swaps.
-    let free = store.backend().free_vram()?.usable_bytes();
+    let free = cache.engine.backend.free_vram()?.usable_bytes();
     let mut upkeep = cache.lock_upkeep();
     let calm_before = mem::take(calm_polls);
     if let Some(deficit) = upkeep.deficit(free) {

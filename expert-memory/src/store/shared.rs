@@ -2,63 +2,31 @@
 
 use std::{
     mem,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock},
 };
 
-use hostpin_hal::{self as hal, Backend, os::Process};
+use hostpin_hal::{self as hal, os::Process};
 
-use super::{cache::Cache, memory::Classes, steps::Resolver};
-use crate::{Busy, Error, Result};
+use super::{cache::Cache, steps::Resolver};
+use crate::{Error, Result};
 
 pub(super) struct Shared {
     /// First, because dropping it waits for the kernels that use the cache.
     resolver: Option<Resolver>,
-    cache: Cache,
-    classes: Arc<Classes>,
-    backend: Arc<dyn Backend>,
-    has_loan: AtomicBool,
+    pub cache: Cache,
     /// The call that lost the device, and its code.
     lost: OnceLock<(&'static str, i64)>,
     process: Process,
 }
 
 impl Shared {
-    pub fn new(
-        backend: Arc<dyn Backend>,
-        classes: Arc<Classes>,
-        cache: Cache,
-        resolver: Option<Resolver>,
-    ) -> Self {
-        let (has_loan, lost, process) = (false.into(), OnceLock::new(), Process::current());
-        Self { resolver, cache, classes, backend, has_loan, lost, process }
-    }
-
-    pub fn backend(&self) -> &Arc<dyn Backend> {
-        &self.backend
-    }
-
-    pub fn classes(&self) -> &Classes {
-        &self.classes
-    }
-
-    pub fn cache(&self) -> &Cache {
-        &self.cache
+    pub fn new(cache: Cache, resolver: Option<Resolver>) -> Self {
+        Self { resolver, cache, lost: OnceLock::new(), process: Process::current() }
     }
 
     pub fn resolver(&self) -> Result<&Resolver> {
         let missing = || Error::Invalid("the store was loaded without `resolve`".into());
         self.resolver.as_ref().ok_or_else(missing)
-    }
-
-    pub fn check_no_loan(&self) -> Result<()> {
-        if self.has_loan.load(Relaxed) { Err(Busy::Loan.into()) } else { Ok(()) }
-    }
-
-    pub fn set_has_loan(&self, has_loan: bool) {
-        self.has_loan.store(has_loan, Relaxed);
     }
 
     /// Fails in a forked child, whose copies of the locks may be held by threads that it lacks.
@@ -86,7 +54,7 @@ impl Shared {
             resolver.recover(&self.cache);
         }
         let outcome = call(&self.cache);
-        self.cache.engine().fences().drop_spent();
+        self.cache.engine.fences.drop_spent();
         outcome.inspect_err(|error| {
             if let Error::Backend(hal::Error::DeviceLost { call, code }) = *error {
                 self.lost.get_or_init(|| (call, code));

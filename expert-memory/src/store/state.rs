@@ -28,8 +28,8 @@ use crate::{Busy, Result, Tier, Tiers, inventory::Inventory};
 pub(super) struct State {
     placement: Placement,
     buffers: Buffers,
-    inventory: Arc<Inventory>,
-    classes: Arc<Classes>,
+    pub inventory: Arc<Inventory>,
+    pub classes: Arc<Classes>,
     stats: Stats,
     /// True during a step, when only the kernel may change the placement.
     is_in_step: bool,
@@ -354,9 +354,9 @@ impl State {
 
     /// Promises new slots to the first `candidates` that want one, and the lendable slots to the last
     /// of those experts.
-    pub fn add_slots(&mut self, mut slots: Vec<NewSlot>, candidates: impl Iterator<Item = usize>) {
+    pub fn add_slots(&mut self, mut slots: Vec<NewSlot>, candidates: &[usize]) {
         let mut by_class = vec![VecDeque::new(); self.classes.len()];
-        for expert in candidates {
+        for &expert in candidates {
             by_class[self.classes.of(expert)].push_back(expert);
         }
         slots.sort_by_key(|slot| slot.role == Role::Mirrored);

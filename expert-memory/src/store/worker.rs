@@ -15,25 +15,16 @@ use parking_lot::Mutex;
 
 use crate::Result;
 
-type Task = Box<dyn FnOnce(&StopFlag) + Send>;
+/// The flag tells a long or optional task that its worker is being dropped.
+type Task = Box<dyn FnOnce(&AtomicBool) + Send>;
 
 /// A thread that runs tasks in order, and starts when it is first needed. Dropping the worker sets
-/// its [`StopFlag`], wakes the thread from `park`, and waits for the remaining tasks.
+/// the tasks' flag, wakes the thread from `park`, and waits for the remaining tasks.
 pub(super) struct Worker {
     name: &'static str,
     thread: Mutex<Option<(Sender<Task>, JoinHandle<()>)>>,
-    stop: Arc<StopFlag>,
+    stop: Arc<AtomicBool>,
     process: Process,
-}
-
-/// Tells a long or optional task that its worker is being dropped.
-#[derive(Default)]
-pub(super) struct StopFlag(AtomicBool);
-
-impl StopFlag {
-    pub fn is_set(&self) -> bool {
-        self.0.load(Relaxed)
-    }
 }
 
 impl Worker {
@@ -61,7 +52,7 @@ impl Worker {
     }
 
     /// Queues `task`. If the system gives no thread, the task runs on the caller's.
-    pub fn run(&self, task: impl FnOnce(&StopFlag) + Send + 'static) {
+    pub fn run(&self, task: impl FnOnce(&AtomicBool) + Send + 'static) {
         match self.start() {
             Ok(tasks) => tasks.send(Box::new(task)).expect("only a driver's panic ends the thread"),
             Err(_) => task(&self.stop),
@@ -75,7 +66,7 @@ impl Drop for Worker {
         if !self.process.is_current() {
             return mem::forget((tasks, handle));
         }
-        self.stop.0.store(true, Relaxed);
+        self.stop.store(true, Relaxed);
         drop(tasks);
         handle.thread().unpark();
         // The destructor of an engine's timeline may drop the store on the worker's own thread.

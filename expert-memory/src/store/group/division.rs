@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ptr, sync::Arc};
 use hostpin_hal::{ChunkPolicy, DeviceKind};
 
 use super::Member;
-use crate::{Config, Error, Result, inventory::Inventory, pins::Ram, store::memory::room};
+use crate::{Config, Error, Result, inventory::Inventory, store::memory::cache_room};
 
 /// More than any machine has.
 const MAX_MEMBERS: usize = 64;
@@ -33,8 +33,12 @@ pub(super) fn divide(
     for &expert in inventory.ranking() {
         *bytes.entry(inventory.layer(expert)).or_default() += inventory.size(expert) as u64;
     }
-    let mut configs = Vec::from_iter(members.iter().map(|member| settings(member, config)));
-    let rooms = members.iter().zip(&configs).map(|(member, config)| cache_room(member, config));
+    let configs = Vec::from_iter(members.iter().map(|member| settings(member, config)));
+    let ram_budget = config.ram_budget.unwrap_or(u64::MAX);
+    let rooms = members
+        .iter()
+        .zip(&configs)
+        .map(|(it, config)| cache_room(&it.backend, config, ram_budget));
     let rooms = rooms.collect::<Result<Vec<u64>>>()?;
     let on_card_of = |own: usize| {
         (0..members.len()).filter(move |&it| is_same_card(&members[own], &members[it]))
@@ -84,7 +88,7 @@ pub(super) fn divide(
         };
         Share { layers: layers[at].clone(), config, max_vram }
     };
-    Ok(configs.drain(..).enumerate().map(share).collect())
+    Ok(configs.into_iter().enumerate().map(share).collect())
 }
 
 fn settings(member: &Member, config: &Config) -> Config {
@@ -93,18 +97,6 @@ fn settings(member: &Member, config: &Config) -> Config {
         vram_reserve: member.vram_reserve.unwrap_or(config.vram_reserve),
         ..config.clone()
     }
-}
-
-/// The most that a cache could take on the member's card.
-fn cache_room(member: &Member, config: &Config) -> Result<u64> {
-    let ram = || Ram::read(member.backend.clone(), config).map(|ram| ram.room);
-    Ok(match member.backend.info().kind {
-        DeviceKind::Host => ram()?,
-        DeviceKind::Integrated => {
-            room(ram()?, config.vram_reserve).min(config.ram_budget.unwrap_or(u64::MAX))
-        }
-        _ => room(member.backend.free_vram()?.usable_bytes(), config.vram_reserve),
-    })
 }
 
 /// Two vendors' runtimes may reach one card.

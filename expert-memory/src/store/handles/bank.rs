@@ -7,6 +7,7 @@ use crate::{
     store::{
         memory::{BankShape, SlotLayout},
         shared::Shared,
+        transfer::Engine,
     },
 };
 
@@ -43,11 +44,12 @@ pub struct BankPart {
 
 impl Bank {
     pub(in crate::store) fn new(store: &Arc<Shared>, layer: u32) -> Result<Self> {
-        let expert = store.cache().engine().inventory().any_of_layer(layer)?;
-        if !store.classes().are_banks() {
+        let Engine { inventory, classes, .. } = &*store.cache.engine;
+        let expert = inventory.any_of_layer(layer)?;
+        if !classes.are_banks() {
             return Err(Error::Invalid("the store was loaded without banks".into()));
         }
-        let shape = store.cache().lock_upkeep().bank(store.classes().of(expert))?;
+        let shape = store.cache.lock_upkeep().bank(classes.of(expert))?;
         Ok(Self { store: store.clone(), shape, expert })
     }
 
@@ -85,12 +87,12 @@ impl Bank {
 
     /// The types and shapes of an expert's parts.
     pub fn parts(&self) -> &[Part] {
-        &self.store.cache().engine().inventory().expert(self.expert).parts
+        &self.store.cache.engine.inventory.expert(self.expert).parts
     }
 
     /// Where each part lies in a slot of its array.
     pub fn part_ranges(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
-        let in_image = self.store.cache().engine().inventory().parts(self.expert);
+        let in_image = self.store.cache.engine.inventory.parts(self.expert);
         in_image.enumerate().map(|(part, range)| match self.layout().parts.get(part) {
             Some(place) => place.offset..place.offset + range.len(),
             None => range,
@@ -98,7 +100,8 @@ impl Bank {
     }
 
     fn layout(&self) -> &SlotLayout {
-        self.store.classes().layout(self.store.classes().of(self.expert))
+        let classes = &self.store.cache.engine.classes;
+        classes.layout(classes.of(self.expert))
     }
 }
 

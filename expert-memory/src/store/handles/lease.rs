@@ -56,7 +56,7 @@ impl Lease {
             Location::Host { memory, .. } => (None, memory.as_deref()),
         };
         ExpertView {
-            inventory: self.store.cache().engine().inventory(),
+            inventory: &self.store.cache.engine.inventory,
             index: self.experts[position],
             device: slot.map(|slot| slot.address),
             device_parts: slot.and_then(|slot| slot.parts.as_deref()),
@@ -68,8 +68,8 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         if !self.store.leak_if_forked() {
-            self.store.cache().release(mem::take(&mut self.locations), &self.timeline);
-            self.store.cache().engine().fences().drop_spent();
+            self.store.cache.release(mem::take(&mut self.locations), &self.timeline);
+            self.store.cache.engine.fences.drop_spent();
         }
     }
 }

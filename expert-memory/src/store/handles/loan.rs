@@ -7,8 +7,9 @@ use hostpin_hal::{Hold, Timeline};
 use crate::{
     Result,
     store::{
-        placement::{Passed, Place, SlotId},
+        placement::{Passed, Place},
         shared::Shared,
+        upkeep::Lent,
     },
 };
 
@@ -19,8 +20,7 @@ use crate::{
 pub struct Loan {
     store: Arc<Shared>,
     timeline: Arc<dyn Timeline>,
-    slots: Vec<SlotId>,
-    ranges: Vec<Range<u64>>,
+    lent: Arc<Lent>,
 }
 
 impl Loan {
@@ -30,24 +30,20 @@ impl Loan {
         timeline: &Arc<dyn Timeline>,
     ) -> Result<Self> {
         timeline.check_not_capturing()?;
-        let mut upkeep = store.cache().upkeep_between_steps()?;
-        upkeep.check_loan(bytes)?;
-        store.check_no_loan()?;
-        let (slots, ranges) = upkeep.lend(bytes)?;
-        store.set_has_loan(true);
-        Ok(Self { store: store.clone(), timeline: timeline.clone(), slots, ranges })
+        let lent = store.cache.upkeep_between_steps()?.lend(bytes)?;
+        Ok(Self { store: store.clone(), timeline: timeline.clone(), lent })
     }
 
     /// The device addresses that are lent, one range for each segment of the cache. A loan within
     /// [`Config::lendable_bytes`](crate::Config::lendable_bytes) is one range, or one for each
     /// array of each bank, unless the driver refuses an allocation of that size.
     pub fn ranges(&self) -> &[Range<u64>] {
-        &self.ranges
+        &self.lent.ranges
     }
 
     /// All that is lent, which is at least what was asked for.
     pub fn bytes(&self) -> u64 {
-        self.ranges.iter().map(|range| range.end - range.start).sum()
+        self.lent.ranges.iter().map(|range| range.end - range.start).sum()
     }
 
     /// Ends the loan, and waits for the engine's work and for the refill. During a step it ends the
@@ -55,7 +51,7 @@ impl Loan {
     pub fn give_back(self) -> Result<()> {
         let store = self.store.clone();
         drop(self);
-        store.checked(|cache| cache.upkeep_between_steps()?.swapper().settle())
+        store.checked(|cache| cache.upkeep_between_steps()?.swapper.settle())
     }
 }
 
@@ -64,15 +60,14 @@ impl Drop for Loan {
         if self.store.leak_if_forked() {
             return;
         }
-        let passed = self.slots.iter().map(|&slot| Passed::Left(Place::Slot(slot))).collect();
+        let passed = self.lent.slots.iter().map(|&slot| Passed::Left(Place::Slot(slot))).collect();
         let borrower = Hold::new(self.timeline.clone(), Vec::new());
-        self.store.cache().engine().fences().push(borrower, passed);
-        self.store.set_has_loan(false);
+        self.store.cache.engine.fences.push(borrower, passed);
     }
 }
 
 impl fmt::Debug for Loan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Loan").field("ranges", &self.ranges).finish_non_exhaustive()
+        f.debug_struct("Loan").field("ranges", &self.lent.ranges).finish_non_exhaustive()
     }
 }

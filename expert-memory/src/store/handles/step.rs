@@ -25,7 +25,7 @@ impl Step {
         store: &Arc<Shared>,
         timeline: &Arc<dyn Timeline>,
     ) -> Result<Self> {
-        store.resolver()?.begin_step(store.cache(), timeline)?;
+        store.resolver()?.begin_step(&store.cache, timeline)?;
         Ok(Self { store: store.clone(), timeline: Some(timeline.clone()) })
     }
 

@@ -56,11 +56,6 @@ impl<'a> Budget<'a> {
         }
     }
 
-    /// Whether a second copy of an expert in RAM buys anything.
-    pub fn allows_duplicates(&self) -> bool {
-        self.kind != DeviceKind::Integrated
-    }
-
     fn shared_pool(&self, asked: Option<u64>) -> u64 {
         asked.unwrap_or(u64::MAX).min(self.free_ram.saturating_sub(self.config.vram_reserve))
     }

@@ -15,11 +15,7 @@ use std::{ops::ControlFlow, sync::Arc, time::Instant};
 use hostpin_hal::{Backend, DeviceKind, Queue, Route, Transfer};
 
 pub(super) use self::barrier::{Barrier, Peers};
-use self::{
-    budget::Budget,
-    ram::RamFiller,
-    sizing::{Assignment, Sizer},
-};
+use self::{budget::Budget, ram::RamFiller, sizing::Assignment};
 use super::{
     cache::Cache,
     memory::{Allocator, CellSupply, Classes, NewSlot, Paging, Vram},
@@ -31,7 +27,7 @@ use super::{
     upkeep::{Swapper, Upkeep, WriteBacks},
 };
 use crate::{
-    Config, Error, ExpertSource, Progress, RamReport, Report, Result, VramReport, Warning,
+    Config, Error, ExpertSource, Profile, Progress, RamReport, Report, Result, VramReport, Warning,
     WarningKind,
     inventory::{Inventory, Reading},
     pins::{Level, Pinner, Placer, Ram},
@@ -42,8 +38,9 @@ use crate::{
 /// The cache is filled this much at a time, with progress between.
 const FILL_BATCH: usize = 256 << 20;
 
+/// What was known when the load ended.
 pub(super) struct Loaded {
-    pub shared: Shared,
+    pub profile: Profile,
     pub report: Report,
     pub link_bytes_per_second: f64,
     pub follows_free_vram: bool,
@@ -55,7 +52,7 @@ pub(super) fn load(
     config: &Config,
     peers: &Peers,
     progress: &mut dyn FnMut(Progress) -> ControlFlow<()>,
-) -> Result<Loaded> {
+) -> Result<(Shared, Loaded)> {
     let (started, kind) = (Instant::now(), backend.info().kind);
     let inventory = Arc::new(Inventory::new(source, config)?);
     let mut tracker = Tracker::new(inventory.total(), progress);
@@ -69,51 +66,51 @@ pub(super) fn load(
     let placement = Placement::new(&experts, classes.ring_count() > 1, config.swaps);
     let state = State::new(placement, inventory.clone(), classes.clone());
     let pinner = Pinner::new(backend.clone(), config, &mut warnings)?;
-    let settings = (&pinner, config);
-    let engine = Engine::new(&backend, queue.clone(), state, &inventory, settings, &mut warnings)?;
-    let engine = Arc::new(engine);
-    let resolver = || Resolver::new(&backend, (&engine, &classes), &pinner, &mut warnings);
+    let engine =
+        Arc::new(Engine::new(&backend, queue.clone(), state, &pinner, config, &mut warnings)?);
+    let resolver = || Resolver::new(&engine, &pinner, &mut warnings);
     let resolver = config.resolve.then(resolver).transpose()?;
 
     // 2. The ring and the cache.
     let (ram, free) = (Ram::read(backend.clone(), config)?, backend.free_vram()?);
     let watched = (kind != DeviceKind::Discrete).then(|| ram.clone());
     let allocator = Allocator::new(&backend, queue, classes.clone(), paging, watched)?;
-    let mut sizer = Sizer::new(&*backend, &inventory, Vram::new(allocator, classes.clone()))?;
-    check_rings(&sizer.vram, &inventory)?;
-    let ring_bytes = sizer.vram.ring_bytes();
-    let budget = Budget::new(kind, config, free.usable_bytes(), ram.room, ring_bytes);
-    let slot_bytes = |&expert: &usize| classes.slot_bytes(classes.of(expert));
-    let slot_sizes = Vec::from_iter(inventory.ranking().iter().map(slot_bytes));
-    let share = peers.max_vram.saturating_sub(ring_bytes);
-    sizer.fill_budget(budget.cache(&slot_sizes).min(share), config.lendable_bytes)?;
-    sizer.keep_free(budget.measured_reserve())?;
+    let mut vram = Vram::new(allocator, classes.clone());
+    sizing::resize(&engine, &mut vram, 0)?;
+    check_rings(&vram, &inventory)?;
+    let budget = Budget::new(kind, config, free.usable_bytes(), ram.room, vram.ring_bytes());
+    let slot_sizes = classes.slot_sizes(inventory.ranking());
+    let share = peers.max_vram.saturating_sub(vram.ring_bytes());
+    let cache_budget = budget.cache(&slot_sizes).min(share);
+    sizing::make_cache(&engine, &mut vram, cache_budget, config.lendable_bytes)?;
+    let first_bytes = vram.cache_bytes();
+    sizing::keep_free(&engine, &mut vram, budget.measured_reserve())?;
 
     // 3. The experts in RAM.
-    let planned = sizer.assignment(budget.allows_duplicates());
+    let planned = Assignment::new(&engine, &vram);
     let wanted = ram::wanted(&classes, config, &planned);
-    let ram_budget = peers.divide_ram(wanted, &budget, sizer.vram.cache_bytes())?;
+    let ram_budget = peers.divide_ram(wanted, &budget, vram.cache_bytes())?;
     let placer =
         |pinner| Placer::new(Level::Store, pinner, ram.clone(), ram_budget, config, started);
-    let mut filler = RamFiller::new(&engine, &classes, config, placer(pinner));
+    let mut filler = RamFiller::new(&engine, config, placer(pinner));
     peers.reserve(|| filler.reserve_pins(&planned))?;
     if config.route == Some(Route::InPlace) {
         let placer = placer(Pinner::new(backend.clone(), config, &mut Vec::new())?);
-        warnings.extend(filler.pin_in_place(placer, (resolver.as_ref(), kind), &mut tracker)?);
+        warnings.extend(filler.pin_in_place(placer, resolver.as_ref(), &mut tracker)?);
     }
     filler.fill(&planned, &mut tracker)?;
     // The peers' pins take VRAM on a card that is shared, and the reserve is held until all have theirs.
     peers.wait()?;
 
     // 4. The cache's final size, and its experts.
-    let free_after_bytes = sizer.keep_free(budget.measured_reserve())?;
-    let assignment = sizer.assignment(budget.allows_duplicates());
+    let free_after_bytes = sizing::keep_free(&engine, &mut vram, budget.measured_reserve())?;
+    let assignment = Assignment::new(&engine, &vram);
     if assignment.slots != planned.slots {
         filler.fill(&assignment, &mut tracker)?;
     }
-    let Sizer { vram, mut slots, budget: cache_budget, shrunk_bytes, .. } = sizer;
     check_rings(&vram, &inventory)?;
     vram.allocator().fill_empty_slots()?;
+    let mut slots = vram.take_new_slots();
     let link_bytes_per_second = measure_link(&engine, &mut slots)?;
     let mut swapper = fill_cache(&engine, slots, &assignment, &mut tracker)?;
     let (mut ram_report, wanted_twice) = filler.report(&assignment);
@@ -127,7 +124,7 @@ pub(super) fn load(
         reserve_bytes: config.vram_reserve,
         cache_bytes: vram.cache_bytes(),
         segments: vram.segments(),
-        shrunk_bytes,
+        shrunk_bytes: first_bytes - vram.cache_bytes(),
         ring_bytes: vram.ring_bytes(),
         ring_slots: vram.ring_slots(),
     };
@@ -135,7 +132,7 @@ pub(super) fn load(
     shortfalls::ring(vram.ring_slots(), classes.rings().slots, &mut warnings);
     shortfalls::standby(&filler.wanted, &filler.pinned, &mut warnings);
     shortfalls::cache(&vram_report, &free, &budget, &slot_sizes, &mut warnings);
-    shortfalls::waste(&vram, &assignment, &inventory, &budget, &mut warnings);
+    shortfalls::waste(&vram, &assignment, &engine, &budget, &mut warnings);
     let has_plain_banks = vram.allocator().has_plain_banks();
     let follows_free_vram =
         config.follow_free_vram && shortfalls::can_follow(kind, has_plain_banks, &mut warnings);
@@ -154,10 +151,10 @@ pub(super) fn load(
     let held_twice = ram_report.duplicate_bytes;
     shortfalls::duplicates(held_twice, wanted_twice, config.mirror, &mut report.warnings);
 
-    let updates = Arc::default();
-    let upkeep = Upkeep::new(&engine, &updates, swapper, (vram, cache_budget), cells);
-    let shared = Shared::new(backend, classes, Cache::new(engine, updates, upkeep), resolver);
-    Ok(Loaded { shared, report, link_bytes_per_second, follows_free_vram })
+    let upkeep = Upkeep::new(engine.clone(), swapper, vram, cells);
+    let profile = config.profile.clone();
+    let loaded = Loaded { profile, report, link_bytes_per_second, follows_free_vram };
+    Ok((Shared::new(Cache::new(engine, upkeep), resolver), loaded))
 }
 
 /// Every ring must have a slot.
@@ -171,7 +168,7 @@ fn check_rings(vram: &Vram, inventory: &Inventory) -> Result<()> {
 
 fn measure_link(engine: &Engine, slots: &mut Vec<NewSlot>) -> Result<f64> {
     let NewSlot { id, class, role, memory: (buffer, addresses) } = slots.remove(0);
-    let len = buffer.len().min(engine.inventory().largest());
+    let len = buffer.len().min(engine.inventory.largest());
     let mut buffer = Transfer::new(buffer);
     let speed = engine.measure_link(&mut buffer, len)?;
     slots.insert(0, NewSlot { id, class, role, memory: (buffer.finish()?, addresses) });
@@ -186,12 +183,12 @@ fn fill_cache(
     tracker: &mut Tracker,
 ) -> Result<Swapper> {
     let mut swapper = Swapper::new(engine.clone());
-    engine.state().add_slots(slots, assignment.cached.iter().copied());
+    engine.state().add_slots(slots, &assignment.cached);
     loop {
         let mut bytes = 0;
         let takes = |expert: usize, _| {
             let has_room = bytes < FILL_BATCH;
-            bytes += if has_room { engine.inventory().size(expert) } else { 0 };
+            bytes += if has_room { engine.inventory.size(expert) } else { 0 };
             has_room
         };
         if !swapper.fill(takes, Reading::Load)? {
@@ -199,7 +196,7 @@ fn fill_cache(
         }
         tracker.add(bytes)?;
     }
-    engine.fences().wait_for(|_| true).map(|()| swapper)
+    engine.fences.wait_for(|_| true).map(|()| swapper)
 }
 
 fn prepare_to_serve(engine: &Engine, swapper: &mut Swapper, assignment: &Assignment) -> Result<()> {
@@ -207,9 +204,9 @@ fn prepare_to_serve(engine: &Engine, swapper: &mut Swapper, assignment: &Assignm
     engine.state().keep_standby_cells(&assignment.slots);
     let per_round = engine.state().placement().policy().per_round;
     swapper.begin_swaps(f32::INFINITY, per_round, WriteBacks::Now)?;
-    engine.fences().wait_for(|_| true)?;
+    engine.fences.wait_for(|_| true)?;
     // The statistics are of serving, and a store with every expert pinned serves without the pool.
-    engine.meters().reset();
-    engine.pool().stop_threads();
+    engine.meters.reset();
+    engine.pool.stop_threads();
     Ok(())
 }

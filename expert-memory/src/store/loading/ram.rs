@@ -16,7 +16,6 @@ use crate::{
 
 pub(super) struct RamFiller<'a> {
     engine: &'a Engine,
-    classes: &'a Classes,
     config: &'a Config,
     pub placer: Placer,
     /// By class: the standby cells that were last wanted, and those that are pinned.
@@ -34,24 +33,18 @@ pub(super) struct RamFiller<'a> {
 pub(super) fn wanted(classes: &Classes, config: &Config, assignment: &Assignment) -> u64 {
     let is_in_place = config.route == Some(Route::InPlace);
     let twice = if is_in_place { &assignment.cached } else { &assignment.duplicates };
-    let cell = |&expert: &usize| classes.cell_size(classes.of(expert)) as u64;
-    assignment.complement.iter().chain(twice).map(cell).sum()
+    classes.cell_bytes(assignment.complement.iter().chain(twice))
 }
 
 impl<'a> RamFiller<'a> {
-    pub fn new(
-        engine: &'a Engine,
-        classes: &'a Classes,
-        config: &'a Config,
-        placer: Placer,
-    ) -> Self {
+    pub fn new(engine: &'a Engine, config: &'a Config, placer: Placer) -> Self {
+        let (wanted, pinned) = (vec![0; engine.classes.len()], vec![0; engine.classes.len()]);
         Self {
             engine,
-            classes,
             config,
             placer,
-            wanted: vec![0; classes.len()],
-            pinned: vec![0; classes.len()],
+            wanted,
+            pinned,
             charged: 0,
             in_place: None,
             rehearsed: Vec::new(),
@@ -63,10 +56,10 @@ impl<'a> RamFiller<'a> {
     pub fn pin_in_place(
         &mut self,
         mut placer: Placer,
-        (resolver, kind): (Option<&Resolver>, DeviceKind),
+        resolver: Option<&Resolver>,
         tracker: &mut Tracker,
     ) -> Result<Option<Warning>> {
-        let inventory = self.engine.inventory();
+        let inventory = &self.engine.inventory;
         let is_reserved = self.placer.first_pinner().holds_reserve();
         let (copies, bytes, copied_bytes) = if self.config.is_rehearsal {
             let experts;
@@ -85,7 +78,7 @@ impl<'a> RamFiller<'a> {
                 };
             resolver.map_or(Ok(()), |resolver| resolver.set_in_place(self.engine, &images))?;
             // With no device it is the CPU that copies, which a file that shrinks would stop.
-            let is_cpu = kind == DeviceKind::Host;
+            let is_cpu = self.engine.backend.info().kind == DeviceKind::Host;
             let copy = |(expert, image)| {
                 (expert, if is_cpu { HostCopy::None } else { HostCopy::InPlace(image) })
             };
@@ -119,13 +112,12 @@ impl<'a> RamFiller<'a> {
         let required = if self.config.require_pinned { order.len() } else { 0 };
         order.extend(assignment.duplicates.iter().copied().filter(is_missing));
         drop(state);
-        let classes = self.classes;
+        let classes = &self.engine.classes;
         let sizes: Vec<usize> = order.iter().map(|&it| classes.cell_size(classes.of(it))).collect();
-        let needed: u64 = sizes.iter().map(|&size| size as u64).sum();
-        let left_over = self.left().checked_sub(needed);
+        let left_over = self.left().checked_sub(classes.cell_bytes(&order));
 
         self.pin_standby(assignment, left_over.map(|bytes| if required > 0 { 0 } else { bytes }))?;
-        let cells = self.placer.read(self.engine.inventory(), &order, &sizes, required, tracker)?;
+        let cells = self.placer.read(&self.engine.inventory, &order, &sizes, required, tracker)?;
         let has_all = cells.len() == order.len();
         let mut state = self.engine.state();
         for (&expert, cell) in order.iter().zip(cells) {
@@ -141,7 +133,7 @@ impl<'a> RamFiller<'a> {
     /// Pins the cells that each class lacks. `left_over` is what the budget has beyond all experts
     /// that are to be in RAM, if it has room for them.
     fn pin_standby(&mut self, assignment: &Assignment, left_over: Option<u64>) -> Result<()> {
-        let classes = self.classes;
+        let classes = &self.engine.classes;
         // A class without slots has a cell in case it gets slots later.
         let least = usize::from(!assignment.cached.is_empty() && !classes.is_mirrored());
         let mut unmirrored: Vec<usize> =
@@ -188,27 +180,21 @@ impl<'a> RamFiller<'a> {
 
     /// The RAM by use, and what was to be held twice.
     pub fn report(&self, assignment: &Assignment) -> (RamReport, u64) {
-        let (classes, staging_bytes) = (self.classes, self.engine.staging_bytes() as u64);
+        let (classes, staging_bytes) = (&self.engine.classes, self.engine.staging_bytes() as u64);
         let mut report = RamReport { staging_bytes, ..RamReport::default() };
         if let Some((in_place_bytes, copied_bytes)) = self.in_place {
             report.staging_bytes += copied_bytes;
             return (RamReport { in_place_bytes, ..report }, 0);
         }
         let state = self.engine.state();
-        let cell = |&expert: &usize| classes.cell_size(classes.of(expert)) as u64;
-        let in_ram = |experts: &[usize]| {
-            experts
-                .iter()
-                .filter(|&&expert| state.placement().host_tier(expert) != Tier::File)
-                .map(cell)
-                .sum()
-        };
+        let is_in_ram = |&&expert: &&usize| state.placement().host_tier(expert) != Tier::File;
         let spares = self.pinned.iter().enumerate();
-        report.complement_bytes = in_ram(&assignment.complement);
-        report.duplicate_bytes = in_ram(&assignment.cached);
+        report.complement_bytes =
+            classes.cell_bytes(assignment.complement.iter().filter(is_in_ram));
+        report.duplicate_bytes = classes.cell_bytes(assignment.cached.iter().filter(is_in_ram));
         report.spare_bytes =
             spares.map(|(class, cells)| (cells * classes.cell_size(class)) as u64).sum();
-        (report, assignment.duplicates.iter().map(cell).sum())
+        (report, classes.cell_bytes(&assignment.duplicates))
     }
 
     fn lacking(&self, wanted: &[usize]) -> Vec<usize> {

@@ -4,7 +4,9 @@ use hostpin_hal::{DeviceKind, FreeVram};
 
 use super::{budget::Budget, sizing::Assignment};
 use crate::{
-    VramReport, Warning, WarningKind, inventory::Inventory, store::memory::Vram, warning::human,
+    VramReport, Warning, WarningKind,
+    store::{memory::Vram, transfer::Engine},
+    warning::human,
 };
 
 /// A loss of one part in so many of the cache, and of at least so many bytes, is worth a warning.
@@ -75,18 +77,19 @@ pub(super) fn cache(
 pub(super) fn waste(
     vram: &Vram,
     assignment: &Assignment,
-    inventory: &Inventory,
+    engine: &Engine,
     budget: &Budget,
     warnings: &mut Vec<Warning>,
 ) {
     if assignment.complement.is_empty() {
         return;
     }
-    let (classes, is_automatic) = (vram.classes(), budget.config.vram_budget.is_none());
+    let Engine { classes, inventory, .. } = engine;
     let held: u64 = assignment.cached.iter().map(|&it| inventory.expert(it).bytes() as u64).sum();
     let usual_ring = (vram.ring_slots() * inventory.largest()) as u64;
     let possible = budget.cache_room().min(inventory.total());
-    let is_sized_by_vram = is_automatic && budget.kind == DeviceKind::Discrete;
+    let is_sized_by_vram =
+        budget.config.vram_budget.is_none() && budget.kind == DeviceKind::Discrete;
     let banks = classes.len();
     let causes = [
         (

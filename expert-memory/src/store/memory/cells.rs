@@ -62,15 +62,6 @@ impl CellSupply {
         }
     }
 
-    pub fn backend(&self) -> &Arc<dyn Backend> {
-        &self.backend
-    }
-
-    /// The RAM that the system can give now, less a headroom.
-    pub fn free_ram(&self) -> Result<u64> {
-        Ok(Ram::read(self.backend.clone(), &self.config)?.room)
-    }
-
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -129,7 +120,7 @@ impl CellSupply {
 
     /// A pageable cell that can be freed by itself, if there is room for one.
     pub fn take_spill_buffer(&mut self, size: usize) -> Result<Option<HostBuffer>> {
-        if size as u64 > self.left().min(self.free_ram()?) {
+        if size as u64 > self.left().min(Ram::read(self.backend.clone(), &self.config)?.room) {
             return Ok(None);
         }
         let cell = HostBuffer::map(size, self.config.huge_pages)?;

@@ -136,6 +136,16 @@ impl Classes {
         self.all[class].layout.bytes()
     }
 
+    /// The VRAM that each of `experts` takes in the cache.
+    pub fn slot_sizes(&self, experts: &[usize]) -> Vec<usize> {
+        experts.iter().map(|&expert| self.slot_bytes(self.of(expert))).collect()
+    }
+
+    /// The RAM that cells for `experts` take.
+    pub fn cell_bytes<'a>(&self, experts: impl IntoIterator<Item = &'a usize>) -> u64 {
+        experts.into_iter().map(|&expert| self.cell_size(self.of(expert)) as u64).sum()
+    }
+
     pub fn max_slots(&self, class: usize) -> usize {
         self.all[class].max_slots
     }

@@ -14,5 +14,5 @@ pub(super) use self::{
     cells::{CellSupply, pin_cells},
     classes::Classes,
     layout::SlotLayout,
-    vram::{NewSlot, Vram, deficit, room},
+    vram::{NewSlot, Vram, cache_room, deficit, room},
 };

@@ -6,12 +6,15 @@
 //! | mapped banks | the next pages of a bank's arrays | the last of a bank |
 //! | plain banks | a ring, and all slots of the banks that use it | any that nobody has a handle on |
 
-use std::{collections::BTreeSet, iter, ops::Range, sync::Arc};
+use std::{collections::BTreeSet, iter, mem, ops::Range, sync::Arc};
+
+use hostpin_hal::{Backend, DeviceKind};
 
 use super::{Allocator, BankShape, Classes, allocator::SlotMemory, rings::RingKind};
 use crate::{
-    Result,
+    Config, Result,
     ladder::Ladder,
+    pins::Ram,
     store::placement::{Role, SlotId},
 };
 
@@ -24,10 +27,14 @@ const MAX_EXTENT: u64 = 1 << 30;
 const SLACK: u64 = 32 << 20;
 
 pub(in crate::store) struct Vram {
+    /// The VRAM that the classes divide.
+    pub budget: u64,
     allocator: Allocator,
     classes: Arc<Classes>,
     /// In the order in which they were made.
     extents: Vec<Vec<SlotInfo>>,
+    /// The slots that the state has not been given yet.
+    new_slots: Vec<NewSlot>,
     /// By class: the slots that are to lie together, for loans.
     lendable: Vec<usize>,
     free_ids: Vec<SlotId>,
@@ -58,6 +65,20 @@ pub(in crate::store) fn room(free: u64, reserve: u64) -> u64 {
     free.saturating_sub(reserve).saturating_sub(SLACK)
 }
 
+/// By how much a cache on `backend` could grow now, with `ram_left` of the RAM budget.
+pub(in crate::store) fn cache_room(
+    backend: &Arc<dyn Backend>,
+    config: &Config,
+    ram_left: u64,
+) -> Result<u64> {
+    let free_ram = || Ram::read(backend.clone(), config).map(|ram| ram.room);
+    Ok(match backend.info().kind {
+        DeviceKind::Host => free_ram()?,
+        DeviceKind::Integrated => free_ram()?.saturating_sub(config.vram_reserve).min(ram_left),
+        _ => room(backend.free_vram()?.usable_bytes(), config.vram_reserve),
+    })
+}
+
 /// What the cache must give back for `reserve` to be free, if anything.
 pub(in crate::store) fn deficit(free: u64, reserve: u64) -> Option<u64> {
     (free < reserve).then(|| (reserve - free).saturating_add(SLACK))
@@ -66,31 +87,33 @@ pub(in crate::store) fn deficit(free: u64, reserve: u64) -> Option<u64> {
 impl Vram {
     pub fn new(allocator: Allocator, classes: Arc<Classes>) -> Self {
         let lendable = vec![0; classes.len()];
-        Self { allocator, classes, extents: Vec::new(), lendable, free_ids: Vec::new(), next_id: 0 }
+        let (extents, new_slots, free_ids) = Default::default();
+        Self { budget: 0, allocator, classes, extents, new_slots, lendable, free_ids, next_id: 0 }
     }
 
     pub fn allocator(&self) -> &Allocator {
         &self.allocator
     }
 
-    pub fn classes(&self) -> &Classes {
-        &self.classes
+    /// The slots that were made since the last call, for the state to own.
+    pub fn take_new_slots(&mut self) -> Vec<NewSlot> {
+        mem::take(&mut self.new_slots)
     }
 
     pub fn set_lendable(&mut self, slots: Vec<usize>) {
         self.lendable = slots;
     }
 
-    /// The slots of each class in a cache of `budget`.
-    pub fn divide(&self, budget: u64, hottest_first: &[usize]) -> Vec<usize> {
+    /// The slots of each class in a cache of the budget.
+    pub fn divide(&self, hottest_first: &[usize]) -> Vec<usize> {
         // A plain bank cannot follow its use, so it has at least half of an even share.
-        let cached = (budget as f64 / self.classes.max_bytes() as f64).min(1.0);
+        let cached = (self.budget as f64 / self.classes.max_bytes() as f64).min(1.0);
         let share = if self.allocator.has_plain_banks() { cached / 2.0 } else { 0.0 };
         let floor = |(class, &lendable): (usize, &usize)| {
             lendable.max((self.classes.max_slots(class) as f64 * share).ceil() as usize)
         };
         let floors: Vec<usize> = self.lendable.iter().enumerate().map(floor).collect();
-        self.classes.divide(budget, &floors, hottest_first)
+        self.classes.divide(self.budget, &floors, hottest_first)
     }
 
     /// The cache slots of each class.
@@ -188,19 +211,15 @@ impl Vram {
     /// Forgets the extents of a [`surplus`](Self::surplus). Their memory goes with their buffers.
     pub fn remove(&mut self, surplus: &BTreeSet<SlotId>) {
         self.extents.retain(|extent| !surplus.contains(&extent[0].id));
+        self.new_slots.retain(|slot| !surplus.contains(&slot.id));
         self.free_ids.extend(surplus);
     }
 
-    /// Makes the rings that are missing, and then slots towards `targets`, within `budget`. False if
-    /// the driver refused some. After an error too, `made` has all that is new.
-    pub fn grow(
-        &mut self,
-        targets: &[usize],
-        budget: u64,
-        made: &mut Vec<NewSlot>,
-    ) -> Result<bool> {
+    /// Makes the rings that are missing, and then slots towards `targets`, within the budget. False
+    /// if the driver refused some. After an error too, there may be new slots to take.
+    pub fn grow(&mut self, targets: &[usize]) -> Result<bool> {
         let (held, held_lendable) = (self.slots(), self.lendable_slots());
-        let mut left = budget.saturating_sub(self.cache_bytes());
+        let mut left = self.budget.saturating_sub(self.cache_bytes());
         let (mut missing, mut lendable) = (Vec::new(), Vec::new());
         for class in 0..targets.len() {
             let bytes = self.classes.slot_bytes(class) as u64;
@@ -214,8 +233,8 @@ impl Vram {
         let ring_slots = self.count(|role| role == Role::Ring);
         for ring in (0..self.classes.ring_count()).filter(|&ring| ring_slots[ring] == 0) {
             is_granted &= match self.allocator.has_plain_banks() {
-                true => self.add_plain_banks(ring, missing.clone(), &lendable, made)?,
-                false => self.add_ring(ring, made)?,
+                true => self.add_plain_banks(ring, missing.clone(), &lendable)?,
+                false => self.add_ring(ring)?,
             };
         }
         if self.allocator.has_plain_banks() {
@@ -226,10 +245,10 @@ impl Vram {
         let kinds = Vec::from_iter((0..targets.len()).flat_map(of_class));
         let are_banks = self.classes.are_banks();
         for kinds in kinds.chunk_by(|a, b| !are_banks || a == b) {
-            is_granted &= self.add_extents(kinds, made)?;
+            is_granted &= self.add_extents(kinds)?;
         }
         let rest = missing.iter().zip(lendable).map(|(all, lendable)| all - lendable).collect();
-        Ok(self.add_cache_slots(targets, rest, made)? && is_granted)
+        Ok(self.add_cache_slots(targets, rest)? && is_granted)
     }
 
     fn count(&self, has_role: impl Fn(Role) -> bool) -> Vec<usize> {
@@ -255,16 +274,16 @@ impl Vram {
         strides.iter().enumerate().map(range).collect()
     }
 
-    fn add_ring(&mut self, ring: usize, made: &mut Vec<NewSlot>) -> Result<bool> {
+    fn add_ring(&mut self, ring: usize) -> Result<bool> {
         let rings = self.classes.rings();
         let RingKind::SharedPages { unit, units, .. } = rings.kind else {
-            return self.add_extents(&vec![(ring, Role::Ring); rings.slots], made);
+            return self.add_extents(&vec![(ring, Role::Ring); rings.slots]);
         };
         for position in 0..rings.slots {
             let Some(slot) = self.allocator.shared_ring_slot(position, unit, units)? else {
                 return Ok(false);
             };
-            self.record(&[(ring, Role::Ring)], vec![slot], made);
+            self.record(&[(ring, Role::Ring)], vec![slot]);
         }
         Ok(true)
     }
@@ -276,7 +295,6 @@ impl Vram {
         ring: usize,
         mut slots: Vec<usize>,
         lendable: &[usize],
-        made: &mut Vec<NewSlot>,
     ) -> Result<bool> {
         let (mut ring_slots, mut is_granted) = (self.classes.rings().slots, true);
         while ring_slots > 0 {
@@ -285,7 +303,7 @@ impl Vram {
                 let role = |at| if at < lendable[class] { Role::Mirrored } else { Role::Cache };
                 kinds.extend((0..slots[class]).map(|at| (class, role(at))));
             }
-            if self.add_extent(&kinds, made)? {
+            if self.add_extent(&kinds)? {
                 break;
             } else if kinds.len() == ring_slots {
                 ring_slots = ring_slots * 15 / 16;
@@ -299,12 +317,7 @@ impl Vram {
     }
 
     /// The classes take turns, so that all of them fall short alike if the driver refuses.
-    fn add_cache_slots(
-        &mut self,
-        targets: &[usize],
-        mut missing: Vec<usize>,
-        made: &mut Vec<NewSlot>,
-    ) -> Result<bool> {
+    fn add_cache_slots(&mut self, targets: &[usize], mut missing: Vec<usize>) -> Result<bool> {
         let usual = (self.classes.bytes(targets) / EXTENTS).clamp(MIN_EXTENT, MAX_EXTENT);
         let extent =
             usual.min(self.allocator.max_unwatched_bytes()).min(self.allocator.max_bytes());
@@ -317,7 +330,7 @@ impl Vram {
             };
             let count = missing[class].min(extent as usize / self.classes.slot_bytes(class)).max(1);
             missing[class] -= count;
-            if !self.add_extents(&vec![(class, Role::Cache); count], made)? {
+            if !self.add_extents(&vec![(class, Role::Cache); count])? {
                 (missing[class], is_granted) = (0, false);
             }
         }
@@ -325,12 +338,12 @@ impl Vram {
 
     /// Adds slots of `kinds` in one extent, or in smaller ones if need be. False if not all were
     /// granted.
-    fn add_extents(&mut self, kinds: &[Kind], made: &mut Vec<NewSlot>) -> Result<bool> {
+    fn add_extents(&mut self, kinds: &[Kind]) -> Result<bool> {
         let sizes = Vec::from_iter(kinds.iter().map(|kind| self.classes.slot_bytes(kind.0)));
         let mut ladder =
             Ladder::new(self.allocator.max_bytes().try_into().unwrap_or(usize::MAX), 0);
         while let Some(run) = ladder.next(&sizes) {
-            if self.add_extent(&kinds[run.units.clone()], made)? {
+            if self.add_extent(&kinds[run.units.clone()])? {
                 ladder.pass(&run);
             } else if !ladder.step_down(&run) {
                 return Ok(false);
@@ -339,21 +352,21 @@ impl Vram {
         Ok(true)
     }
 
-    fn add_extent(&mut self, kinds: &[Kind], made: &mut Vec<NewSlot>) -> Result<bool> {
+    fn add_extent(&mut self, kinds: &[Kind]) -> Result<bool> {
         let ring_slots = kinds.iter().filter(|(_, role)| *role == Role::Ring).count();
         let classes = Vec::from_iter(kinds.iter().map(|&(class, _)| class));
         let slots = self.allocator.extent(ring_slots, &classes)?;
-        Ok(slots.map(|slots| self.record(kinds, slots, made)).is_some())
+        Ok(slots.map(|slots| self.record(kinds, slots)).is_some())
     }
 
     /// Numbers the slots of a new extent.
-    fn record(&mut self, kinds: &[Kind], slots: Vec<SlotMemory>, made: &mut Vec<NewSlot>) {
+    fn record(&mut self, kinds: &[Kind], slots: Vec<SlotMemory>) {
         let mut extent = Vec::with_capacity(kinds.len());
         for (&(class, role), memory) in kinds.iter().zip(slots) {
             let id = self.free_ids.pop().unwrap_or(SlotId(self.next_id));
             self.next_id = self.next_id.max(id.0 + 1);
             extent.push(SlotInfo { id, class, role, address: memory.1[0].address });
-            made.push(NewSlot { id, class, role, memory });
+            self.new_slots.push(NewSlot { id, class, role, memory });
         }
         self.extents.push(extent);
     }

@@ -14,6 +14,6 @@ pub(super) fn warn_unless_lost(cache: &Cache, upkeep: Result<()>) -> Result<()> 
         return upkeep;
     };
     let message = format!("The cache could not change its experts between two tokens: {error}.");
-    cache.updates().warn(WarningKind::NotAdapting, message, "It keeps trying.");
+    cache.engine.updates.warn(WarningKind::NotAdapting, message, "It keeps trying.");
     Ok(())
 }

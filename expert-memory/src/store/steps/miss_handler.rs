@@ -9,7 +9,7 @@ use std::{
         Arc,
         atomic::{
             AtomicBool,
-            Ordering::{Acquire, Release},
+            Ordering::{Acquire, Relaxed, Release},
         },
     },
     thread,
@@ -70,7 +70,7 @@ impl MissHandler {
         let (engine, doorbell, disk) = (engine.clone(), self.doorbell.clone(), self.disk.clone());
         self.worker.run(move |stop| {
             let mut last_request = Instant::now();
-            while !step.is_over.load(Acquire) && !stop.is_set() {
+            while !step.is_over.load(Acquire) && !stop.load(Relaxed) {
                 if let Some(misses) = doorbell.take_request() {
                     let disk = &mut disk.lock();
                     // The next step may have begun since the last look at `is_over`.
@@ -120,7 +120,7 @@ fn serve(
     disk: &mut DiskQueue,
     failure: &FailureSlot,
 ) {
-    let (started, inventory) = (Instant::now(), engine.inventory());
+    let (started, inventory) = (Instant::now(), &engine.inventory);
     let total = misses.iter().map(|miss| inventory.size(miss.expert())).sum();
     let (mut sources, mut jobs) = (Vec::new(), Vec::new());
     for miss in &misses {
@@ -142,9 +142,9 @@ fn serve(
     }
 
     // A job's failure is in `failure`.
-    let (mut jobs, _) = engine.pool().run(jobs, disk);
-    Job::count_wait(&jobs, started.elapsed(), engine.meters());
-    engine.meters().staged_bytes.add(jobs.iter().map(|job| job.bytes_done() as u64).sum());
+    let (mut jobs, _) = engine.pool.run(jobs, disk);
+    Job::count_wait(&jobs, started.elapsed(), &engine.meters);
+    engine.meters.staged_bytes.add(jobs.iter().map(|job| job.bytes_done() as u64).sum());
     let mut finished = Vec::new();
     for (expert, mut source) in sources {
         let page_in = source.page_in.as_mut();

@@ -16,14 +16,13 @@ use std::{
     thread,
 };
 
-use hostpin_hal::{Backend, DeviceKind, Scattered, Timeline, resolve::Routing};
+use hostpin_hal::{DeviceKind, Scattered, Timeline, resolve::Routing};
 use parking_lot::Mutex;
 
 use self::{by_host::ByHost, errors::warn_unless_lost, on_device::OnDevice};
 use super::{
     cache::Cache,
-    memory::Classes,
-    transfer::{Engine, Failure},
+    transfer::{Engine, Failure, Priority},
     upkeep::WriteBacks,
 };
 use crate::{Result, Warning, WarningKind, pins::Pinner};
@@ -38,21 +37,18 @@ pub(super) struct Resolver {
 
 enum Way {
     OnDevice(Box<OnDevice>),
-    ByHost(Option<ByHost>),
+    ByHost(ByHost),
 }
 
 impl Resolver {
     /// Goes by the host, with a warning, unless the kernel passes its self-test.
-    pub fn new(
-        backend: &Arc<dyn Backend>,
-        (engine, classes): (&Engine, &Classes),
-        pinner: &Pinner,
-        warnings: &mut Vec<Warning>,
-    ) -> Result<Self> {
-        let way = match OnDevice::new(backend, engine, classes, pinner) {
+    pub fn new(engine: &Engine, pinner: &Pinner, warnings: &mut Vec<Warning>) -> Result<Self> {
+        let way = match OnDevice::new(engine, pinner) {
             Ok(on_device) => Way::OnDevice(Box::new(on_device)),
             Err(error) if error.is_device_lost() => return Err(error),
-            Err(_) if backend.info().kind == DeviceKind::Host => Way::ByHost(None),
+            Err(_) if engine.backend.info().kind == DeviceKind::Host => {
+                Way::ByHost(ByHost::default())
+            }
             Err(cause) => {
                 let message = format!(
                     "The CPU has to look experts up for the GPU, so a token cannot run as one \
@@ -61,7 +57,7 @@ impl Resolver {
                 let remedy = "The results are the same, only slower. If the driver is the cause, \
                               try a newer one.";
                 warnings.push(Warning::raise(WarningKind::GraphsOff, message, remedy));
-                Way::ByHost(None)
+                Way::ByHost(ByHost::default())
             }
         };
         let is_on_device = matches!(way, Way::OnDevice(_));
@@ -73,12 +69,15 @@ impl Resolver {
     }
 
     pub fn pinned_bytes(&self) -> usize {
-        self.way.lock().on_device().map_or(0, |on_device| on_device.pinned_bytes())
+        self.way.lock().on_device().map_or(0, |on_device| on_device.table().pinned_bytes())
     }
 
     /// Tells the kernel of the experts that are pinned in place.
     pub fn set_in_place(&self, engine: &Engine, images: &[(usize, Arc<Scattered>)]) -> Result<()> {
-        self.way.lock().on_device().map_or(Ok(()), |it| it.set_in_place(engine, images))
+        if let Some(on_device) = self.way.lock().on_device() {
+            on_device.table().set_scattered(engine.queue(Priority::Background), images)?;
+        }
+        Ok(())
     }
 
     /// Waits for the reads that outlast a failed step.
@@ -91,16 +90,16 @@ impl Resolver {
     pub fn begin_step(&self, cache: &Cache, timeline: &Arc<dyn Timeline>) -> Result<()> {
         timeline.check_not_capturing()?;
         let mut way = self.way.lock();
-        cache.engine().state().check_between_steps()?;
+        cache.engine.state().check_between_steps()?;
         let mut upkeep = cache.upkeep_between_steps()?;
         upkeep.restore_rings()?;
-        warn_unless_lost(cache, cache.engine().fences().poll())?;
+        warn_unless_lost(cache, cache.engine.fences.poll())?;
         if way.may_read() {
-            warn_unless_lost(cache, upkeep.swapper().advance().map(drop))?;
+            warn_unless_lost(cache, upkeep.swapper.advance().map(drop))?;
         }
         match &mut *way {
             Way::OnDevice(on_device) => on_device.open(cache, &upkeep, timeline)?,
-            Way::ByHost(step) => *step = Some(ByHost::open(cache, &upkeep, timeline)),
+            Way::ByHost(by_host) => by_host.open(cache, &upkeep, timeline),
         }
         Ok(())
     }
@@ -113,8 +112,8 @@ impl Resolver {
         timeline: &Arc<dyn Timeline>,
     ) -> Result<()> {
         match &mut *self.way.lock() {
-            Way::OnDevice(on_device) => on_device.resolve(layer, routing, timeline),
-            Way::ByHost(step) => ByHost::resolve(step.as_mut(), cache, (layer, routing), timeline),
+            Way::OnDevice(on_device) => Ok(on_device.table().resolve(layer, routing, timeline)?),
+            Way::ByHost(by_host) => by_host.resolve(cache, layer, routing, timeline),
         }
     }
 
@@ -124,12 +123,10 @@ impl Resolver {
         let write_backs = match &mut *way {
             Way::OnDevice(on_device) => {
                 let closed = on_device.close(cache);
-                self.has_unfinished_step.store(on_device.timeline().is_some(), Relaxed);
+                self.has_unfinished_step.store(on_device.table().timeline().is_some(), Relaxed);
                 closed.map(|()| WriteBacks::DuringNextStep)?
             }
-            Way::ByHost(step) => {
-                step.take().map_or(Ok(()), |step| step.close(cache)).map(|()| WriteBacks::Now)?
-            }
+            Way::ByHost(by_host) => by_host.close(cache).map(|()| WriteBacks::Now)?,
         };
         // A second panic, from the source, would abort.
         if thread::panicking() {
@@ -147,9 +144,9 @@ impl Resolver {
         let unfinished = way.on_device().filter(|_| self.has_unfinished_step.load(Relaxed));
         let Some(on_device) = unfinished else { return };
         // The destructor of an engine's timeline must not run under the lock.
-        let _timeline = on_device.timeline().cloned();
+        let _timeline = on_device.table().timeline().cloned();
         let _ = on_device.close(cache);
-        self.has_unfinished_step.store(on_device.timeline().is_some(), Relaxed);
+        self.has_unfinished_step.store(on_device.table().timeline().is_some(), Relaxed);
         drop(way);
     }
 }

@@ -6,8 +6,8 @@ use std::sync::{
 };
 
 use hostpin_hal::{
-    Backend, Scattered, Timeline,
-    resolve::{self, Fault, Layer, Log, Routing},
+    Timeline,
+    resolve::{self, Fault, Layer, Log},
 };
 
 use super::{
@@ -19,9 +19,8 @@ use crate::{
     pins::Pinner,
     store::{
         cache::Cache,
-        memory::Classes,
         placement::WriteBack,
-        transfer::{Engine, Failure, Priority},
+        transfer::{Engine, Failure},
         upkeep::Upkeep,
         worker::Worker,
     },
@@ -45,13 +44,8 @@ pub(super) struct OnDevice {
 }
 
 impl OnDevice {
-    pub fn new(
-        backend: &Arc<dyn Backend>,
-        engine: &Engine,
-        classes: &Classes,
-        pinner: &Pinner,
-    ) -> Result<Self> {
-        let table = resolve::Table::new(backend, layers(engine, classes), |len| pinner.pin(len))?;
+    pub fn new(engine: &Engine, pinner: &Pinner) -> Result<Self> {
+        let table = resolve::Table::new(&engine.backend, layers(engine), |len| pinner.pin(len))?;
         Ok(Self {
             miss_handler: MissHandler::new(table.doorbell()),
             write_back_worker: Worker::new("hostpin-write"),
@@ -65,30 +59,9 @@ impl OnDevice {
         &self.miss_handler
     }
 
-    pub fn pinned_bytes(&self) -> usize {
-        self.table.pinned_bytes()
-    }
-
-    /// The timeline of the step that is under way, if one is.
-    pub fn timeline(&self) -> Option<&Arc<dyn Timeline>> {
-        self.table.timeline()
-    }
-
-    pub fn set_in_place(
-        &mut self,
-        engine: &Engine,
-        images: &[(usize, Arc<Scattered>)],
-    ) -> Result<()> {
-        Ok(self.table.set_scattered(engine.queue(Priority::Background), images)?)
-    }
-
-    pub fn resolve(
-        &mut self,
-        layer: u32,
-        routing: &Routing,
-        timeline: &Arc<dyn Timeline>,
-    ) -> Result<()> {
-        Ok(self.table.resolve(layer, routing, timeline)?)
+    /// For all but opening and closing a step.
+    pub fn table(&mut self) -> &mut resolve::Table {
+        &mut self.table
     }
 
     /// After an error no step is under way.
@@ -98,7 +71,7 @@ impl OnDevice {
         _locked: &Upkeep,
         timeline: &Arc<dyn Timeline>,
     ) -> Result<()> {
-        let engine = cache.engine();
+        let engine = &cache.engine;
         let mut state = engine.state_once_written(|it| it.unwritten(it.stale_rows()))?;
         state.begin_step();
         self.ring_slots = state.placement().ring_slots();
@@ -112,7 +85,7 @@ impl OnDevice {
                 let ordered = reader.order_before(timeline);
                 ordered.inspect_err(|_| engine.state().placement_mut().suspect(*slot))
             });
-            engine.fences().drop_later(readers.into_iter().map(|(_, reader)| reader));
+            engine.fences.drop_later(readers.into_iter().map(|(_, reader)| reader));
             ordered?;
             if self.table.needs_host() {
                 self.miss_handler.begin_step(engine)?;
@@ -134,11 +107,11 @@ impl OnDevice {
         // One failed wait says little about the work behind it, so ask twice.
         let log = self.table.close().or_else(|_| self.table.close());
         let failure = self.miss_handler.end_step(log.as_ref().is_ok_and(|it| it.fault.is_none()));
-        let (log, engine) = (log.map_err(Error::from)?, cache.engine());
+        let (log, engine) = (log.map_err(Error::from)?, &cache.engine);
         let written = warn_unless_lost(cache, self.await_write_backs());
         let unchanged = check_files(engine, &log);
-        engine.meters().uploaded_bytes.add(log.sent_bytes);
-        engine.meters().awaited_bytes.add(log.sent_bytes);
+        engine.meters.uploaded_bytes.add(log.sent_bytes);
+        engine.meters.awaited_bytes.add(log.sent_bytes);
         let mut state = engine.state();
         state.apply(&log, unchanged.is_ok());
         cache.end_step(state);
@@ -153,7 +126,7 @@ impl OnDevice {
         if write_backs.is_empty() {
             return;
         }
-        let bytes: usize = write_backs.iter().map(|it| engine.inventory().size(it.expert)).sum();
+        let bytes: usize = write_backs.iter().map(|it| engine.inventory.size(it.expert)).sum();
         let call_bytes = bytes.div_ceil(WRITE_BACK_CALLS).next_multiple_of(WRITE_BACK_CALL_BYTES);
         let (engine, (sender, receiver)) = (engine.clone(), mpsc::sync_channel(1));
         self.write_backs = Some(receiver);
@@ -168,8 +141,8 @@ impl OnDevice {
     }
 }
 
-fn layers(engine: &Engine, classes: &Classes) -> Vec<Layer> {
-    let (inventory, state) = (engine.inventory(), engine.state());
+fn layers(engine: &Engine) -> Vec<Layer> {
+    let (Engine { inventory, classes, .. }, state) = (engine, engine.state());
     let layer = |experts: &[usize]| {
         let ids = experts.iter().map(|&it| (inventory.expert(it).id.expert, it)).collect();
         let mut layer = Layer::new(inventory.layer(experts[0]), inventory.size(experts[0]), ids);
@@ -188,7 +161,7 @@ fn check_files(engine: &Engine, log: &Log) -> Result<()> {
         return Ok(());
     }
     let missed = log.lookups.iter().filter(|it| it.misses > 0).map(|it| it.expert);
-    engine.inventory().check_unchanged(&Vec::from_iter(missed))
+    engine.inventory.check_unchanged(&Vec::from_iter(missed))
 }
 
 fn error_for(fault: Fault, ring_slots: usize) -> Error {

@@ -21,10 +21,11 @@ use crate::{
     inventory::{Inventory, Reading},
     pins::Pinner,
     store::{
-        memory::HostCopy,
+        memory::{Classes, HostCopy},
         placement::{CellId, Passed, Placement, WriteBack},
         state::{State, Upload},
         stats::Meters,
+        updates::ReportUpdates,
     },
 };
 
@@ -34,17 +35,21 @@ const FIRST_GATHER: usize = 4 << 20;
 /// Write-backs get a fence after about this much, so that a miss waits little for its victim's.
 const WRITE_BACK_BATCH: usize = 16 << 20;
 
+/// Every module above has the engine, and so the parts that guard themselves or never change.
 pub(in crate::store) struct Engine {
     /// First, because dropping it waits for all that the device still does.
-    fences: Fences,
+    pub fences: Fences,
     state: Arc<Mutex<State>>,
-    inventory: Arc<Inventory>,
     staging: Mutex<Staging>,
-    pool: Pool,
+    pub pool: Pool,
     /// By [`Priority`].
     upload_queues: [Queue; 2],
     write_back_queue: Queue,
-    meters: Meters,
+    pub meters: Meters,
+    pub updates: ReportUpdates,
+    pub inventory: Arc<Inventory>,
+    pub classes: Arc<Classes>,
+    pub backend: Arc<dyn Backend>,
 }
 
 /// Each has its own queue, so that a fetch never queues behind a swap or a refill.
@@ -67,20 +72,24 @@ impl Engine {
         backend: &Arc<dyn Backend>,
         background: Queue,
         state: State,
-        inventory: &Arc<Inventory>,
-        (pinner, config): (&Pinner, &Config),
+        pinner: &Pinner,
+        config: &Config,
         warnings: &mut Vec<Warning>,
     ) -> Result<Self> {
+        let (inventory, classes) = (state.inventory.clone(), state.classes.clone());
         let state = Arc::new(Mutex::new(state));
         Ok(Self {
             fences: Fences::new(state.clone()),
             state,
-            inventory: inventory.clone(),
             upload_queues: [Queue::new(backend)?, background],
             write_back_queue: Queue::new(backend)?,
-            staging: Mutex::new(Staging::new(pinner, inventory, config, warnings)?),
+            staging: Mutex::new(Staging::new(pinner, &inventory, config, warnings)?),
             pool: Pool::new(inventory.clone(), config),
             meters: Meters::default(),
+            updates: ReportUpdates::default(),
+            inventory,
+            classes,
+            backend: backend.clone(),
         })
     }
 
@@ -98,22 +107,6 @@ impl Engine {
             MutexGuard::unlocked(&mut state, || self.await_write(cell))?;
         }
         Ok(state)
-    }
-
-    pub fn fences(&self) -> &Fences {
-        &self.fences
-    }
-
-    pub fn inventory(&self) -> &Inventory {
-        &self.inventory
-    }
-
-    pub fn meters(&self) -> &Meters {
-        &self.meters
-    }
-
-    pub fn pool(&self) -> &Pool {
-        &self.pool
     }
 
     pub fn queue(&self, priority: Priority) -> &Queue {

@@ -5,17 +5,21 @@
 mod rebuild;
 mod swaps;
 
-use std::{collections::BTreeSet, ops::Range, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    ops::Range,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use hostpin_hal::DeviceKind;
 
 pub(super) use self::swaps::{Swapper, WriteBacks};
 use self::{rebuild::Rebuild, swaps::Withdrawn};
 use super::{
-    memory::{BankShape, CellSupply, Vram, deficit, room},
+    memory::{BankShape, CellSupply, Vram, cache_room, deficit, room},
     placement::SlotId,
     transfer::Engine,
-    updates::ReportUpdates,
 };
 use crate::{Busy, Error, Result, Tier, WarningKind, warning::human};
 
@@ -33,11 +37,10 @@ const RETRY_TOKENS: u32 = 64;
 pub(super) struct Upkeep {
     vram: Vram,
     cells: CellSupply,
-    swapper: Swapper,
+    pub swapper: Swapper,
     engine: Arc<Engine>,
-    updates: Arc<ReportUpdates>,
-    /// The VRAM that the classes divide.
-    budget: u64,
+    /// The loan that the engine has, if it has one.
+    loan: Weak<Lent>,
     /// The most that the engine lets the cache take.
     ceiling: u64,
     long_leased: BTreeSet<SlotId>,
@@ -47,30 +50,25 @@ pub(super) struct Upkeep {
     retry_in: u32,
 }
 
+/// The slots of a loan and their addresses. No other loan is made while this value lives.
+pub(super) struct Lent {
+    pub slots: Vec<SlotId>,
+    pub ranges: Vec<Range<u64>>,
+}
+
 impl Upkeep {
-    pub fn new(
-        engine: &Arc<Engine>,
-        updates: &Arc<ReportUpdates>,
-        swapper: Swapper,
-        (vram, budget): (Vram, u64),
-        cells: CellSupply,
-    ) -> Self {
+    pub fn new(engine: Arc<Engine>, swapper: Swapper, vram: Vram, cells: CellSupply) -> Self {
         Self {
             ceiling: cells.config().vram_budget.unwrap_or(u64::MAX),
             vram,
             cells,
             swapper,
-            engine: engine.clone(),
-            updates: updates.clone(),
-            budget,
+            engine,
+            loan: Weak::new(),
             long_leased: BTreeSet::new(),
             may_rebalance: true,
             retry_in: 0,
         }
-    }
-
-    pub fn swapper(&mut self) -> &mut Swapper {
-        &mut self.swapper
     }
 
     pub fn end_token(&mut self, write_backs: WriteBacks) -> Result<()> {
@@ -89,22 +87,20 @@ impl Upkeep {
         if !self.vram.allocator().has_plain_banks() || self.vram.ring_slots() > 0 {
             return Ok(());
         }
-        let no_slots = vec![0; self.vram.classes().len()];
+        let no_slots = vec![0; self.engine.classes.len()];
         self.rebuild(Duration::ZERO, Tier::File).grow(&no_slots, &[])?;
         if self.vram.ring_slots() > 0 { Ok(()) } else { Err(Busy::BankMoving.into()) }
     }
 
-    pub fn check_loan(&self, bytes: u64) -> Result<()> {
+    /// Makes the borrower the user of at least `bytes` of slots.
+    pub fn lend(&mut self, bytes: u64) -> Result<Arc<Lent>> {
         let all = self.vram.cache_bytes();
         if bytes == 0 || bytes > all {
             let (bytes, all) = (human(bytes), human(all));
             return Err(Error::Invalid(format!("a cache of {all} cannot lend {bytes}")));
+        } else if self.loan.strong_count() > 0 {
+            return Err(Busy::Loan.into());
         }
-        Ok(())
-    }
-
-    /// Makes the borrower the user of at least `bytes` of slots, and returns them and their addresses.
-    pub fn lend(&mut self, bytes: u64) -> Result<(Vec<SlotId>, Vec<Range<u64>>)> {
         // A swap that fails is no reason to refuse. What bears on these slots is met again below.
         if let Err(error) = self.swapper.settle() {
             tracing::debug!(%error, "not every swap was finished before a loan");
@@ -123,20 +119,23 @@ impl Upkeep {
             let message = "The engine borrowed VRAM from experts that have no copy in RAM, so they \
                            are read from disk until they are back.";
             let remedy = "Make that much of the cache lendable, or mirror all of it in RAM.";
-            self.updates.warn(WarningKind::OnFile, message.into(), remedy);
+            self.engine.updates.warn(WarningKind::OnFile, message.into(), remedy);
         }
-        Ok((slots, ranges))
+        let lent = Arc::new(Lent { slots, ranges });
+        self.loan = Arc::downgrade(&lent);
+        Ok(lent)
     }
 
     /// Makes the cache as large as `bytes` and the reserve allow, and returns its size.
     pub fn resize(&mut self, bytes: u64) -> Result<u64> {
         self.ceiling = bytes;
         let before = self.vram.cache_bytes();
-        self.resize_to(bytes.min(before.saturating_add(self.spare_room()?)))?;
+        let spare = cache_room(&self.engine.backend, self.cells.config(), self.cells.left())?;
+        self.resize_to(bytes.min(before.saturating_add(spare)))?;
         // Memory can cost more than its size, and only once it is written.
         if self.vram.cache_bytes() > before
-            && self.cells.backend().info().kind == DeviceKind::Discrete
-            && let Some(deficit) = self.deficit(self.cells.backend().free_vram()?.usable_bytes())
+            && self.engine.backend.info().kind == DeviceKind::Discrete
+            && let Some(deficit) = self.deficit(self.engine.backend.free_vram()?.usable_bytes())
         {
             self.resize_to(self.vram.cache_bytes().saturating_sub(deficit).max(before))?;
         }
@@ -149,10 +148,10 @@ impl Upkeep {
 
     pub fn resize_to(&mut self, budget: u64) -> Result<()> {
         let slowest = if self.cells.config().require_pinned { Tier::Pinned } else { Tier::File };
-        self.budget = budget;
+        self.vram.budget = budget;
         let is_complete = self.rebuild(LEASE_TIMEOUT, slowest).run();
         if !matches!(is_complete, Ok(true)) {
-            self.budget = self.vram.cache_bytes();
+            self.vram.budget = self.vram.cache_bytes();
         }
         self.may_rebalance = true;
         is_complete.map(drop)
@@ -171,7 +170,8 @@ impl Upkeep {
         }
         self.resize_to(before.saturating_sub(deficit))?;
         let mut message = "Something else needs VRAM, and the cache cannot shrink.".into();
-        let mut remedy = "The engine is still using that part. It shrinks once the engine's leases and loan end.";
+        let mut remedy = "The engine is still using that part. It shrinks once the engine's leases \
+                          and loan end.";
         if self.vram.cache_bytes() < before {
             let (before, now) = (human(before), human(self.vram.cache_bytes()));
             message = format!(
@@ -179,17 +179,17 @@ impl Upkeep {
             );
             remedy = "It grows again when VRAM is free.";
         }
-        self.updates.warn(WarningKind::VramShort, message, remedy);
+        self.engine.updates.warn(WarningKind::VramShort, message, remedy);
         Ok(())
     }
 
     /// The budget that `free` VRAM allows, if that is at least `step` more or all that is wanted.
     pub fn larger_budget(&self, free: u64, step: u64) -> Option<u64> {
-        let wanted = self.ceiling.min(self.vram.classes().max_bytes());
+        let wanted = self.ceiling.min(self.engine.classes.max_bytes());
         let spare = room(free, self.cells.config().vram_reserve);
         let allowed = self.vram.cache_bytes().saturating_add(spare).min(wanted);
-        let least = self.budget.saturating_add(step).min(wanted);
-        (self.budget < wanted && allowed >= least).then_some(allowed)
+        let least = self.vram.budget.saturating_add(step).min(wanted);
+        (self.vram.budget < wanted && allowed >= least).then_some(allowed)
     }
 
     /// Gives the classes other shares, if their use has moved far from the present ones. The engine
@@ -203,7 +203,7 @@ impl Upkeep {
         if !(can_resize && (is_retry || is_due && self.is_worth_rebalancing())) {
             return Ok(());
         }
-        let slowest = self.engine.state().placement().slowest(self.engine.inventory().ranking());
+        let slowest = self.engine.state().placement().slowest(self.engine.inventory.ranking());
         let (vram_before, ram_before) = (self.vram.cache_bytes(), self.cells.taken());
         let is_complete = self.rebuild(Duration::ZERO, slowest).run();
         let remedy = "Give a profile of earlier use, so that each size starts with its share.";
@@ -211,7 +211,7 @@ impl Upkeep {
             let bytes = human(bytes);
             let message =
                 format!("Moving VRAM between experts of different sizes took {bytes} more RAM.");
-            self.updates.warn(WarningKind::RamGrew, message, remedy);
+            self.engine.updates.warn(WarningKind::RamGrew, message, remedy);
         }
         if !matches!(is_complete, Ok(true)) && (is_retry || self.vram.cache_bytes() < vram_before) {
             self.retry_in = RETRY_TOKENS;
@@ -220,49 +220,27 @@ impl Upkeep {
             self.may_rebalance = false;
             self.retry_in = 0;
             let message = format!("VRAM cannot move between experts of different sizes: {cause}.");
-            self.updates.warn(WarningKind::NoSpares, message, remedy);
+            self.engine.updates.warn(WarningKind::NoSpares, message, remedy);
             return Ok(());
         }
         is_complete.map(drop)
     }
 
     fn is_worth_rebalancing(&self) -> bool {
-        let (inventory, state) = (self.engine.inventory(), self.engine.state());
+        let (inventory, state) = (&self.engine.inventory, self.engine.state());
         let hottest_first = state.placement().hottest_first(inventory.ranking());
         let bytes_used = |it| f64::from(state.placement().heat_of(it)) * inventory.size(it) as f64;
         let worth = |slots: &[usize]| -> f64 {
-            let (cached, _) = self.vram.classes().split(slots, &hottest_first);
+            let (cached, _) = self.engine.classes.split(slots, &hottest_first);
             cached.into_iter().map(bytes_used).sum()
         };
-        let (held, due) = (self.vram.slots(), self.vram.divide(self.budget, &hottest_first));
+        let (held, due) = (self.vram.slots(), self.vram.divide(&hottest_first));
         let is_starving = held.iter().zip(&due).any(|(&held, &due)| 2 * held < due);
         worth(&due) > worth(&held) * if is_starving { SMALL_GAIN } else { LARGE_GAIN }
     }
 
-    /// By how much the cache could grow.
-    fn spare_room(&self) -> Result<u64> {
-        let (backend, reserve) = (self.cells.backend(), self.cells.config().vram_reserve);
-        Ok(match backend.info().kind {
-            DeviceKind::Host => self.cells.free_ram()?,
-            DeviceKind::Integrated => {
-                self.cells.free_ram()?.saturating_sub(reserve).min(self.cells.left())
-            }
-            _ => room(backend.free_vram()?.usable_bytes(), reserve),
-        })
-    }
-
     fn rebuild(&mut self, timeout: Duration, slowest: Tier) -> Rebuild<'_> {
-        let Self { engine, updates, swapper, vram, cells, long_leased, budget, .. } = self;
-        Rebuild {
-            engine,
-            updates,
-            swapper,
-            vram,
-            cells,
-            long_leased,
-            budget: *budget,
-            timeout,
-            slowest,
-        }
+        let Self { engine, swapper, vram, cells, long_leased, .. } = self;
+        Rebuild { engine, swapper, vram, cells, long_leased, timeout, slowest }
     }
 }

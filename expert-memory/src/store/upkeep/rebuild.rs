@@ -14,7 +14,7 @@ use crate::{
         memory::{CellSupply, Vram},
         placement::{CellId, Passed, SlotId},
         transfer::{Engine, forbidden_io_uring},
-        updates::{ReportUpdates, Sizes},
+        updates::Sizes,
     },
     warning::{experts_are, human},
 };
@@ -24,13 +24,11 @@ const SWAPS_PER_ROUND: usize = 1024;
 
 pub(super) struct Rebuild<'a> {
     pub engine: &'a Engine,
-    pub updates: &'a ReportUpdates,
     pub swapper: &'a mut Swapper,
     pub vram: &'a mut Vram,
     pub cells: &'a mut CellSupply,
     /// Slots whose leases outlasted an attempt to free them.
     pub long_leased: &'a mut BTreeSet<SlotId>,
-    pub budget: u64,
     /// How long to wait for live leases. With no time at all, dropped ones are not waited for either.
     pub timeout: Duration,
     /// An expert that leaves the cache must have this tier or better. If not, nothing is changed,
@@ -38,27 +36,31 @@ pub(super) struct Rebuild<'a> {
     pub slowest: Tier,
 }
 
-/// The experts that stay cached although their extent goes.
-#[derive(Default)]
-struct Moved {
-    experts: Vec<usize>,
-    /// Ordinary RAM that holds some of them meanwhile.
+/// What one rebuild aims at, and the experts that it has on their way.
+struct Plan {
+    /// The slots that each class is to have.
+    targets: Vec<usize>,
+    hottest_first: Vec<usize>,
+    /// The experts that stay cached although their extent goes.
+    moved: Vec<usize>,
+    /// Ordinary RAM that holds some of the moved experts meanwhile.
     spill_buffers: Vec<CellId>,
 }
 
 impl Rebuild<'_> {
     /// False if leases or the driver kept the cache from becoming what the budget calls for.
     pub fn run(mut self) -> Result<bool> {
-        let (engine, ranking) = (self.engine, self.engine.inventory().ranking());
+        let (engine, ranking) = (self.engine, self.engine.inventory.ranking());
         let on_file_before = engine.state().placement().left_on_file(ranking);
         let hottest_first = engine.state().placement().hottest_first(ranking);
-        let targets = self.vram.divide(self.budget, &hottest_first);
+        let targets = self.vram.divide(&hottest_first);
+        let mut plan =
+            Plan { targets, hottest_first, moved: Vec::new(), spill_buffers: Vec::new() };
 
-        let mut moved = Moved::default();
-        let replaced = self.replace_slots(&targets, &hottest_first, &mut moved);
+        let replaced = self.replace_slots(&mut plan);
         self.cells.set_cache_bytes(self.vram.cache_bytes());
         // A spill buffer that an expert still needs is a cell like any other from now on.
-        let unneeded = engine.state().remove_spare_cells(moved.spill_buffers);
+        let unneeded = engine.state().remove_spare_cells(plan.spill_buffers);
         for spill_buffer in unneeded {
             self.cells.give_back(spill_buffer);
         }
@@ -71,44 +73,36 @@ impl Rebuild<'_> {
         if on_file > on_file_before {
             self.warn_of_disk(on_file - on_file_before, on_file_before == 0);
         }
-        finished.map(|()| self.vram.slots() == targets)
+        finished.map(|()| self.vram.slots() == plan.targets)
     }
 
     /// Makes slots towards `targets` for the first `candidates`. False if the driver refused some.
     pub fn grow(&mut self, targets: &[usize], candidates: &[usize]) -> Result<bool> {
-        let mut made = Vec::new();
-        let is_granted = self.vram.grow(targets, self.budget, &mut made);
-        self.engine.state().add_slots(made, candidates.iter().copied());
+        let is_granted = self.vram.grow(targets);
+        self.engine.state().add_slots(self.vram.take_new_slots(), candidates);
         self.report_sizes();
         is_granted
     }
 
     /// Frees slots, makes others and fills those. True if there were any of either.
-    fn replace_slots(
-        &mut self,
-        targets: &[usize],
-        hottest_first: &[usize],
-        moved: &mut Moved,
-    ) -> Result<bool> {
+    fn replace_slots(&mut self, plan: &mut Plan) -> Result<bool> {
         let (before, ring_before) = (self.vram.slots(), self.vram.ring_slots());
-        let least = self.vram.classes().bytes(targets).min(self.vram.cache_bytes());
+        let least = self.engine.classes.bytes(&plan.targets).min(self.vram.cache_bytes());
         self.cells.set_cache_bytes(least);
-        let has_shrunk = self.shrink(targets, hottest_first, moved)?;
-        let is_granted = self.grow(targets, &[&moved.experts, hottest_first].concat())?;
+        let has_shrunk = self.shrink(plan)?;
+        let is_granted =
+            self.grow(&plan.targets, &[&plan.moved[..], &plan.hottest_first].concat())?;
 
         let (slots, ring) = (self.vram.slots(), self.vram.ring_slots());
-        let has_lost = (0..slots.len()).any(|it| slots[it] < before[it].min(targets[it]));
+        let has_lost = (0..slots.len()).any(|it| slots[it] < before[it].min(plan.targets[it]));
         if !is_granted && (has_lost || ring < ring_before) {
             let (now, least) = (human(self.vram.cache_bytes()), human(least));
             let message = format!(
                 "Something took VRAM while the cache was being resized. The cache has {now} of \
                  {least}, and there is room for {ring} uncached experts at a time."
             );
-            self.updates.warn(
-                WarningKind::VramShort,
-                message,
-                "Close other programs on this card.",
-            );
+            let remedy = "Close other programs on this card.";
+            self.engine.updates.warn(WarningKind::VramShort, message, remedy);
         }
         if !has_shrunk && slots == before {
             return Ok(false);
@@ -117,25 +111,20 @@ impl Rebuild<'_> {
     }
 
     /// Frees the extents that keep a class above its target, as far as leases allow. True if it did.
-    fn shrink(
-        &mut self,
-        targets: &[usize],
-        hottest_first: &[usize],
-        moved: &mut Moved,
-    ) -> Result<bool> {
+    fn shrink(&mut self, plan: &mut Plan) -> Result<bool> {
         let mut blocked = self.blocked_slots()?;
         loop {
-            let (surplus, kept) = self.vram.surplus(targets, &blocked);
+            let (surplus, kept) = self.vram.surplus(&plan.targets, &blocked);
             if surplus.is_empty() {
                 return Ok(false);
             }
-            let remade = targets.iter().zip(kept).map(|(all, kept)| all.saturating_sub(kept));
-            let occupants = self.occupants(&surplus, hottest_first)?;
-            let (staying, evicted) = self.vram.classes().split(&Vec::from_iter(remade), &occupants);
-            moved.experts = staying;
+            let remade = plan.targets.iter().zip(kept).map(|(all, kept)| all.saturating_sub(kept));
+            let occupants = self.occupants(&surplus, &plan.hottest_first)?;
+            let (staying, evicted) = self.engine.classes.split(&Vec::from_iter(remade), &occupants);
+            plan.moved = staying;
             if !self.engine.state().is_in_place() {
-                self.add_cells(targets, &evicted, self.slowest)?;
-                self.write_back_occupants(&evicted, moved)?;
+                self.add_cells(&plan.targets, &evicted, self.slowest)?;
+                self.write_back_occupants(&evicted, plan)?;
             }
 
             match self.swapper.withdraw(&surplus, self.timeout)? {
@@ -158,14 +147,11 @@ impl Rebuild<'_> {
     fn blocked_slots(&mut self) -> Result<BTreeSet<SlotId>> {
         if self.timeout.is_zero() {
             let state = self.engine.state();
-            return Ok(self
-                .vram
-                .cache_slots()
-                .filter(|&it| state.placement().has_users(it))
-                .collect());
+            let has_users = |&slot: &SlotId| state.placement().has_users(slot);
+            return Ok(self.vram.cache_slots().filter(has_users).collect());
         }
         let was_leased = |slot: SlotId| self.long_leased.contains(&slot);
-        self.engine.fences().wait_for(|passed| passed.slot().is_some_and(was_leased))?;
+        self.engine.fences.wait_for(|passed| passed.slot().is_some_and(was_leased))?;
         let state = self.engine.state();
         self.long_leased.retain(|&slot| state.placement().has_users(slot));
         Ok(self.long_leased.clone())
@@ -175,7 +161,7 @@ impl Rebuild<'_> {
     fn occupants(&self, slots: &BTreeSet<SlotId>, hottest_first: &[usize]) -> Result<Vec<usize>> {
         let arrives_there =
             |it: &Passed| matches!(it, Passed::Arrived(slot) if slots.contains(slot));
-        self.engine.fences().wait_for(arrives_there)?;
+        self.engine.fences.wait_for(arrives_there)?;
         let state = self.engine.state();
         let all =
             BTreeSet::from_iter(slots.iter().filter_map(|&it| state.placement().occupant(it)));
@@ -184,23 +170,23 @@ impl Rebuild<'_> {
 
     /// The `evicted` experts get spare cells first. The `moved` ones get the rest, or spill buffers,
     /// and otherwise come back from the source.
-    fn write_back_occupants(&mut self, evicted: &[usize], moved: &mut Moved) -> Result<()> {
-        let all = [evicted, &moved.experts].concat();
+    fn write_back_occupants(&mut self, evicted: &[usize], plan: &mut Plan) -> Result<()> {
+        let all = [evicted, &plan.moved].concat();
         self.write_back(&all)?;
-        for &expert in &moved.experts {
+        for &expert in &plan.moved {
             if self.engine.state().placement().host_tier(expert) != Tier::File {
                 continue;
             }
-            let class = self.vram.classes().of(expert);
-            let size = self.vram.classes().cell_size(class);
+            let class = self.engine.classes.of(expert);
+            let size = self.engine.classes.cell_size(class);
             let Some(cell) = self.cells.take_spill_buffer(size)? else { break };
-            moved.spill_buffers.push(self.engine.state().add_cell(class, cell, None));
+            plan.spill_buffers.push(self.engine.state().add_cell(class, cell, None));
         }
         self.write_back(&all)
     }
 
     fn write_back(&self, experts: &[usize]) -> Result<()> {
-        let (classes, mut state) = (self.vram.classes(), self.engine.state());
+        let (classes, mut state) = (&self.engine.classes, self.engine.state());
         let mut write_backs = Vec::new();
         for class in 0..classes.len() {
             let of_class =
@@ -214,7 +200,7 @@ impl Rebuild<'_> {
     /// Adds the cells that each class lacks for the `evicted` experts and for the standby of its
     /// `slots`, unless those cells are not all of the tier `slowest` or better.
     fn add_cells(&mut self, slots: &[usize], evicted: &[usize], slowest: Tier) -> Result<()> {
-        let classes = self.vram.classes();
+        let classes = &self.engine.classes;
         let missing = |class: usize| {
             let counts = self.engine.state().placement().counts(class);
             let evicted = evicted.iter().filter(|&&expert| classes.of(expert) == class).count();
@@ -230,11 +216,8 @@ impl Rebuild<'_> {
             let message = format!(
                 "Experts that left VRAM went to {bytes} of ordinary RAM, from which copies are slower."
             );
-            self.updates.warn(
-                WarningKind::PinRefused,
-                message,
-                &self.cells.backend().policy().remedy,
-            );
+            let remedy = &self.engine.backend.policy().remedy;
+            self.engine.updates.warn(WarningKind::PinRefused, message, remedy);
         }
         let mut state = self.engine.state();
         for (class, cell) in cells {
@@ -267,7 +250,11 @@ impl Rebuild<'_> {
 
     fn report_sizes(&self) {
         let (cache_bytes, segments) = (self.vram.cache_bytes(), self.vram.segments());
-        self.updates.set_sizes(Sizes { cache_bytes, segments, added_ram: self.cells.taken() });
+        self.engine.updates.set_sizes(Sizes {
+            cache_bytes,
+            segments,
+            added_ram: self.cells.taken(),
+        });
     }
 
     fn warn_of_disk(&self, experts: usize, are_first: bool) {
@@ -275,9 +262,13 @@ impl Rebuild<'_> {
         let message = format!(
             "{experts_are} now read from disk, because RAM has no room for what left the cache."
         );
-        self.updates.warn(WarningKind::OnFile, message, "Free some RAM, or raise the RAM budget.");
-        if are_first && let Some((message, remedy)) = forbidden_io_uring(self.engine.inventory()) {
-            self.updates.warn(WarningKind::NoIoUring, message, remedy);
+        self.engine.updates.warn(
+            WarningKind::OnFile,
+            message,
+            "Free some RAM, or raise the RAM budget.",
+        );
+        if are_first && let Some((message, remedy)) = forbidden_io_uring(&self.engine.inventory) {
+            self.engine.updates.warn(WarningKind::NoIoUring, message, remedy);
         }
     }
 }

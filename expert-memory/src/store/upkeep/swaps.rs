@@ -53,7 +53,7 @@ impl Swapper {
         self.last_upload.take_if(|upload| upload.is_released());
         let has_slots_to_fill = self.engine.state().placement().has_slots_to_fill();
         if has_slots_to_fill || self.last_upload.is_some() {
-            self.engine.fences().poll()?;
+            self.engine.fences.poll()?;
         }
         if has_slots_to_fill { self.fill_some() } else { Ok(false) }
     }
@@ -61,7 +61,7 @@ impl Swapper {
     /// Gets ready for the next token's misses, and begins the swaps that the counts call for.
     pub(super) fn end_token(&mut self, write_backs: WriteBacks) -> Result<()> {
         // No part depends on the one before, so that one failure does not stop the cache adapting.
-        let retired = self.engine.fences().poll();
+        let retired = self.engine.fences.poll();
         // For an engine that never advances. The new swaps' uploads are left to the next call.
         let filled = self.fill_some().map(drop);
         let policy = self.engine.state().placement().policy();
@@ -107,13 +107,13 @@ impl Swapper {
         while self.advance()? {}
         let mut slots = self.engine.state().placement().promised_slots();
         slots.sort_unstable();
-        self.engine.fences().wait_for(|passed| match passed {
+        self.engine.fences.wait_for(|passed| match passed {
             // The cell of a promised expert may be the one that is being written.
             Passed::Written { .. } => !slots.is_empty(),
             _ => passed.slot().is_some_and(|slot| slots.binary_search(&slot).is_ok()),
         })?;
         while self.fill_some()? {}
-        self.engine.fences().wait_for(|passed| matches!(passed, Passed::Arrived(_)))
+        self.engine.fences.wait_for(|passed| matches!(passed, Passed::Arrived(_)))
     }
 
     /// Takes `slots` out of service and waits for their users, for live leases up to `timeout`.
@@ -127,7 +127,7 @@ impl Swapper {
         let uses_slots = |passed: &Passed| passed.slot().is_some_and(|slot| slots.contains(&slot));
         let started = Instant::now();
         let leased = loop {
-            let waited = engine.fences().wait_for(uses_slots);
+            let waited = engine.fences.wait_for(uses_slots);
             match waited.map(|()| engine.state().placement().still_used(&withdrawal)) {
                 Ok(leased) if leased.is_empty() => return Ok(Withdrawn::All(withdrawal)),
                 Ok(_) if started.elapsed() < timeout => thread::sleep(Duration::from_millis(1)),
@@ -147,7 +147,7 @@ impl Swapper {
             let has_room = uploads < MAX_UPLOADS && staged < MAX_STAGED_BYTES;
             uploads += 1;
             if tier != Tier::Pinned || is_in_place {
-                staged += engine.inventory().size(expert);
+                staged += engine.inventory.size(expert);
             }
             has_room
         };
