@@ -234,9 +234,7 @@ impl Store {
 
     /// The counts so far.
     pub fn stats(&self) -> Stats {
-        let engine = self.engine();
-        let stats = |()| engine.meters.stats(engine.state().stats());
-        self.shared.check_process().map(stats).unwrap_or_default()
+        self.shared.check_process().map(|()| self.engine().state().stats()).unwrap_or_default()
     }
 
     /// Where the time has gone so far.

@@ -85,7 +85,8 @@ impl Cache {
         caller: Caller,
     ) -> Result<Vec<Location>> {
         let Fetch { locations, tiers, uploads, mut arrivals, .. } = self.claim(experts, caller)?;
-        let bytes = self.engine.bytes(&uploads);
+        let bytes =
+            uploads.iter().map(|it| self.engine.inventory.size(it.load.expert) as u64).sum();
         let ordered = Failure::catch(|| {
             arrivals.extend(self.engine.upload(uploads, Priority::Fetch, Reading::Miss)?);
             self.engine.meters.awaited_bytes.add(bytes);
@@ -126,7 +127,7 @@ impl Cache {
                 }
                 Passed::Left(Place::Slot(id))
             }
-            Location::Host { cell, .. } => Passed::Left(cell.map_or(Place::File, Place::Cell)),
+            Location::Host { place, .. } => Passed::Left(place),
         };
         let passed = locations.into_iter().map(leave).collect();
         drop(state);

@@ -19,11 +19,11 @@ use super::{
     memory::{Buffers, Classes, HostCopy, NewSlot, SlotAddress},
     placement::{
         CellId, Claim, Demotion, Load, Need, PageIn, Passed, Place, Placement, Role, SlotId,
-        Withdrawal, WriteBack,
+        Victim, Withdrawal, WriteBack,
     },
     stats::Stats,
 };
-use crate::{Busy, Result, Tier, Tiers, inventory::Inventory};
+use crate::{Busy, Config, Result, Tier, Tiers, inventory::Inventory};
 
 pub(super) struct State {
     placement: Placement,
@@ -50,7 +50,7 @@ pub(super) enum Location {
     },
     /// Pages of the file are not lent: they have no one image, and a read of them could fault.
     Host {
-        cell: Option<CellId>,
+        place: Place,
         memory: Option<Arc<HostBuffer>>,
     },
 }
@@ -89,7 +89,10 @@ pub(super) struct Download {
 
 /// Where the miss handler gets an expert, until [`State::end_staging`].
 pub(super) struct StagingSource {
-    pub cell: Option<(CellId, Option<Arc<HostBuffer>>)>,
+    pub expert: usize,
+    cell: Option<CellId>,
+    /// Without the memory of a cell, the source is read.
+    pub memory: Option<Arc<HostBuffer>>,
     pub page_in: Option<(PageIn, HostBuffer)>,
 }
 
@@ -101,9 +104,10 @@ impl Location {
 }
 
 impl State {
-    pub fn new(placement: Placement, inventory: Arc<Inventory>, classes: Arc<Classes>) -> Self {
-        Self {
-            placement,
+    pub fn new(inventory: Arc<Inventory>, classes: Arc<Classes>, config: &Config) -> Result<Self> {
+        let experts = classes.experts(&inventory, config)?;
+        Ok(Self {
+            placement: Placement::new(&experts, classes.ring_count() > 1, config.swaps),
             buffers: Buffers::default(),
             inventory,
             classes,
@@ -112,7 +116,7 @@ impl State {
             is_in_place: false,
             prefetching: BTreeSet::new(),
             promotions: 0,
-        }
+        })
     }
 
     pub fn placement(&self) -> &Placement {
@@ -126,6 +130,10 @@ impl State {
 
     pub fn stats(&self) -> Stats {
         self.stats
+    }
+
+    pub fn reset_stats(&mut self) {
+        self.stats = Stats::default();
     }
 
     /// Each expert once, in the fastest memory that has it now.
@@ -210,8 +218,8 @@ impl State {
                 let address = self.buffers.address(id, self.classes.of(expert)).clone();
                 Location::Slot { id, address, is_in_ring: self.placement.is_in_ring(id) }
             }
-            Place::Cell(cell) => Location::Host { cell: Some(cell), memory: self.memory_of(cell) },
-            Place::File => Location::Host { cell: None, memory: None },
+            Place::Cell(cell) => Location::Host { place, memory: self.memory_of(cell) },
+            Place::File => Location::Host { place, memory: None },
         }
     }
 
@@ -224,7 +232,7 @@ impl State {
     pub fn begin_uploads(&mut self, loads: Vec<Load>) -> Vec<Upload> {
         let upload = |load: Load| Upload {
             load,
-            source: self.buffers.host_copy(load.cell),
+            source: self.buffers.host_copy(load.cell).clone(),
             offset: self.buffers.address(load.slot, self.classes.of(load.expert)).offset,
             page_in: load.page_in.map(|it| self.buffers.take_whole_cell(it.cell)),
             readers: self.buffers.readers(load.slot).into(),
@@ -240,7 +248,7 @@ impl State {
         arrival: Option<&Hold>,
         unreadable: Option<usize>,
     ) {
-        for Upload { load, slot, page_in, .. } in uploads {
+        for Upload { load, source, slot, page_in, .. } in uploads {
             if let Some((page_in, memory)) = load.page_in.zip(page_in) {
                 self.buffers.put_cell(page_in.cell, memory);
             }
@@ -248,6 +256,11 @@ impl State {
             if let Some(arrival) = arrival {
                 self.buffers.set_arrival(load.slot, arrival);
                 self.stats.swaps += u64::from(self.placement.sent(&load));
+                let bytes = self.inventory.size(load.expert) as u64;
+                self.stats.uploaded_bytes += bytes;
+                if !source.is_pinned() && !self.inventory.is_rehearsal {
+                    self.stats.staged_bytes += bytes;
+                }
             } else {
                 self.placement.not_sent(&load, unreadable == Some(load.expert));
             }
@@ -265,19 +278,28 @@ impl State {
             self.buffers.put_slot(write_back.slot, slot);
             self.buffers.put_writing_cell(write_back.cell, cell, end);
             self.placement.written_back(&write_back, are_sent);
+            self.count_download(write_back.expert, are_sent);
         }
     }
 
     /// The device is writing a page-in's cell from `slot` until `end` has passed, if that `is_sent`.
     pub fn page_in_from_slot(
         &mut self,
-        (page_in, slot): (PageIn, SlotId),
+        page_in: PageIn,
+        slot: SlotId,
         cell: Transfer<HostBuffer>,
         end: &Hold,
         is_sent: bool,
     ) {
         self.buffers.put_writing_cell(page_in.cell, cell, end);
         self.placement.page_in_from_slot(page_in, slot, is_sent);
+        self.count_download(page_in.expert, is_sent);
+    }
+
+    fn count_download(&mut self, expert: usize, is_sent: bool) {
+        if is_sent {
+            self.stats.downloaded_bytes += self.inventory.size(expert) as u64;
+        }
     }
 
     /// The reads into RAM to make in the background, each with its cell.
@@ -334,7 +356,7 @@ impl State {
     /// Adds a cell, which is free unless it has the bytes of `owner`.
     pub fn add_cell(&mut self, class: usize, memory: HostBuffer, owner: Option<usize>) -> CellId {
         let cell = self.placement.add_cell(class, Tier::of(Some(&memory)), owner);
-        self.buffers.add_cell(cell, memory);
+        self.buffers.add_cell(cell, HostCopy::Cell(Arc::new(memory)));
         cell
     }
 
@@ -342,7 +364,7 @@ impl State {
     pub fn add_cells_in_place(&mut self, experts: Vec<(usize, HostCopy)>) {
         self.is_in_place = true;
         for (expert, pages) in experts {
-            self.buffers.add_fixed_cell(self.placement.add_cell_in_place(expert), pages);
+            self.buffers.add_cell(self.placement.add_cell_in_place(expert), pages);
         }
     }
 
@@ -360,14 +382,15 @@ impl State {
             by_class[self.classes.of(expert)].push_back(expert);
         }
         slots.sort_by_key(|slot| slot.role == Role::Mirrored);
-        for NewSlot { id, class, mut role, memory } in slots {
+        for slot in slots {
+            let NewSlot { id, class, mut role, .. } = slot;
             let mut occupant = None;
             if role != Role::Ring {
                 let mut waiting = iter::from_fn(|| by_class[class].pop_front());
                 occupant = waiting.find(|&expert| self.placement.wants_slot(expert));
                 role = if self.classes.is_mirrored() { Role::Mirrored } else { role };
             }
-            self.buffers.add_slot(id, memory);
+            self.buffers.add_slot(slot);
             self.placement.add_slot(id, class, role, occupant);
         }
     }
@@ -383,7 +406,7 @@ impl State {
     pub fn keep_standby_cells(&mut self, slots: &[usize]) {
         for (class, &slots) in slots.iter().enumerate() {
             let wanted = self.classes.standby_cells(class, slots);
-            let unmirrored = self.placement.counts(class).unmirrored;
+            let unmirrored = self.placement.unmirrored_slots(class);
             self.placement.keep_standby_cells(class, wanted.min(unmirrored));
         }
     }
@@ -423,13 +446,8 @@ impl State {
                     buffers.readers(slot).iter().filter(|_| bank < classes.ring_count());
                 readers.extend(its_readers.map(|reader| (slot, reader.clone())));
             }
-            for victim in placement.ready_standby(bank) {
-                table.add_victim(
-                    bank,
-                    slot_in(bank, victim.slot),
-                    victim.expert,
-                    victim.threshold,
-                )?;
+            for Victim { expert, slot, threshold } in placement.ready_standby(bank) {
+                table.add_victim(bank, slot_in(bank, slot), expert, threshold)?;
             }
         }
         Ok(readers)
@@ -445,6 +463,7 @@ impl State {
             self.stats.count(Tier::Vram, size, hits);
             self.stats.count(tier, size, all - hits);
         }
+        self.stats.uploaded_bytes += log.sent_bytes;
         let taken = log.taken.iter().map(|it| (it.victim, it.admitted.filter(|_| are_sound)));
         self.stats.swaps += self.placement.replace(&Vec::from_iter(taken)) as u64;
         for (class, &misses) in log.unserved.iter().enumerate() {
@@ -456,16 +475,16 @@ impl State {
     pub fn begin_staging(&mut self, expert: usize) -> StagingSource {
         let cell = self.placement.read_cell(expert);
         let page_in = if cell.is_none() { self.placement.read_file(expert) } else { None };
-        StagingSource {
-            cell: cell.map(|cell| (cell, self.memory_of(cell))),
-            page_in: page_in.map(|page_in| (page_in, self.buffers.take_whole_cell(page_in.cell))),
-        }
+        let page_in = page_in.map(|page_in| (page_in, self.buffers.take_whole_cell(page_in.cell)));
+        StagingSource { expert, cell, memory: cell.and_then(|it| self.memory_of(it)), page_in }
     }
 
+    /// The kernel has all of the expert, and so has the cell of its page-in, if it `is_whole`.
     pub fn end_staging(&mut self, source: StagingSource, is_whole: bool) {
-        if let Some((cell, _)) = source.cell {
-            self.placement.pass(Passed::Left(Place::Cell(cell)));
+        if is_whole {
+            self.stats.staged_bytes += self.inventory.size(source.expert) as u64;
         }
+        self.placement.pass(Passed::Left(Place::of(source.cell)));
         if let Some((page_in, memory)) = source.page_in {
             self.buffers.put_cell(page_in.cell, memory);
             self.placement.paged_in(page_in, is_whole);

@@ -99,12 +99,9 @@ impl Stats {
 #[derive(Default)]
 pub(super) struct Meter(AtomicU64);
 
-/// What is counted outside the state's lock.
+/// What the [`Waits`] are made of. It is counted outside the state's lock.
 #[derive(Default)]
 pub(super) struct Meters {
-    pub uploaded_bytes: Meter,
-    pub staged_bytes: Meter,
-    pub downloaded_bytes: Meter,
     /// Sent by fetches and resolves, and not by prefetches.
     pub awaited_bytes: Meter,
     pub link_time: Meter,
@@ -147,20 +144,8 @@ impl Meters {
         }
     }
 
-    /// Completes the state's `counts`.
-    pub fn stats(&self, counts: Stats) -> Stats {
-        Stats {
-            uploaded_bytes: self.uploaded_bytes.get(),
-            staged_bytes: self.staged_bytes.get(),
-            downloaded_bytes: self.downloaded_bytes.get(),
-            ..counts
-        }
-    }
-
     pub fn reset(&self) {
-        let bytes = [&self.uploaded_bytes, &self.staged_bytes, &self.downloaded_bytes];
-        let waits = [&self.awaited_bytes, &self.link_time, &self.staging_time, &self.disk_time];
-        for meter in bytes.into_iter().chain(waits) {
+        for meter in [&self.awaited_bytes, &self.link_time, &self.staging_time, &self.disk_time] {
             meter.0.store(0, Relaxed);
         }
     }

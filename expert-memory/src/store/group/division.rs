@@ -44,9 +44,13 @@ pub(super) fn divide(
         (0..members.len()).filter(move |&it| is_same_card(&members[own], &members[it]))
     };
 
-    let layers = match (given(members, |it| it.layers.clone()), given(members, |it| it.weight)) {
-        (Some(Some(layers)), Some(None)) => named(layers, &bytes)?,
-        (Some(None), Some(weights)) => {
+    let given_layers: Option<Vec<_>> = members.iter().map(|it| it.layers.clone()).collect();
+    let has_layers = members.iter().any(|member| member.layers.is_some());
+    let weights: Option<Vec<f64>> = members.iter().map(|member| member.weight).collect();
+    let has_weight = members.iter().any(|member| member.weight.is_some());
+    let layers = match given_layers {
+        Some(layers) if !has_weight => named(layers, &bytes)?,
+        None if !has_layers && has_weight == weights.is_some() => {
             let by_room = |at: usize| {
                 let room = rooms[at] / on_card_of(at).count() as u64;
                 configs[at].vram_budget.unwrap_or(u64::MAX).min(room).max(1) as f64
@@ -104,12 +108,6 @@ fn is_same_card(a: &Member, b: &Member) -> bool {
     let pci = a.backend.info().pci;
     ptr::addr_eq(Arc::as_ptr(&a.backend), Arc::as_ptr(&b.backend))
         || pci.is_some() && pci == b.backend.info().pci
-}
-
-/// A setting of all members, or of none. The outer `None` is for one that only some have.
-fn given<T>(members: &[Member], setting: fn(&Member) -> Option<T>) -> Option<Option<Vec<T>>> {
-    let all: Vec<T> = members.iter().filter_map(setting).collect();
-    (all.is_empty() || all.len() == members.len()).then(|| Some(all).filter(|all| !all.is_empty()))
 }
 
 /// The layers with experts among those that each device was given.

@@ -18,9 +18,9 @@ use crate::{
 /// Their experts are misses meanwhile. Dropping the loan starts the refill, which follows the work
 /// enqueued on the engine's timeline and goes on with [`Store::advance`](crate::Store::advance).
 pub struct Loan {
+    lent: Arc<Lent>,
     store: Arc<Shared>,
     timeline: Arc<dyn Timeline>,
-    lent: Arc<Lent>,
 }
 
 impl Loan {

@@ -12,14 +12,13 @@ mod sizing;
 
 use std::{ops::ControlFlow, sync::Arc, time::Instant};
 
-use hostpin_hal::{Backend, DeviceKind, Queue, Route, Transfer};
+use hostpin_hal::{Backend, DeviceKind, Queue, Route};
 
 pub(super) use self::barrier::{Barrier, Peers};
 use self::{budget::Budget, ram::RamFiller, sizing::Assignment};
 use super::{
     cache::Cache,
     memory::{Allocator, CellSupply, Classes, NewSlot, Paging, Vram},
-    placement::Placement,
     shared::Shared,
     state::State,
     steps::Resolver,
@@ -62,9 +61,7 @@ pub(super) fn load(
     let queue = Queue::new(&backend)?;
     let paging = Paging::new(&*backend, &queue, config, inventory.total())?;
     let classes = Arc::new(Classes::new(&inventory, config, backend.info(), &paging)?);
-    let experts = classes.experts(&inventory, config)?;
-    let placement = Placement::new(&experts, classes.ring_count() > 1, config.swaps);
-    let state = State::new(placement, inventory.clone(), classes.clone());
+    let state = State::new(inventory.clone(), classes.clone(), config)?;
     let pinner = Pinner::new(backend.clone(), config, &mut warnings)?;
     let engine =
         Arc::new(Engine::new(&backend, queue.clone(), state, &pinner, config, &mut warnings)?);
@@ -111,7 +108,7 @@ pub(super) fn load(
     check_rings(&vram, &inventory)?;
     vram.allocator().fill_empty_slots()?;
     let mut slots = vram.take_new_slots();
-    let link_bytes_per_second = measure_link(&engine, &mut slots)?;
+    let link_bytes_per_second = engine.measure_link(&mut slots[0])?;
     let mut swapper = fill_cache(&engine, slots, &assignment, &mut tracker)?;
     let (mut ram_report, wanted_twice) = filler.report(&assignment);
     prepare_to_serve(&engine, &mut swapper, &assignment)?;
@@ -166,15 +163,6 @@ fn check_rings(vram: &Vram, inventory: &Inventory) -> Result<()> {
     Err(Error::Invalid(format!("the device has no room for even one expert of {expert}")))
 }
 
-fn measure_link(engine: &Engine, slots: &mut Vec<NewSlot>) -> Result<f64> {
-    let NewSlot { id, class, role, memory: (buffer, addresses) } = slots.remove(0);
-    let len = buffer.len().min(engine.inventory.largest());
-    let mut buffer = Transfer::new(buffer);
-    let speed = engine.measure_link(&mut buffer, len)?;
-    slots.insert(0, NewSlot { id, class, role, memory: (buffer.finish()?, addresses) });
-    Ok(speed)
-}
-
 /// Sends the hottest experts to their slots.
 fn fill_cache(
     engine: &Arc<Engine>,
@@ -207,6 +195,7 @@ fn prepare_to_serve(engine: &Engine, swapper: &mut Swapper, assignment: &Assignm
     engine.fences.wait_for(|_| true)?;
     // The statistics are of serving, and a store with every expert pinned serves without the pool.
     engine.meters.reset();
+    engine.state().reset_stats();
     engine.pool.stop_threads();
     Ok(())
 }

@@ -148,7 +148,7 @@ impl Allocator {
         if let Some(spaces) = self.spaces.get_mut(classes[0]) {
             let strides = all.layout(classes[0]).strides.iter();
             let arrays = spaces.iter_mut().zip(strides).map(|(it, n)| it.extend(classes.len() * n));
-            let Some(arrays) = granted(arrays.collect())? else { return Ok(None) };
+            let arrays = arrays.collect();
             let Some(arrays) = self.zeroed(arrays)? else { return Ok(None) };
             return self.cut_slots(classes[0], arrays, classes.len()).map(Some);
         }
@@ -162,10 +162,8 @@ impl Allocator {
             bytes +=
                 all.layout(class).strides.iter().map(|&it| array_bytes(it, slots)).sum::<usize>();
         }
-        let Some(memory) = granted(DeviceBuffer::allocate(&self.backend, bytes))? else {
-            return Ok(None);
-        };
-        let Some(mut memory) = self.zeroed(vec![memory])?.and_then(|mut all| all.pop()) else {
+        let memory = DeviceBuffer::allocate(&self.backend, bytes).map(|memory| vec![memory]);
+        let Some(mut memory) = self.zeroed(memory)?.and_then(|mut all| all.pop()) else {
             return Ok(None);
         };
 
@@ -210,8 +208,7 @@ impl Allocator {
                 space.skip_to(numbers[position + 1] * stride);
                 arrays.push(array);
             }
-            let Some(arrays) = granted(arrays.into_iter().collect())? else { return Ok(None) };
-            let Some(arrays) = self.zeroed(arrays)? else { return Ok(None) };
+            let Some(arrays) = self.zeroed(arrays.into_iter().collect())? else { return Ok(None) };
             let (image, address) = self.slot(class, arrays)?;
             addresses.push(SlotAddress { offset: end, ..address });
             end += image.len();
@@ -294,9 +291,10 @@ impl Allocator {
         Ok((DeviceBuffer::compose(pieces, self.classes.cell_size(class))?, slot))
     }
 
-    /// Writes new memory, since under WDDM nothing is taken until then. Where the device's memory is
-    /// RAM, no driver refuses in time, so the memory is given up if RAM has run low.
-    fn zeroed(&self, buffers: Vec<DeviceBuffer>) -> Result<Option<Vec<DeviceBuffer>>> {
+    /// Writes the memory that the driver has granted, since under WDDM nothing is taken until then.
+    /// Where that is RAM, no driver refuses in time, so the memory is given up if RAM has run low.
+    fn zeroed(&self, answer: hal::Result<Vec<DeviceBuffer>>) -> Result<Option<Vec<DeviceBuffer>>> {
+        let Some(buffers) = granted(answer)? else { return Ok(None) };
         if self.is_ram_low(buffers.iter().map(DeviceBuffer::len).sum())? {
             return Ok(None);
         }

@@ -4,7 +4,7 @@ use std::{mem, sync::Arc};
 
 use hostpin_hal::{DeviceBuffer, Hold, HostBuffer, HostMemory, Scattered, Transfer};
 
-use super::{SlotAddress, allocator::SlotMemory};
+use super::{NewSlot, SlotAddress};
 use crate::store::placement::{CellId, SlotId};
 
 #[derive(Default)]
@@ -54,9 +54,7 @@ impl HostCopy {
 }
 
 enum Cell {
-    Whole(Arc<HostBuffer>),
-    /// Pages of the file, which the store never writes.
-    Fixed(HostCopy),
+    Whole(HostCopy),
     /// A write-back is under way until the hold has passed.
     Writing(Transfer<HostBuffer>, Hold),
     Taken,
@@ -65,25 +63,17 @@ enum Cell {
 const EXCLUSIVE: &str = "the placement lets one copy at a time have a buffer";
 
 impl Buffers {
-    pub fn add_slot(&mut self, id: SlotId, (buffer, mut addresses): SlotMemory) {
+    pub fn add_slot(&mut self, NewSlot { id, buffer, mut addresses, .. }: NewSlot) {
         let len = self.slots.len().max(id.0 + 1);
         self.addresses.resize(len, None);
         self.addresses[id] = if addresses.len() == 1 { addresses.pop() } else { None };
         self.slots.resize_with(len, Slot::default);
-        self.slots[id] = Slot { buffer: Some(Transfer::new(buffer)), addresses, ..Slot::default() };
+        self.slots[id] = Slot { buffer: Some(buffer), addresses, ..Slot::default() };
     }
 
-    pub fn add_cell(&mut self, id: CellId, memory: HostBuffer) {
-        self.insert(id, Cell::Whole(Arc::new(memory)));
-    }
-
-    pub fn add_fixed_cell(&mut self, id: CellId, host_copy: HostCopy) {
-        self.insert(id, Cell::Fixed(host_copy));
-    }
-
-    fn insert(&mut self, id: CellId, cell: Cell) {
+    pub fn add_cell(&mut self, id: CellId, host_copy: HostCopy) {
         self.cells.resize_with(self.cells.len().max(id.0 + 1), || Cell::Taken);
-        self.cells[id] = cell;
+        self.cells[id] = Cell::Whole(host_copy);
     }
 
     /// Where an expert of `class` lies in the slot.
@@ -131,21 +121,20 @@ impl Buffers {
     }
 
     /// The bytes of a cell that is not being written.
-    pub fn host_copy(&self, cell: Option<CellId>) -> HostCopy {
+    pub fn host_copy(&self, cell: Option<CellId>) -> &HostCopy {
         match cell.map(|cell| &self.cells[cell]) {
-            None => HostCopy::None,
-            Some(Cell::Whole(memory)) => HostCopy::Cell(memory.clone()),
-            Some(Cell::Fixed(host_copy)) => host_copy.clone(),
+            None => &HostCopy::None,
+            Some(Cell::Whole(host_copy)) => host_copy,
             _ => unreachable!("the placement lets nobody read a cell that is being written"),
         }
     }
 
-    /// Takes a cell that has no users, to write it.
+    /// Takes a cell that has no users, to write it. The file's own pages are never taken.
     pub fn take_cell(&mut self, cell: CellId) -> Transfer<HostBuffer> {
         match mem::replace(&mut self.cells[cell], Cell::Taken) {
-            Cell::Whole(memory) => Transfer::new(Arc::into_inner(memory).expect(EXCLUSIVE)),
+            Cell::Whole(HostCopy::Cell(it)) => Transfer::new(Arc::into_inner(it).expect(EXCLUSIVE)),
             Cell::Writing(memory, _) => memory,
-            Cell::Fixed(_) | Cell::Taken => unreachable!("{EXCLUSIVE}"),
+            _ => unreachable!("{EXCLUSIVE}"),
         }
     }
 
@@ -155,7 +144,7 @@ impl Buffers {
     }
 
     pub fn put_cell(&mut self, cell: CellId, memory: HostBuffer) {
-        self.cells[cell] = Cell::Whole(Arc::new(memory));
+        self.cells[cell] = Cell::Whole(HostCopy::Cell(Arc::new(memory)));
     }
 
     /// Puts back a cell that is complete once `write` has passed.

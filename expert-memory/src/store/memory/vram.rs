@@ -8,9 +8,9 @@
 
 use std::{collections::BTreeSet, iter, mem, ops::Range, sync::Arc};
 
-use hostpin_hal::{Backend, DeviceKind};
+use hostpin_hal::{Backend, DeviceBuffer, DeviceKind, Transfer};
 
-use super::{Allocator, BankShape, Classes, allocator::SlotMemory, rings::RingKind};
+use super::{Allocator, Classes, SlotAddress, allocator::SlotMemory, rings::RingKind};
 use crate::{
     Config, Result,
     ladder::Ladder,
@@ -57,7 +57,9 @@ pub(in crate::store) struct NewSlot {
     pub id: SlotId,
     pub class: usize,
     pub role: Role,
-    pub memory: SlotMemory,
+    pub buffer: Transfer<DeviceBuffer>,
+    /// One, or one for each class if the banks share the slot.
+    pub addresses: Vec<SlotAddress>,
 }
 
 /// The VRAM that the cache may take, given what is `free` and must stay so.
@@ -265,7 +267,7 @@ impl Vram {
         if !self.classes.are_banks() {
             return vec![((extent, 0), slot.address..slot.address + strides[0] as u64)];
         }
-        let BankShape { addresses, .. } = &**self.allocator.bank(slot.class);
+        let addresses = &self.allocator.bank(slot.class).addresses;
         let number = (slot.address - addresses[0]) / strides[0] as u64;
         let range = |(array, &stride): (usize, &usize)| {
             let start = addresses[array] + number * stride as u64;
@@ -362,11 +364,17 @@ impl Vram {
     /// Numbers the slots of a new extent.
     fn record(&mut self, kinds: &[Kind], slots: Vec<SlotMemory>) {
         let mut extent = Vec::with_capacity(kinds.len());
-        for (&(class, role), memory) in kinds.iter().zip(slots) {
+        for (&(class, role), (buffer, addresses)) in kinds.iter().zip(slots) {
             let id = self.free_ids.pop().unwrap_or(SlotId(self.next_id));
             self.next_id = self.next_id.max(id.0 + 1);
-            extent.push(SlotInfo { id, class, role, address: memory.1[0].address });
-            self.new_slots.push(NewSlot { id, class, role, memory });
+            extent.push(SlotInfo { id, class, role, address: addresses[0].address });
+            self.new_slots.push(NewSlot {
+                id,
+                class,
+                role,
+                buffer: Transfer::new(buffer),
+                addresses,
+            });
         }
         self.extents.push(extent);
     }

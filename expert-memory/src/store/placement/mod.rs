@@ -40,6 +40,7 @@ pub(super) use self::{
     requests::{Claim, Load, Need, WIDEST_ROUTE},
     reshaping::Withdrawal,
     standby::{Demotion, WriteBack},
+    steps::Victim,
 };
 use crate::{SwapPolicy, Tier};
 
@@ -77,9 +78,17 @@ pub(super) enum Place {
     File,
 }
 
+impl Place {
+    /// Where an expert with this `cell`, or with none, is on the host.
+    pub fn of(cell: Option<CellId>) -> Self {
+        cell.map_or(Self::File, Self::Cell)
+    }
+}
+
 /// Whether an expert is in the cache, or on its way there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum ExpertState {
+    #[default]
     Outside,
     /// The slot is reserved for the expert, and is filled once the slot has no users.
     Promised(SlotId),
@@ -132,10 +141,11 @@ impl Passed {
 }
 
 /// What a slot is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Role {
     /// Misses pass through the slot.
     Ring,
+    #[default]
     Cache,
     /// A cache slot whose expert keeps its cell: it is lendable, or the cache is mirrored.
     Mirrored,
@@ -173,6 +183,7 @@ pub(super) struct Placement {
     stale: Vec<usize>,
 }
 
+#[derive(Default)]
 struct Expert {
     class: usize,
     layer: usize,
@@ -189,7 +200,7 @@ struct Expert {
     is_stale: bool,
 }
 
-#[derive(Clone)]
+#[derive(Default)]
 struct Slot {
     class: usize,
     role: Role,
@@ -244,6 +255,7 @@ struct Class {
 }
 
 /// What lies between two ends of a token.
+#[derive(Default)]
 struct Token {
     number: u64,
     /// By layer: how many more distinct experts make this token a batch.
@@ -260,20 +272,15 @@ impl Placement {
         let held = || infos.iter().flatten();
         let classes = held().map(|info| info.class + 1).max().unwrap_or(0);
         let mut layers = vec![(0, 0); held().map(|info| info.layer + 1).max().unwrap_or(0)];
-        held().for_each(|it| layers[it.layer] = (layers[it.layer].0 + 1, it.layer_size));
+        for info in held() {
+            layers[info.layer] = (layers[info.layer].0 + 1, info.layer_size);
+        }
         let room: Vec<usize> =
             layers.into_iter().map(|(held, all)| requests::widest_token(held, all)).collect();
         let expert = |info: &Option<ExpertInfo>| Expert {
             class: info.map_or(0, |info| info.class),
             layer: info.map_or(0, |info| info.layer),
-            state: ExpertState::Outside,
-            cell: None,
-            in_ring: None,
-            last_token: 0,
-            uses: 0,
-            came_from: None,
-            is_backing_off: false,
-            is_stale: false,
+            ..Expert::default()
         };
         Self {
             policy,
@@ -287,13 +294,7 @@ impl Placement {
             backing_off: Vec::new(),
             used_on_file: BTreeSet::new(),
             heat: Heat::new(infos, classes),
-            token: Token {
-                number: 1,
-                room_at_first: room.clone(),
-                room,
-                is_batch: false,
-                imbalance: 0,
-            },
+            token: Token { number: 1, room_at_first: room.clone(), room, ..Token::default() },
             stale: Vec::new(),
         }
     }

@@ -38,7 +38,7 @@ pub(in crate::store) struct Claim {
 
 impl Load {
     pub fn ends(&self) -> [Passed; 2] {
-        [Passed::Arrived(self.slot), Passed::Left(self.cell.map_or(Place::File, Place::Cell))]
+        [Passed::Arrived(self.slot), Passed::Left(Place::of(self.cell))]
     }
 }
 
@@ -77,8 +77,7 @@ impl Placement {
             self.slots[slot].users += 1;
             return (Place::Slot(slot), self.look_up(expert, Need::Now));
         }
-        let cell = self.use_cell(expert);
-        (cell.map_or(Place::File, Place::Cell), self.host_tier(expert))
+        (Place::of(self.use_cell(expert)), self.host_tier(expert))
     }
 
     /// Finds every one of `experts` a slot, or changes nothing.

@@ -15,15 +15,6 @@ pub(in crate::store) struct Withdrawal {
     intact: Vec<(usize, SlotId)>,
 }
 
-/// The slots and cells of a class.
-#[derive(Clone, Copy, Default)]
-pub(in crate::store) struct ClassCounts {
-    /// The slots whose experts need a write-back to leave.
-    pub unmirrored: usize,
-    /// Cells that are free or held twice.
-    pub spare_cells: usize,
-}
-
 impl Withdrawal {
     pub fn slots(&self) -> &[SlotId] {
         &self.slots
@@ -80,18 +71,8 @@ impl Placement {
         let occupant = occupant.filter(|&expert| self.is_outside(expert));
         let has_cell = occupant.is_some_and(|expert| self.experts[expert].cell.is_some());
         let role = if role == Role::Mirrored && !has_cell { Role::Cache } else { role };
-        let slot = Slot {
-            class,
-            role,
-            occupant: None,
-            users: 0,
-            claims: 0,
-            is_suspect: false,
-            is_withdrawn: false,
-            is_swapping: false,
-        };
-        self.slots.resize(self.slots.len().max(id.0 + 1), slot.clone());
-        self.slots[id] = slot;
+        self.slots.resize_with(self.slots.len().max(id.0 + 1), Slot::default);
+        self.slots[id] = Slot { class, role, ..Slot::default() };
         if role == Role::Ring {
             let ring = self.ring_of(class);
             return self.rings[ring].push_back(id);
@@ -113,13 +94,12 @@ impl Placement {
         class.demand = if class.standby_cells > 0 { class.standby_cells } else { class.slots / 8 };
     }
 
-    pub fn counts(&self, class: usize) -> ClassCounts {
+    /// The slots of a class whose experts need a write-back to leave.
+    pub fn unmirrored_slots(&self, class: usize) -> usize {
         let is_mirrored = |slot: &&Slot| {
             slot.class == class && slot.role == Role::Mirrored && slot.occupant.is_some()
         };
-        let slots = self.classes[class].slots;
-        let unmirrored = slots - self.slots.iter().filter(is_mirrored).count();
-        ClassCounts { unmirrored, spare_cells: self.spare_cells(class, |_| true) }
+        self.classes[class].slots - self.slots.iter().filter(is_mirrored).count()
     }
 
     /// Sorts `experts`. Among equals the cached ones come first, and then the order stays.
@@ -138,10 +118,8 @@ impl Placement {
 
     /// How many of `experts` have no cell and no slot to come.
     pub fn left_on_file(&self, experts: &[usize]) -> usize {
-        experts
-            .iter()
-            .filter(|&&it| self.is_outside(it) && self.host_tier(it) == Tier::File)
-            .count()
+        let outside = experts.iter().filter(|&&expert| self.is_outside(expert));
+        outside.filter(|&&expert| self.host_tier(expert) == Tier::File).count()
     }
 
     pub(super) fn is_outside(&self, expert: usize) -> bool {

@@ -210,7 +210,7 @@ impl Placement {
     }
 
     /// The cells of a `kind` that no expert needs: the free ones, and those that are held twice.
-    pub(super) fn spare_cells(&self, class: usize, kind: fn(Tier) -> bool) -> usize {
+    pub fn spare_cells(&self, class: usize, kind: fn(Tier) -> bool) -> usize {
         let class = &self.classes[class];
         let free = class.free_cells.iter().map(|&cell| self.cells[cell].tier);
         let held_twice = class.held_twice.values().copied();

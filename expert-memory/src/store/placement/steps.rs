@@ -70,15 +70,11 @@ impl Placement {
 
     /// The part of a standby list that can leave at once, so that no step waits for a write-back.
     pub fn ready_standby(&self, class: usize) -> Vec<Victim> {
-        let ready = |&victim: &usize| {
-            let slot = self.cached_slot(victim).filter(|&slot| self.slots[slot].users == 0)?;
-            let is_written = self.whole_cell(victim) == self.experts[victim].cell;
-            let threshold = self.heat.count(victim) - self.miss_bonus();
-            (is_written && !self.token.is_batch).then_some(Victim {
-                expert: victim,
-                slot,
-                threshold,
-            })
+        let ready = |&expert: &usize| {
+            let slot = self.cached_slot(expert).filter(|&slot| self.slots[slot].users == 0)?;
+            let is_written = self.whole_cell(expert) == self.experts[expert].cell;
+            let threshold = self.heat.count(expert) - self.miss_bonus();
+            (is_written && !self.token.is_batch).then_some(Victim { expert, slot, threshold })
         };
         self.classes[class].standby.iter().filter_map(ready).collect()
     }

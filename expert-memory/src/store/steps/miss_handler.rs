@@ -23,7 +23,7 @@ use crate::{
     Result,
     inventory::Reading,
     store::{
-        transfer::{Destination, DiskQueue, Engine, Failure, FailureSlot, Job, read_bytes},
+        transfer::{Destination, DiskQueue, Engine, Failure, FailureSlot, Job, Source, read_bytes},
         worker::Worker,
     },
 };
@@ -122,40 +122,41 @@ fn serve(
 ) {
     let (started, inventory) = (Instant::now(), &engine.inventory);
     let total = misses.iter().map(|miss| inventory.size(miss.expert())).sum();
-    let (mut sources, mut jobs) = (Vec::new(), Vec::new());
+    let (mut stagings, mut jobs) = (Vec::new(), Vec::new());
     for miss in &misses {
         let (expert, size) = (miss.expert(), inventory.size(miss.expert()));
-        let mut source = engine.state().begin_staging(expert);
-        let cell = source.cell.as_ref().and_then(|(_, memory)| memory.as_ref());
-        let windows = match cell {
+        let mut staging = engine.state().begin_staging(expert);
+        let source = Source { expert, cell: staging.memory.clone(), reading: Reading::Miss };
+        let windows = match source.cell {
             Some(_) => {
                 (0..size).step_by(buffer_bytes).map(|at| at..size.min(at + buffer_bytes)).collect()
             }
             None => inventory.reads(expert, 0..size, read_bytes(total)),
         };
+        let first_job = jobs.len();
         for window in windows {
             let destination = Destination::Kernel(miss.clone(), failure.clone());
-            let page_in = source.page_in.as_mut().map(|(_, memory)| memory);
-            jobs.push(Job::new((expert, window), (cell, Reading::Miss), destination, page_in));
+            let page_in = staging.page_in.as_mut().map(|(_, memory)| memory);
+            jobs.push(Job::new(source.clone(), window, destination, page_in));
         }
-        sources.push((expert, source));
+        stagings.push((staging, first_job..jobs.len()));
     }
 
     // A job's failure is in `failure`.
     let (mut jobs, _) = engine.pool.run(jobs, disk);
     Job::count_wait(&jobs, started.elapsed(), &engine.meters);
-    engine.meters.staged_bytes.add(jobs.iter().map(|job| job.bytes_done() as u64).sum());
     let mut finished = Vec::new();
-    for (expert, mut source) in sources {
-        let page_in = source.page_in.as_mut();
-        let is_whole =
-            page_in.is_some_and(|(_, cell)| Job::return_page_in(&mut jobs, expert, cell));
-        finished.push((source, is_whole));
+    for (mut staging, its_jobs) in stagings {
+        let its_jobs = &mut jobs[its_jobs];
+        if let Some((_, cell)) = &mut staging.page_in {
+            Job::return_page_in(its_jobs, staging.expert, cell);
+        }
+        finished.push((staging, its_jobs.iter().all(Job::is_done)));
     }
     // The jobs have shares of the cells, which may be rewritten once the state has them back.
     drop(jobs);
     let mut state = engine.state();
-    for (source, is_whole) in finished {
-        state.end_staging(source, is_whole);
+    for (staging, is_whole) in finished {
+        state.end_staging(staging, is_whole);
     }
 }

@@ -110,7 +110,6 @@ impl OnDevice {
         let (log, engine) = (log.map_err(Error::from)?, &cache.engine);
         let written = warn_unless_lost(cache, self.await_write_backs());
         let unchanged = check_files(engine, &log);
-        engine.meters.uploaded_bytes.add(log.sent_bytes);
         engine.meters.awaited_bytes.add(log.sent_bytes);
         let mut state = engine.state();
         state.apply(&log, unchanged.is_ok());

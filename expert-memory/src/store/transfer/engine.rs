@@ -1,27 +1,26 @@
 //! The three copies that move an expert: up to a slot, back to a cell, and from cell to cell.
 
 use std::{
-    ops::Range,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use hostpin_hal::{Backend, CopyOp, DeviceBuffer, Hold, HostBuffer, HostMemory, Queue, Transfer};
+use hostpin_hal::{Backend, CopyOp, Hold, HostMemory, Queue, Transfer};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     disk::DiskQueue,
     fences::Fences,
-    job::{Destination, Failure, Job},
+    job::{Destination, Failure, Job, Source},
     pool::Pool,
-    staging::{Request, Staging},
+    staging::Staging,
 };
 use crate::{
     Config, Error, Result, Warning,
     inventory::{Inventory, Reading},
     pins::Pinner,
     store::{
-        memory::{Classes, HostCopy},
+        memory::{Classes, HostCopy, NewSlot},
         placement::{CellId, Passed, Placement, WriteBack},
         state::{State, Upload},
         stats::Meters,
@@ -152,19 +151,14 @@ impl Engine {
             }
             _ => None,
         };
-        let end = arrival.cloned().unwrap_or_else(|| end_of(queue));
+        let end = end_of(queue, arrival);
         let passed = uploads.iter().flat_map(|upload| upload.load.ends()).collect();
         if arrival.is_some() {
-            self.meters.uploaded_bytes.add(self.bytes(&uploads));
             self.page_in_from_slots(&mut uploads);
         }
         self.state().end_uploads(uploads, arrival, unreadable);
         self.fences.push(end, passed);
         outcome
-    }
-
-    pub fn bytes(&self, uploads: &[Upload]) -> u64 {
-        uploads.iter().map(|upload| self.inventory.size(upload.load.expert) as u64).sum()
     }
 
     /// Enqueues downloads on a queue of their own, so that they overlap uploads. With `call_bytes`,
@@ -178,13 +172,14 @@ impl Engine {
             let copies = downloads.iter_mut().map(|it| {
                 (&mut it.slot, 0..self.inventory.size(it.write_back.expert), &mut it.cell)
             });
-            let (end, enqueued) = self.download(copies.collect(), call_bytes);
+            let enqueued = self.write_back_queue.write_back_ranges(copies, call_bytes);
+            let end = end_of(&self.write_back_queue, enqueued.as_ref().ok());
             self.state().end_downloads(downloads, &end, enqueued.is_ok());
             let written = |it: &WriteBack| Passed::Written { slot: it.slot, cell: it.cell };
             self.fences.push(end, batch.iter().map(written).collect());
-            outcome = outcome.and(enqueued);
+            outcome = outcome.and(enqueued.map(drop));
         }
-        outcome
+        Ok(outcome?)
     }
 
     /// Frees pinned cells for the standby, by copies on the host.
@@ -200,9 +195,9 @@ impl Engine {
                 state.placement_mut().demoted(demotion, false);
                 continue;
             }
-            let (from, to) = state.begin_demotion(demotion);
-            let (bytes, from) = ((demotion.expert, 0..to.len()), (from.as_ref(), Reading::Miss));
-            jobs.push(Job::new(bytes, from, Destination::Buffer(to), None));
+            let (cell, to) = state.begin_demotion(demotion);
+            let source = Source { expert: demotion.expert, cell, reading: Reading::Miss };
+            jobs.push(Job::new(source, 0..to.len(), Destination::Buffer(to), None));
         }
         drop(state);
         if !self.inventory.is_rehearsal {
@@ -218,11 +213,11 @@ impl Engine {
         written
     }
 
-    /// The link's speed in bytes a second, by uploads of up to `len` bytes to `slot`.
-    pub fn measure_link(&self, slot: &mut Transfer<DeviceBuffer>, len: usize) -> Result<f64> {
+    /// The link's speed in bytes a second, by uploads to a slot that has no expert yet.
+    pub fn measure_link(&self, NewSlot { class, buffer: slot, .. }: &mut NewSlot) -> Result<f64> {
         const COPIES: usize = 8;
         let from = self.staging.lock().any_buffer().clone();
-        let len = len.min(from.len());
+        let len = self.classes.cell_size(*class).min(from.len());
         let mut time = |copies: usize| -> Result<Duration> {
             let started = Instant::now();
             for _ in 0..copies {
@@ -250,7 +245,7 @@ impl Engine {
         readers.dedup();
         readers.iter().try_for_each(|reader| reader.order_before(queue.timeline()))?;
         if self.inventory.is_rehearsal {
-            return Ok((!uploads.is_empty()).then(|| end_of(queue)));
+            return Ok((!uploads.is_empty()).then(|| end_of(queue, None)));
         }
         self.inventory.check_unchanged(&in_place(uploads))?;
 
@@ -273,11 +268,11 @@ impl Engine {
             self.fences.keep_last_write(cells[0].2);
             last = Some(enqueued?);
         }
-        let (mut rest, mut count) =
-            (&mut pages[..], FIRST_GATHER.div_ceil(self.inventory.largest()));
-        while let Some(batch) =
-            rest.split_off_mut(..count.min(rest.len())).filter(|it| !it.is_empty())
-        {
+        let mut rest = &mut pages[..];
+        let mut count = FIRST_GATHER.div_ceil(self.inventory.largest());
+        while !rest.is_empty() {
+            let batch;
+            (batch, rest) = rest.split_at_mut(count.min(rest.len()));
             let copies =
                 batch.iter_mut().map(|(image, slot, at)| CopyOp::new(*image, slot).at(*at));
             let enqueued = queue.gather(copies);
@@ -298,11 +293,9 @@ impl Engine {
     ) -> Result<Option<Hold>, Failure> {
         let (in_place, pinned) = (in_place(uploads), last.clone());
         let is_staged = |it: &&mut Upload| !it.source.is_pinned() && !self.inventory.is_rehearsal;
-        let uploads = &mut Vec::from_iter(uploads.iter_mut().filter(is_staged));
-        if !uploads.is_empty() {
-            let Self { pool, fences, inventory, meters, .. } = self;
-            let request = Request { uploads, reading, queue, pool, fences, inventory, meters };
-            last = self.staging.lock().send(request)?;
+        let staged = Vec::from_iter(uploads.iter_mut().filter(is_staged));
+        if !staged.is_empty() {
+            last = self.staging.lock().send(self, staged, queue, reading)?;
         }
         // A write to the file changes its pinned pages too. So copies from those pages are waited
         // for, and count only if the file is still the same.
@@ -316,42 +309,32 @@ impl Engine {
     /// Has the device fill the pinned cells of page-ins. The link is idle while a disk is the limit,
     /// and a copy by the CPU would leave that disk idle for an eighth of the time.
     fn page_in_from_slots(&self, uploads: &mut [Upload]) {
-        let (mut page_ins, mut cells, mut slots) = (Vec::new(), Vec::new(), Vec::new());
-        for Upload { load, page_in, slot, offset, .. } in uploads {
-            if let Some(cell) = page_in.take_if(|cell| cell.memory() == HostMemory::Pinned) {
-                page_ins.extend(load.page_in.take().map(|page_in| (page_in, load.slot)));
-                cells.push(Transfer::new(cell));
-                slots.push((slot, *offset..*offset + self.inventory.size(load.expert)));
+        let mut downloads = Vec::new();
+        for upload in uploads {
+            if let Some(cell) = upload.page_in.take_if(|cell| cell.memory() == HostMemory::Pinned)
+                && let Some(page_in) = upload.load.page_in.take()
+            {
+                downloads.push((upload, page_in, Transfer::new(cell)));
             }
         }
-        if cells.is_empty() {
+        if downloads.is_empty() {
             return;
         }
-        let copies = slots.into_iter().zip(&mut cells).map(|((slot, bytes), to)| (slot, bytes, to));
+        let copies = downloads.iter_mut().map(|(Upload { slot, offset, .. }, page_in, cell)| {
+            (slot, *offset..*offset + self.inventory.size(page_in.expert), cell)
+        });
         // The experts have arrived all the same, and a device that is lost fails the next call.
-        let (end, enqueued) = self.download(copies.collect(), None);
-        let mut state = self.state();
-        for (&page_in, cell) in page_ins.iter().zip(cells) {
-            state.page_in_from_slot(page_in, cell, &end, enqueued.is_ok());
+        let enqueued = self.write_back_queue.write_back_ranges(copies, None).ok();
+        let end = end_of(&self.write_back_queue, enqueued.as_ref());
+        let (mut state, mut passed) = (self.state(), Vec::new());
+        for (upload, page_in, cell) in downloads {
+            state.page_in_from_slot(page_in, upload.load.slot, cell, &end, enqueued.is_some());
+            passed.extend(page_in.ends(upload.load.slot));
         }
         drop(state);
-        self.fences.push(end, page_ins.into_iter().flat_map(|(it, slot)| it.ends(slot)).collect());
-    }
-
-    /// Returns a hold that passes when the copies are over, whether or not all were enqueued.
-    fn download(&self, copies: Vec<SlotToCell>, call_bytes: Option<usize>) -> (Hold, Result<()>) {
-        let bytes = copies.iter().map(|(_, bytes, _)| bytes.len() as u64).sum();
-        match self.write_back_queue.write_back_ranges(copies, call_bytes) {
-            Ok(end) => {
-                self.meters.downloaded_bytes.add(bytes);
-                (end, Ok(()))
-            }
-            Err(error) => (end_of(&self.write_back_queue), Err(error.into())),
-        }
+        self.fences.push(end, passed);
     }
 }
-
-type SlotToCell<'a> = (&'a mut Transfer<DeviceBuffer>, Range<usize>, &'a mut Transfer<HostBuffer>);
 
 /// The experts among `uploads` that come from pinned pages of the file.
 fn in_place(uploads: &[Upload]) -> Vec<usize> {
@@ -359,7 +342,8 @@ fn in_place(uploads: &[Upload]) -> Vec<usize> {
     from_pages.map(|upload| upload.load.expert).collect()
 }
 
-/// Passes when all that is enqueued so far is over, the rest of a failed batch too.
-fn end_of(queue: &Queue) -> Hold {
-    Hold::new(queue.timeline().clone(), Vec::new())
+/// The hold of a batch that was `enqueued`. If that has failed, one that passes when all on `queue`
+/// so far is over, the part of the batch that was enqueued too.
+fn end_of(queue: &Queue, enqueued: Option<&Hold>) -> Hold {
+    enqueued.cloned().unwrap_or_else(|| Hold::new(queue.timeline().clone(), Vec::new()))
 }

@@ -29,13 +29,19 @@ pub(in crate::store) fn read_bytes(total: usize) -> usize {
     total.div_ceil(MAX_THREADS).clamp(COPY_BYTES, MAX_READ)
 }
 
+/// Where the bytes of an expert's jobs come from.
+#[derive(Clone)]
+pub(in crate::store) struct Source {
+    pub expert: usize,
+    pub cell: Option<Arc<HostBuffer>>,
+    /// Without a `cell` to copy from, the job reads the model in this way.
+    pub reading: Reading,
+}
+
 pub(in crate::store) struct Job {
-    expert: usize,
+    source: Source,
     /// The bytes of the expert's image that the job moves.
     window: Range<usize>,
-    /// Without a cell to copy from, the job reads the source in this way.
-    cell: Option<Arc<HostBuffer>>,
-    reading: Reading,
     destination: Destination,
     /// The same window on the cell that the expert is paged in to.
     page_in: Option<HostBuffer>,
@@ -82,20 +88,24 @@ impl From<Error> for Failure {
     }
 }
 
+impl Source {
+    pub(super) fn is_read_of_miss(&self) -> bool {
+        self.cell.is_none() && self.reading != Reading::Load
+    }
+}
+
 impl Job {
     /// The job takes its slice from the front of a `page_in` cell.
     pub fn new(
-        (expert, window): (usize, Range<usize>),
-        (cell, reading): (Option<&Arc<HostBuffer>>, Reading),
+        source: Source,
+        window: Range<usize>,
         destination: Destination,
         page_in: Option<&mut HostBuffer>,
     ) -> Self {
         Self {
             page_in: page_in.map(|cell| split(cell, window.len())),
-            expert,
+            source,
             window,
-            cell: cell.cloned(),
-            reading,
             destination,
             read_buffer: None,
             bytes_read: None,
@@ -104,25 +114,24 @@ impl Job {
         }
     }
 
-    /// Gives an expert's `page_in` cell its slices back. True if all of them were filled.
-    pub fn return_page_in(jobs: &mut [Self], expert: usize, page_in: &mut HostBuffer) -> bool {
-        let its_jobs = jobs.iter_mut().filter(|job| job.expert == expert);
+    /// Gives an expert's `page_in` cell its slices back.
+    pub fn return_page_in(jobs: &mut [Self], expert: usize, page_in: &mut HostBuffer) {
+        let its_jobs = jobs.iter_mut().filter(|job| job.source.expert == expert);
         rejoin(page_in, its_jobs.filter_map(|job| job.page_in.take()));
-        jobs.iter().all(|job| job.is_done || job.expert != expert)
     }
 
     /// Divides the time that a caller has `waited` for `jobs` between RAM and the disk.
     pub fn count_wait(jobs: &[Self], waited: Duration, meters: &Meters) {
         let all: Duration = jobs.iter().map(|job| job.took).sum();
-        let reads: Duration = jobs.iter().filter(|job| job.cell.is_none()).map(|it| it.took).sum();
+        let reads = jobs.iter().filter(|job| job.source.cell.is_none());
+        let reads: Duration = reads.map(|job| job.took).sum();
         let reading = waited.mul_f64(reads.div_duration_f64(all.max(Duration::from_nanos(1))));
         meters.disk_time.add_time(reading);
         meters.staging_time.add_time(waited.saturating_sub(reading));
     }
 
-    /// The bytes that the job has delivered.
-    pub fn bytes_done(&self) -> usize {
-        if self.is_done { self.window.len() } else { 0 }
+    pub fn is_done(&self) -> bool {
+        self.is_done
     }
 
     /// Takes the destination, if that is a buffer.
@@ -133,14 +142,13 @@ impl Job {
 
     /// Whether the job's thread is going to wait for a read of a miss.
     pub(super) fn has_to_read(&self) -> bool {
-        let is_miss = self.cell.is_none() && self.reading != Reading::Load;
-        is_miss && self.bytes_read.is_none() && self.is_wanted()
+        self.source.is_read_of_miss() && self.bytes_read.is_none() && self.is_wanted()
     }
 
     /// Where the job's bytes lie, if one direct read from the disk would get them.
     pub(super) fn cold_bytes(&self, inventory: &Inventory) -> Option<ColdBytes> {
         let may_be_cold = self.has_to_read() && self.window.len() <= MAX_READ;
-        may_be_cold.then(|| inventory.cold_bytes(self.expert, self.window.clone())).flatten()
+        may_be_cold.then(|| inventory.cold_bytes(self.source.expert, self.window.clone())).flatten()
     }
 
     /// Gives up the memory for a direct read of `cold`, and says where in it the bytes go.
@@ -156,7 +164,7 @@ impl Job {
                 return Ok((split(buffer, buffer.len()), start));
             }
         }
-        let lent = self.lend_read_buffer(inventory, buffers)?;
+        let lent = buffers.lend(inventory, self.source.expert, &self.window)?;
         let ReadBuffer { memory, window, .. } = self.read_buffer.insert(lent);
         Ok((split(memory, memory.len()), window.start))
     }
@@ -201,48 +209,48 @@ impl Job {
     }
 
     fn deliver(&mut self, inventory: &Inventory, buffers: &ReadBuffers) -> Result<()> {
+        let Self { source, window, destination, page_in, bytes_read, .. } = self;
         let mut read_buffer = self.read_buffer.take();
-        let has_no_place =
-            matches!(self.destination, Destination::Kernel(..)) && self.cell.is_none();
-        if has_no_place && read_buffer.is_none() {
-            read_buffer = Some(self.lend_read_buffer(inventory, buffers)?);
+        let is_for_kernel = matches!(destination, Destination::Kernel(..));
+        if is_for_kernel && source.cell.is_none() && read_buffer.is_none() {
+            read_buffer = Some(buffers.lend(inventory, source.expert, window)?);
         }
-        let Self { expert, window, cell, reading, destination, page_in, bytes_read, .. } = self;
         let read = |into: &mut [u8]| match *bytes_read {
-            None => inventory.read(*expert, window.start, into, *reading),
+            None => inventory.read(source.expert, window.start, into, source.reading),
             Some(len) => {
                 into[len..].fill(0);
-                inventory.check_cold_bytes(*expert, window.clone(), &into[..len])
+                inventory.check_cold_bytes(source.expert, window.clone(), &into[..len])
             }
         };
-        let mut bytes = cell.as_ref().map(|cell| &cell[window.clone()]);
-        if let Some(ReadBuffer { memory, window, .. }) = &mut read_buffer {
-            read(&mut memory[window.clone()])?;
-            bytes = Some(&memory[window.clone()]);
-        }
-        match destination {
-            Destination::Kernel(miss, _) => miss.write(window.start, bytes.unwrap_or_default()),
+        let bytes = match (&mut read_buffer, &source.cell) {
+            (Some(ReadBuffer { memory, window, .. }), _) => {
+                read(&mut memory[window.clone()])?;
+                Some(&memory[window.clone()])
+            }
+            (None, cell) => cell.as_ref().map(|cell| &cell[window.clone()]),
+        };
+        let delivered = match destination {
+            Destination::Kernel(miss, _) => {
+                let bytes = bytes.expect("a kernel's bytes have a cell or a read buffer");
+                miss.write(window.start, bytes);
+                bytes
+            }
             Destination::Buffer(buffer) => {
                 let start = buffer.len() - window.len();
                 match bytes {
                     Some(bytes) => buffer[start..].copy_from_slice(bytes),
                     None => read(&mut buffer[start..])?,
                 }
-                bytes = Some(&buffer[start..]);
+                &buffer[start..]
             }
-        }
-        if let Some((page_in, bytes)) = page_in.as_mut().zip(bytes) {
-            page_in.copy_from_slice(bytes);
+        };
+        if let Some(page_in) = page_in {
+            page_in.copy_from_slice(delivered);
         }
         Ok(())
     }
 
     fn is_wanted(&self) -> bool {
         !matches!(&self.destination, Destination::Kernel(miss, _) if !miss.is_wanted())
-    }
-
-    fn lend_read_buffer(&self, inventory: &Inventory, buffers: &ReadBuffers) -> Result<ReadBuffer> {
-        let skew = |address| inventory.skew(self.expert, self.window.start, address);
-        buffers.lend(self.window.len(), skew)
     }
 }

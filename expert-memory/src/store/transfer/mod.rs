@@ -15,5 +15,5 @@ mod staging;
 pub(super) use self::{
     disk::{DiskQueue, forbidden_io_uring},
     engine::{Engine, Priority},
-    job::{Destination, Failure, FailureSlot, Job, read_bytes},
+    job::{Destination, Failure, FailureSlot, Job, Source, read_bytes},
 };

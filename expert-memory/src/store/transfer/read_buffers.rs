@@ -6,60 +6,56 @@ use std::{mem, ops::Range, sync::Arc};
 use hostpin_hal::{HostBuffer, os::DataFile};
 use parking_lot::Mutex;
 
-use crate::Result;
+use crate::{Result, inventory::Inventory};
 
 const BUFFER_BYTES: usize = 1 << 20;
 /// The most that one read asks for, which fits a buffer at any alignment. A disk is a quarter faster
 /// with such reads than with reads of 128 KiB, however many of those are in flight.
 pub(super) const MAX_READ: usize = BUFFER_BYTES - DataFile::BLOCK;
 
-/// Grows to the most buffers that were ever lent at one time.
-#[derive(Clone, Default)]
-pub(super) struct ReadBuffers(Arc<Mutex<Counts>>);
-
+/// The buffers that are free. There are as many in all as were ever lent at one time.
 #[derive(Default)]
-struct Counts {
-    free: Vec<HostBuffer>,
-    lent: usize,
-}
+pub(super) struct ReadBuffers(Arc<Mutex<Vec<HostBuffer>>>);
 
 /// Dropping it gives it back.
 pub(super) struct ReadBuffer {
-    owner: ReadBuffers,
+    free: Arc<Mutex<Vec<HostBuffer>>>,
     pub memory: HostBuffer,
     /// The part of `memory` that is aligned as the read is in the file.
     pub window: Range<usize>,
 }
 
 impl ReadBuffers {
-    /// A buffer for `len` bytes, which start where `skew` says for the buffer's address.
-    pub fn lend(&self, len: usize, skew: impl FnOnce(usize) -> usize) -> Result<ReadBuffer> {
-        let free = self.0.lock().free.pop();
+    /// A buffer for the `window` on an expert's image.
+    pub fn lend(
+        &self,
+        inventory: &Inventory,
+        expert: usize,
+        window: &Range<usize>,
+    ) -> Result<ReadBuffer> {
+        let free = self.0.lock().pop();
         let memory = free.map_or_else(|| self.grow(), Ok)?;
-        self.0.lock().lent += 1;
-        let start = skew(memory.as_ptr().addr());
-        Ok(ReadBuffer { owner: self.clone(), memory, window: start..start + len })
+        let start = inventory.skew(expert, window.start, memory.as_ptr().addr());
+        Ok(ReadBuffer { free: self.0.clone(), memory, window: start..start + window.len() })
     }
 
     pub fn lent(&self) -> usize {
-        self.0.lock().lent
+        Arc::strong_count(&self.0) - 1
     }
 
     /// Grows by one huge page, in which a read is one segment for the disk's DMA.
     fn grow(&self) -> Result<HostBuffer> {
         let mut pair = HostBuffer::map(2 * BUFFER_BYTES, true)?;
-        self.0.lock().free.push(split(&mut pair, BUFFER_BYTES));
+        self.0.lock().push(split(&mut pair, BUFFER_BYTES));
         Ok(pair)
     }
 }
 
 impl Drop for ReadBuffer {
     fn drop(&mut self) {
-        let mut counts = self.owner.0.lock();
-        counts.lent -= 1;
         // The memory is missing if the disk may still be writing there.
         if self.memory.len() == BUFFER_BYTES {
-            counts.free.push(split(&mut self.memory, BUFFER_BYTES));
+            self.free.lock().push(split(&mut self.memory, BUFFER_BYTES));
         }
     }
 }

@@ -11,16 +11,15 @@ use hostpin_hal::{CopyOp, Hold, HostBuffer, HostMemory, Queue, os};
 
 use super::{
     disk::DiskQueue,
-    fences::Fences,
-    job::{COPY_BYTES, Destination, Failure, Job, MAX_THREADS, read_bytes},
-    pool::Pool,
+    engine::Engine,
+    job::{COPY_BYTES, Destination, Failure, Job, MAX_THREADS, Source, read_bytes},
     read_buffers::{rejoin, split},
 };
 use crate::{
     Config, Result, Warning, WarningKind,
     inventory::{Inventory, Reading},
     pins::Pinner,
-    store::{state::Upload, stats::Meters},
+    store::state::Upload,
 };
 
 const BUFFERS: usize = 4;
@@ -54,21 +53,14 @@ struct Wave {
 }
 
 /// One request on its way through the buffers.
-pub(super) struct Request<'a, 'b> {
-    pub uploads: &'a mut [&'b mut Upload],
-    pub reading: Reading,
-    pub queue: &'a Queue,
-    pub pool: &'a Pool,
-    pub fences: &'a Fences,
-    pub inventory: &'a Inventory,
-    pub meters: &'a Meters,
-}
-
-/// How a request is cut, and how far it has been posted.
-struct Cursor {
+struct Request<'a> {
+    engine: &'a Engine,
+    uploads: Vec<&'a mut Upload>,
+    reading: Reading,
     wave_bytes: usize,
     job_bytes: usize,
-    upload: usize,
+    /// The next wave begins at this `offset` in the image of this upload.
+    next_upload: usize,
     offset: usize,
 }
 
@@ -111,14 +103,29 @@ impl Staging {
     }
 
     /// Enqueues all of a request's copies, and returns a hold that passes when they are over.
-    pub fn send(&mut self, mut request: Request) -> Result<Option<Hold>, Failure> {
-        let (mut cursor, max_posted) = self.cut(&request);
+    pub fn send<'a>(
+        &mut self,
+        engine: &'a Engine,
+        uploads: Vec<&'a mut Upload>,
+        queue: &Queue,
+        reading: Reading,
+    ) -> Result<Option<Hold>, Failure> {
+        let total: usize = uploads.iter().map(|it| engine.inventory.size(it.load.expert)).sum();
+        let reads_misses = uploads.iter().any(|upload| source(upload, reading).is_read_of_miss());
+        let (job_bytes, max_posted) =
+            if reads_misses { (read_bytes(total), BUFFERS) } else { (COPY_BYTES, 1) };
+        let to_overlap = (total / MIN_WAVE).min(max_posted.max(2));
+        let waves = total.div_ceil(self.any_buffer().len()).max(to_overlap);
+        let wave_bytes = total.div_ceil(waves);
+        let mut request =
+            Request { engine, uploads, reading, wave_bytes, job_bytes, next_upload: 0, offset: 0 };
+
         let (mut posted, mut finished) = (VecDeque::new(), Vec::new());
         let mut outcome = Ok(None);
         loop {
-            if outcome.is_ok() && posted.len() < max_posted && cursor.upload < request.uploads.len()
-            {
-                match self.post(&mut request, &mut cursor) {
+            let has_more = request.next_upload < request.uploads.len();
+            if has_more && outcome.is_ok() && posted.len() < max_posted {
+                match self.post(&mut request) {
                     Ok(wave) => posted.push_back(wave),
                     Err(error) => outcome = Err(error.into()),
                 }
@@ -127,7 +134,8 @@ impl Staging {
             // After a failure too, every wave that was posted must give its slices back.
             let Some(mut wave) = posted.pop_front() else { break };
             let filled = self.collect(&request, &mut wave, &mut finished);
-            outcome = outcome.and(filled).and_then(|()| Ok(Some(upload(&mut request, &mut wave)?)));
+            outcome =
+                outcome.and(filled).and_then(|()| Ok(Some(wave.upload(&mut request, queue)?)));
             self.free.push_back(wave.buffer);
         }
         for upload in request.uploads {
@@ -138,53 +146,41 @@ impl Staging {
         outcome
     }
 
-    /// Also returns how many waves are posted at one time.
-    fn cut(&self, Request { uploads, reading, inventory, .. }: &Request) -> (Cursor, usize) {
-        let total: usize = uploads.iter().map(|it| inventory.size(it.load.expert)).sum();
-        let reads_misses =
-            *reading != Reading::Load && uploads.iter().any(|it| it.source.cell().is_none());
-        let (job_bytes, max_posted) =
-            if reads_misses { (read_bytes(total), BUFFERS) } else { (COPY_BYTES, 1) };
-        let to_overlap = (total / MIN_WAVE).min(max_posted.max(2));
-        let waves = total.div_ceil(self.any_buffer().len()).max(to_overlap);
-        (Cursor { wave_bytes: total.div_ceil(waves), job_bytes, upload: 0, offset: 0 }, max_posted)
-    }
-
     /// Cuts the next wave into jobs, and gives those to the pool.
-    fn post(&mut self, request: &mut Request, cursor: &mut Cursor) -> Result<Wave> {
-        let Request { uploads, reading, inventory, pool, .. } = request;
+    fn post(&mut self, request: &mut Request) -> Result<Wave> {
+        let Engine { inventory, pool, .. } = request.engine;
         self.free.rotate_left(1);
         self.free.back().and_then(|it| it.upload.as_ref()).map_or(Ok(()), Hold::wait)?;
         let mut buffer =
             self.free.pop_back().expect("no more waves are posted than there are buffers");
         let memory = Arc::get_mut(&mut buffer.memory).expect("the buffer's last upload is over");
 
-        let (capacity, first_upload) = (memory.len(), cursor.upload);
-        let (mut windows, mut jobs, mut left) = (Vec::new(), Vec::new(), cursor.wave_bytes);
+        let (capacity, first_upload) = (memory.len(), request.next_upload);
+        let (mut windows, mut jobs, mut left) = (Vec::new(), Vec::new(), request.wave_bytes);
         while left > 0
-            && let Some(Upload { load, source, page_in, .. }) = uploads.get_mut(cursor.upload)
+            && let Some(upload) = request.uploads.get_mut(request.next_upload)
         {
-            let (expert, size) = (load.expert, inventory.size(load.expert));
-            let wanted = (size - cursor.offset).min(left).min(memory.len());
+            let source = source(upload, request.reading);
+            let (expert, size) = (source.expert, inventory.size(source.expert));
+            let wanted = (size - request.offset).min(left).min(memory.len());
             // A long read is placed so that the disk can write it straight into the buffer.
-            let is_read = source.cell().is_none() && *reading != Reading::Load;
-            let mut skew = match is_read && wanted >= COPY_BYTES / 4 {
-                true => inventory.skew(expert, cursor.offset, memory.as_ptr().addr()),
+            let mut skew = match source.is_read_of_miss() && wanted >= COPY_BYTES / 4 {
+                true => inventory.skew(expert, request.offset, memory.as_ptr().addr()),
                 false => 0,
             };
-            let window = cursor.offset..cursor.offset + wanted.min(memory.len() - skew);
+            let window = request.offset..request.offset + wanted.min(memory.len() - skew);
             windows.push((window.clone(), capacity - memory.len() + skew));
             // The device fills a pinned cell from the slot.
-            let mut page_in = page_in.as_mut().filter(|cell| cell.memory() != HostMemory::Pinned);
-            for part in inventory.reads(expert, window.clone(), cursor.job_bytes) {
+            let mut page_in =
+                upload.page_in.as_mut().filter(|it| it.memory() != HostMemory::Pinned);
+            for part in inventory.reads(expert, window.clone(), request.job_bytes) {
                 let destination = Destination::Buffer(split(memory, skew + part.len()));
-                let from = (source.cell(), *reading);
-                jobs.push(Job::new((expert, part), from, destination, page_in.as_deref_mut()));
+                jobs.push(Job::new(source.clone(), part, destination, page_in.as_deref_mut()));
                 skew = 0;
             }
             left = (left - window.len()).min(memory.len());
-            cursor.offset = window.end % size;
-            cursor.upload += usize::from(window.end == size);
+            request.offset = window.end % size;
+            request.next_upload += usize::from(window.end == size);
         }
         Ok(Wave { buffer, batch: pool.post(jobs, &mut self.disk), first_upload, windows })
     }
@@ -197,9 +193,9 @@ impl Staging {
         finished: &mut Vec<Job>,
     ) -> Result<(), Failure> {
         let started = Instant::now();
-        let (mut jobs, outcome) = request.pool.collect(wave.batch, &mut self.disk);
+        let (mut jobs, outcome) = request.engine.pool.collect(wave.batch, &mut self.disk);
         if request.reading != Reading::Ahead {
-            Job::count_wait(&jobs, started.elapsed(), request.meters);
+            Job::count_wait(&jobs, started.elapsed(), &request.engine.meters);
         }
         let memory =
             Arc::get_mut(&mut wave.buffer.memory).expect("no copy has the buffer meanwhile");
@@ -209,15 +205,20 @@ impl Staging {
     }
 }
 
-/// Enqueues the copies of a wave that is filled.
-fn upload(request: &mut Request, wave: &mut Wave) -> Result<Hold> {
-    let uploads = &mut request.uploads[wave.first_upload..];
-    let copies = wave.windows.iter().zip(&mut *uploads).map(|((window, start), upload)| {
-        let copy = CopyOp::new(&wave.buffer.memory, &mut upload.slot);
-        copy.only(*start..start + window.len()).at(upload.offset + window.start)
-    });
-    let enqueued = request.queue.upload(copies);
-    wave.buffer.upload = request.fences.keep_last_write(&uploads[0].slot);
-    let bytes = wave.windows.iter().map(|(window, _)| window.len() as u64).sum();
-    Ok(enqueued.inspect(|_| request.meters.staged_bytes.add(bytes))?)
+impl Wave {
+    /// Enqueues the copies of a wave that is filled.
+    fn upload(&mut self, request: &mut Request, queue: &Queue) -> Result<Hold> {
+        let uploads = &mut request.uploads[self.first_upload..];
+        let copies = self.windows.iter().zip(&mut *uploads).map(|((window, start), upload)| {
+            let copy = CopyOp::new(&self.buffer.memory, &mut upload.slot);
+            copy.only(*start..start + window.len()).at(upload.offset + window.start)
+        });
+        let enqueued = queue.upload(copies);
+        self.buffer.upload = request.engine.fences.keep_last_write(&uploads[0].slot);
+        Ok(enqueued?)
+    }
+}
+
+fn source(upload: &Upload, reading: Reading) -> Source {
+    Source { expert: upload.load.expert, cell: upload.source.cell().cloned(), reading }
 }

@@ -202,10 +202,11 @@ impl Rebuild<'_> {
     fn add_cells(&mut self, slots: &[usize], evicted: &[usize], slowest: Tier) -> Result<()> {
         let classes = &self.engine.classes;
         let missing = |class: usize| {
-            let counts = self.engine.state().placement().counts(class);
+            let state = self.engine.state();
             let evicted = evicted.iter().filter(|&&expert| classes.of(expert) == class).count();
             let wanted = evicted + classes.standby_cells(class, slots[class]);
-            wanted.min(counts.unmirrored).saturating_sub(counts.spare_cells)
+            let spare = state.placement().spare_cells(class, |_| true);
+            wanted.min(state.placement().unmirrored_slots(class)).saturating_sub(spare)
         };
         let cells =
             self.cells.take(classes, &Vec::from_iter((0..slots.len()).map(missing)), slowest)?;
