@@ -119,6 +119,7 @@ impl Cache {
     /// Ends a lease. Its slots and cells are free again once `timeline` has passed this point.
     pub fn release(&self, locations: Vec<Location>, timeline: &Arc<dyn Timeline>) {
         let reader = Hold::new(timeline.clone(), Vec::new());
+        // Only ring slots need the state, so releasing cached experts does not lock it.
         let mut state = None;
         let leave = |location| match location {
             Location::Slot { id, is_in_ring, .. } => {
@@ -231,7 +232,9 @@ impl Cache {
                 tracing::debug!(%error, "a prefetch failed");
             }
             let mut state = engine.state();
-            loads.iter().for_each(|load| state.end_prefetch(load));
+            for load in &loads {
+                state.end_prefetch(load);
+            }
             changed.notify_all();
         });
     }

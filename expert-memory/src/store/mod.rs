@@ -12,11 +12,18 @@
 //! | `steps` | serves `resolve` |
 //! | `cache` | serves `lease`, `fetch` and `prefetch` |
 //! | `upkeep` | swaps, loans and resizing |
-//! | `transfer` | makes the copies, and waits for their fences |
+//! | `transfer` | makes the copies and waits for their fences; all above share its `Engine` |
 //! | `state` | the placement and its buffers, under one lock |
 //! | `memory` | takes slots and cells from the driver |
 //! | `placement` | decides where every expert is; a pure state machine |
 //! | `stats`, `updates`, `worker` | counts, changes to the report, and threads |
+//!
+//! A miss of `fetch`: `cache` has `state` claim a slot, `transfer::engine` enqueues the upload,
+//! through `transfer::staging` unless the expert is pinned, and `transfer::fences` tells `state`
+//! when the expert has arrived.
+//!
+//! A miss of `resolve`: `steps::on_device` gives the kernel its table, the kernel copies a pinned
+//! expert by itself and rings `steps::miss_handler` for any other, and `state` applies the log.
 //!
 //! Locks nest in the order of the table: `steps`, `upkeep`, `transfer`, `state`.
 

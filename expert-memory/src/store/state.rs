@@ -388,7 +388,7 @@ impl State {
             if role != Role::Ring {
                 let mut waiting = iter::from_fn(|| by_class[class].pop_front());
                 occupant = waiting.find(|&expert| self.placement.wants_slot(expert));
-                role = if self.classes.is_mirrored() { Role::Mirrored } else { role };
+                role = if self.classes.is_mirrored { Role::Mirrored } else { role };
             }
             self.buffers.add_slot(slot);
             self.placement.add_slot(id, class, role, occupant);

@@ -79,7 +79,7 @@ impl Member {
 /// assert_eq!(group.stats().lookups, 8);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct StoreGroup {
     stores: Vec<Store>,
     /// By layer, the position of its store.
@@ -262,11 +262,5 @@ impl Drop for CancelOnDrop<'_> {
 impl fmt::Debug for Member {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Member").field("device", self.backend.info()).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for StoreGroup {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("StoreGroup").field("stores", &self.stores).finish_non_exhaustive()
     }
 }

@@ -8,17 +8,23 @@ use crate::{Config, store::memory::room};
 pub(super) struct Budget<'a> {
     pub kind: DeviceKind,
     pub config: &'a Config,
-    free_vram: u64,
+    /// The most that the cache can take, whatever was asked for.
+    pub cache_room: u64,
     free_ram: u64,
 }
 
 impl<'a> Budget<'a> {
     /// From what was free before the ring took `ring_bytes`.
     pub fn new(kind: DeviceKind, config: &'a Config, vram: u64, ram: u64, ring_bytes: u64) -> Self {
-        let ring_in_ram = if kind == DeviceKind::Discrete { 0 } else { ring_bytes };
-        let (free_vram, free_ram) =
-            (vram.saturating_sub(ring_bytes), ram.saturating_sub(ring_in_ram));
-        Self { kind, config, free_vram, free_ram }
+        let free_ram =
+            if kind == DeviceKind::Discrete { ram } else { ram.saturating_sub(ring_bytes) };
+        let ram_budget = config.ram_budget.unwrap_or(u64::MAX);
+        let cache_room = match kind {
+            DeviceKind::Host => free_ram,
+            DeviceKind::Integrated => free_ram.saturating_sub(config.vram_reserve).min(ram_budget),
+            _ => room(vram.saturating_sub(ring_bytes), config.vram_reserve),
+        };
+        Self { kind, config, cache_room, free_ram }
     }
 
     /// The VRAM that must be measured as free. Only a card's figure is worth measuring: integrated
@@ -27,23 +33,13 @@ impl<'a> Budget<'a> {
         if self.kind == DeviceKind::Discrete { self.config.vram_reserve } else { 0 }
     }
 
-    /// The most that the cache can take, whatever was asked for.
-    pub fn cache_room(&self) -> u64 {
-        let Config { ram_budget, vram_reserve, .. } = *self.config;
-        match self.kind {
-            DeviceKind::Host => self.free_ram,
-            DeviceKind::Integrated => self.shared_pool(ram_budget),
-            _ => room(self.free_vram, vram_reserve),
-        }
-    }
-
     /// What the cache is to take, given the experts' sizes, hottest first.
     pub fn cache(&self, sizes: &[usize]) -> u64 {
         let automatic = match self.kind {
             DeviceKind::Host => sizes[..sizes.len() / 4].iter().map(|&size| size as u64).sum(),
             _ => u64::MAX,
         };
-        self.config.vram_budget.unwrap_or(automatic).min(self.cache_room())
+        self.config.vram_budget.unwrap_or(automatic).min(self.cache_room)
     }
 
     /// What the complement may take beside a cache of `cache` bytes.
@@ -51,12 +47,8 @@ impl<'a> Budget<'a> {
         let asked = self.config.ram_budget;
         match self.kind {
             DeviceKind::Host => asked.unwrap_or(self.free_ram.saturating_sub(cache)),
-            DeviceKind::Integrated => self.shared_pool(asked).saturating_sub(cache),
+            DeviceKind::Integrated => self.cache_room.saturating_sub(cache),
             _ => asked.unwrap_or(self.free_ram),
         }
-    }
-
-    fn shared_pool(&self, asked: Option<u64>) -> u64 {
-        asked.unwrap_or(u64::MAX).min(self.free_ram.saturating_sub(self.config.vram_reserve))
     }
 }

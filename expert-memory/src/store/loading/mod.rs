@@ -126,7 +126,7 @@ pub(super) fn load(
         ring_slots: vram.ring_slots(),
     };
     let tiers = engine.state().tiers();
-    shortfalls::ring(vram.ring_slots(), classes.rings().slots, &mut warnings);
+    shortfalls::ring(vram.ring_slots(), classes.rings.slots, &mut warnings);
     shortfalls::standby(&filler.wanted, &filler.pinned, &mut warnings);
     shortfalls::cache(&vram_report, &free, &budget, &slot_sizes, &mut warnings);
     shortfalls::waste(&vram, &assignment, &engine, &budget, &mut warnings);

@@ -135,7 +135,7 @@ impl<'a> RamFiller<'a> {
     fn pin_standby(&mut self, assignment: &Assignment, left_over: Option<u64>) -> Result<()> {
         let classes = &self.engine.classes;
         // A class without slots has a cell in case it gets slots later.
-        let least = usize::from(!assignment.cached.is_empty() && !classes.is_mirrored());
+        let least = usize::from(!assignment.cached.is_empty() && !classes.is_mirrored);
         let mut unmirrored: Vec<usize> =
             assignment.slots.iter().map(|&slots| slots.max(least)).collect();
         if left_over.is_some() {

@@ -87,7 +87,7 @@ pub(super) fn waste(
     let Engine { classes, inventory, .. } = engine;
     let held: u64 = assignment.cached.iter().map(|&it| inventory.expert(it).bytes() as u64).sum();
     let usual_ring = (vram.ring_slots() * inventory.largest()) as u64;
-    let possible = budget.cache_room().min(inventory.total());
+    let possible = budget.cache_room.min(inventory.total());
     let is_sized_by_vram =
         budget.config.vram_budget.is_none() && budget.kind == DeviceKind::Discrete;
     let banks = classes.len();

@@ -88,7 +88,7 @@ impl Assignment {
         if engine.backend.info().kind == DeviceKind::Integrated {
             // The cache is RAM already, so a second copy buys nothing.
             duplicates.clear();
-        } else if classes.is_mirrored() {
+        } else if classes.is_mirrored {
             duplicates.extend(others.into_iter().rev());
         }
         Self { slots, cached, complement, duplicates }

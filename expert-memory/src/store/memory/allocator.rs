@@ -99,9 +99,9 @@ impl Allocator {
             };
             let layout = classes.layout(class);
             let fit_card = (backend.info().total_bytes / layout.bytes() as u64) as usize;
-            let cached =
-                classes.max_slots(class).min(ram.as_ref().map_or(fit_card, |_| usize::MAX));
-            let slots = classes.rings().slot_numbers(layout)[classes.rings().slots] + cached;
+            let most = classes.max_slots(class);
+            let cached = if ram.is_some() { most } else { most.min(fit_card) };
+            let slots = classes.rings.slot_numbers(layout)[classes.rings.slots] + cached;
             // Some kernels read a little past the last slot, so the filler gets a page there too.
             let reserve = |stride| DeviceSpace::reserve(backend, slots * stride + page);
             let arrays = layout.strides.iter().map(reserve).collect::<hal::Result<Vec<_>>>()?;
@@ -153,11 +153,11 @@ impl Allocator {
             return self.cut_slots(classes[0], arrays, classes.len()).map(Some);
         }
 
-        let is_shared = all.rings().kind == RingKind::SharedAllocation;
+        let is_shared = all.rings.kind == RingKind::SharedAllocation;
         let (ring, cached) = classes.split_at(if is_shared { ring_slots } else { 0 });
         let runs = || cached.chunk_by(|a, b| a == b).map(|run| (run[0], run.len()));
         let array_bytes = |stride: usize, slots: usize| (slots * stride).next_multiple_of(256);
-        let mut bytes = ring.len() * all.rings().slot_bytes;
+        let mut bytes = ring.len() * all.rings.slot_bytes;
         for (class, slots) in runs() {
             bytes +=
                 all.layout(class).strides.iter().map(|&it| array_bytes(it, slots)).sum::<usize>();
@@ -198,7 +198,7 @@ impl Allocator {
         let (mut images, mut addresses, mut end) = (Vec::new(), Vec::new(), 0);
         for class in 0..classes.len() {
             let layout = classes.layout(class);
-            let numbers = classes.rings().slot_numbers(layout);
+            let numbers = classes.rings.slot_numbers(layout);
             let (mut arrays, mut pages) = (Vec::new(), pages.iter());
             for (space, &stride) in self.spaces[class].iter_mut().zip(&layout.strides) {
                 let array = match rings::is_shared(layout, stride) {
@@ -226,7 +226,7 @@ impl Allocator {
         cached: &[usize],
     ) -> Result<Vec<SlotMemory>> {
         let (classes, start) = (self.classes.clone(), memory.address());
-        let mut end = ring_slots * classes.rings().slot_bytes;
+        let mut end = ring_slots * classes.rings.slot_bytes;
         for class in 0..classes.len() {
             let stride = classes.slot_bytes(class);
             let addresses = vec![start + (end % stride) as u64];
@@ -236,7 +236,7 @@ impl Allocator {
         }
         let mut ring = Vec::new();
         for _ in 0..ring_slots {
-            let slot = memory.split_front(classes.rings().slot_bytes)?;
+            let slot = memory.split_front(classes.rings.slot_bytes)?;
             let address_in = |class: usize| {
                 let (first, stride) =
                     (self.banks[class].addresses[0], classes.slot_bytes(class) as u64);
@@ -295,7 +295,8 @@ impl Allocator {
     /// Where that is RAM, no driver refuses in time, so the memory is given up if RAM has run low.
     fn zeroed(&self, answer: hal::Result<Vec<DeviceBuffer>>) -> Result<Option<Vec<DeviceBuffer>>> {
         let Some(buffers) = granted(answer)? else { return Ok(None) };
-        if self.is_ram_low(buffers.iter().map(DeviceBuffer::len).sum())? {
+        let is_ram_low = |bytes| self.ram.as_ref().map_or(Ok(false), |ram| ram.is_low(bytes));
+        if is_ram_low(buffers.iter().map(DeviceBuffer::len).sum())? {
             return Ok(None);
         }
         let mut buffers = Vec::from_iter(buffers.into_iter().map(Transfer::new));
@@ -304,11 +305,7 @@ impl Allocator {
         }
         let buffers = buffers.into_iter().map(Transfer::finish).collect::<hal::Result<_>>()?;
         // Another load may have counted on the same RAM meanwhile.
-        Ok((!self.is_ram_low(0)?).then_some(buffers))
-    }
-
-    fn is_ram_low(&self, bytes: usize) -> Result<bool> {
-        self.ram.as_ref().map_or(Ok(false), |ram| ram.is_low(bytes))
+        Ok((!is_ram_low(0)?).then_some(buffers))
     }
 }
 

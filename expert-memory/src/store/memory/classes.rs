@@ -22,13 +22,14 @@ const STANDBY_IN_STEPS: (usize, usize) = (7, 5);
 /// Beyond one for each class, the cells for one token's swaps take at most this much.
 const SWAP_CELL_BYTES: usize = 64 << 20;
 
-/// With banks, each class is one bank.
+/// With banks, each class is one bank. The classes never change after the load has made them.
 pub(in crate::store) struct Classes {
     all: Vec<Class>,
     /// By expert.
     class_of: Vec<usize>,
-    rings: Rings,
-    is_mirrored: bool,
+    pub rings: Rings,
+    /// Whether every cached expert is to have a cell too.
+    pub is_mirrored: bool,
     swaps_per_round: usize,
     /// In steps a write-back makes room only for the next token, so a swap takes its cell for two.
     resolves: bool,
@@ -102,15 +103,6 @@ impl Classes {
         self.rings.kind != RingKind::Plain
     }
 
-    /// Whether every cached expert is to have a cell too.
-    pub fn is_mirrored(&self) -> bool {
-        self.is_mirrored
-    }
-
-    pub fn rings(&self) -> Rings {
-        self.rings
-    }
-
     /// One ring for all classes, whose slots count as the first class's, or a ring for each.
     pub fn ring_count(&self) -> usize {
         if self.rings.kind == RingKind::PerBank { self.len() } else { 1 }
@@ -182,7 +174,9 @@ impl Classes {
         let mut left = slots.to_vec();
         hottest_first.iter().partition(|&&expert| {
             let left = &mut left[self.of(expert)];
-            left.checked_sub(1).map(|rest| *left = rest).is_some()
+            let has_slot = *left > 0;
+            *left = left.saturating_sub(1);
+            has_slot
         })
     }
 

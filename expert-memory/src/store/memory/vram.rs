@@ -135,9 +135,9 @@ impl Vram {
     }
 
     pub fn ring_bytes(&self) -> u64 {
-        match self.classes.rings().kind {
+        match self.classes.rings.kind {
             RingKind::PerBank => self.classes.bytes(&self.count(|role| role == Role::Ring)),
-            _ => (self.ring_slots() * self.classes.rings().slot_bytes) as u64,
+            _ => (self.ring_slots() * self.classes.rings.slot_bytes) as u64,
         }
     }
 
@@ -277,7 +277,7 @@ impl Vram {
     }
 
     fn add_ring(&mut self, ring: usize) -> Result<bool> {
-        let rings = self.classes.rings();
+        let rings = self.classes.rings;
         let RingKind::SharedPages { unit, units, .. } = rings.kind else {
             return self.add_extents(&vec![(ring, Role::Ring); rings.slots]);
         };
@@ -298,7 +298,7 @@ impl Vram {
         mut slots: Vec<usize>,
         lendable: &[usize],
     ) -> Result<bool> {
-        let (mut ring_slots, mut is_granted) = (self.classes.rings().slots, true);
+        let (mut ring_slots, mut is_granted) = (self.classes.rings.slots, true);
         while ring_slots > 0 {
             let mut kinds = vec![(ring, Role::Ring); ring_slots];
             for class in self.classes.users_of_ring(ring) {

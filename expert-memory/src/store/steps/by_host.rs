@@ -4,7 +4,7 @@ use std::{mem, sync::Arc};
 
 use hostpin_hal::{Error::Unsupported, Timeline, resolve::Routing};
 
-use super::errors::expert_id;
+use super::expert_id;
 use crate::{
     Error, Result,
     store::{

@@ -4,7 +4,6 @@
 //! under a kernel, and the host knows when to listen for the doorbell.
 
 mod by_host;
-mod errors;
 mod miss_handler;
 mod on_device;
 
@@ -19,13 +18,13 @@ use std::{
 use hostpin_hal::{DeviceKind, Scattered, Timeline, resolve::Routing};
 use parking_lot::Mutex;
 
-use self::{by_host::ByHost, errors::warn_unless_lost, on_device::OnDevice};
+use self::{by_host::ByHost, on_device::OnDevice};
 use super::{
     cache::Cache,
     transfer::{Engine, Failure, Priority},
     upkeep::WriteBacks,
 };
-use crate::{Result, Warning, WarningKind, pins::Pinner};
+use crate::{Error, ExpertId, Result, Warning, WarningKind, pins::Pinner};
 
 pub(super) struct Resolver {
     /// Locked while a step begins, resolves or ends.
@@ -160,4 +159,20 @@ impl Way {
     fn may_read(&mut self) -> bool {
         self.on_device().is_none_or(|on_device| !on_device.miss_handler().is_reading())
     }
+}
+
+/// The expert that an engine's `id` names, if any could have that number.
+fn expert_id(layer: u32, id: i64) -> Result<ExpertId> {
+    let unknown = |_| Error::Invalid(format!("there is no expert {id} of layer {layer} here"));
+    u32::try_from(id).map(|expert| ExpertId::new(layer, expert)).map_err(unknown)
+}
+
+/// A swap, a refill or a write-back that fails makes no step wrong, unless the device is lost.
+fn warn_unless_lost(cache: &Cache, upkeep: Result<()>) -> Result<()> {
+    let Some(error) = upkeep.as_ref().err().filter(|error| !error.is_device_lost()) else {
+        return upkeep;
+    };
+    let message = format!("The cache could not change its experts between two tokens: {error}.");
+    cache.engine.updates.warn(WarningKind::NotAdapting, message, "It keeps trying.");
+    Ok(())
 }

@@ -10,10 +10,7 @@ use hostpin_hal::{
     resolve::{self, Fault, Layer, Log},
 };
 
-use super::{
-    errors::{expert_id, warn_unless_lost},
-    miss_handler::MissHandler,
-};
+use super::{expert_id, miss_handler::MissHandler, warn_unless_lost};
 use crate::{
     Busy, Error, Result,
     pins::Pinner,

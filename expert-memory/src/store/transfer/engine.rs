@@ -145,10 +145,8 @@ impl Engine {
         let outcome =
             enqueued.and_then(|last| self.enqueue_rest(&mut uploads, last, queue, reading));
         let arrival = outcome.as_ref().ok().and_then(Option::as_ref);
-        let unreadable = match &outcome {
-            Err(Failure::Error(Error::Read { expert, .. })) => {
-                self.inventory.index_of(*expert).ok()
-            }
+        let unreadable = match outcome {
+            Err(Failure::Error(Error::Read { expert, .. })) => self.inventory.index_of(expert).ok(),
             _ => None,
         };
         let end = end_of(queue, arrival);
@@ -188,13 +186,14 @@ impl Engine {
         if demotions.is_empty() {
             return Ok(());
         }
-        let written = demotions.iter().try_for_each(|it| self.await_write(it.from));
+        if let Err(error) = demotions.iter().try_for_each(|it| self.await_write(it.from)) {
+            for demotion in &demotions {
+                self.state().placement_mut().demoted(demotion, false);
+            }
+            return Err(error);
+        }
         let (mut state, mut jobs) = (self.state(), Vec::new());
         for demotion in &demotions {
-            if written.is_err() {
-                state.placement_mut().demoted(demotion, false);
-                continue;
-            }
             let (cell, to) = state.begin_demotion(demotion);
             let source = Source { expert: demotion.expert, cell, reading: Reading::Miss };
             jobs.push(Job::new(source, 0..to.len(), Destination::Buffer(to), None));
@@ -210,7 +209,7 @@ impl Engine {
         for (demotion, cell) in demotions.iter().zip(cells) {
             state.end_demotion(demotion, cell);
         }
-        written
+        Ok(())
     }
 
     /// The link's speed in bytes a second, by uploads to a slot that has no expert yet.

@@ -116,8 +116,8 @@ impl Fences {
         queues.retain(|queue| !queue.entries.is_empty());
         let incoming = mem::take(&mut *self.incoming.lock());
         for entry in incoming {
-            match queues.iter_mut().find(|queue| queue.entries[0].hold.is_on(entry.hold.timeline()))
-            {
+            let timeline = entry.hold.timeline();
+            match queues.iter_mut().find(|queue| queue.entries[0].hold.is_on(timeline)) {
                 Some(queue) => queue.entries.push_back(entry),
                 None => queues.push(PendingQueue { entries: [entry].into(), is_reported: false }),
             }
@@ -147,7 +147,9 @@ impl PendingQueue {
         let mut outcome = Ok(());
         let mut has_passed = |answer: hal::Result<bool>| {
             answer.unwrap_or_else(|error| {
-                outcome = mem::replace(&mut outcome, Ok(())).and(Err(error));
+                if outcome.is_ok() {
+                    outcome = Err(error);
+                }
                 false
             })
         };

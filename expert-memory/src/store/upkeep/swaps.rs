@@ -99,7 +99,9 @@ impl Swapper {
         let uploads = state.begin_uploads(loads);
         drop(state);
         let upload = self.engine.upload(uploads, Priority::Background, how)?;
-        Ok(upload.map(|upload| self.last_upload = Some(upload)).is_some())
+        let has_sent = upload.is_some();
+        self.last_upload = upload.or(self.last_upload.take());
+        Ok(has_sent)
     }
 
     /// Sends every upload that nothing blocks, and waits for them.
