@@ -250,6 +250,25 @@ impl RawCopy {
     }
 }
 
+/// One copy within the device, unchecked. Each end is as the device's end of a [`RawCopy`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DeviceCopy {
+    /// The source.
+    pub from: u64,
+    /// The destination.
+    pub to: u64,
+    /// Bytes to copy.
+    pub len: usize,
+}
+
+impl DeviceCopy {
+    /// A copy of `len` bytes.
+    pub fn new(from: u64, to: u64, len: usize) -> Self {
+        Self { from, to, len }
+    }
+}
+
 /// A timeline that copies. Calls run in order; the copies of one call run in any order.
 ///
 /// # Safety
@@ -271,6 +290,16 @@ pub unsafe trait CopyQueue: Timeline {
     ///
     /// As for [`upload`](Self::upload).
     unsafe fn download(&self, copies: &[RawCopy]) -> Result<()>;
+
+    /// Enqueues copies within the device.
+    ///
+    /// # Safety
+    ///
+    /// As for [`upload`](Self::upload).
+    unsafe fn copy_within(&self, copies: &[DeviceCopy]) -> Result<()> {
+        let _ = copies;
+        Err(Error::Unsupported("copying within the device"))
+    }
 
     /// Enqueues zeroing device memory, which makes a lazy driver commit it.
     ///

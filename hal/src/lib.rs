@@ -37,10 +37,10 @@ pub mod threads;
 mod timeline;
 mod transfer;
 
-pub use backend::{Backend, CopyQueue, HostPinAllocator, RawCopy};
+pub use backend::{Backend, CopyQueue, DeviceCopy, HostPinAllocator, RawCopy};
 pub use buffer::{
-    Access, DeviceBuffer, DeviceSpace, Filler, HostBuffer, HostMemory, Region, Registration,
-    Scattered, SharedPages,
+    Access, DeviceBuffer, DevicePool, DeviceSpace, Filler, HostBuffer, HostMemory, Region,
+    Registration, Scattered, Shape, SharedPages,
 };
 pub use device::{DeviceInfo, DeviceKind, FreeVram, PciAddress};
 pub use error::{Error, Result};

@@ -3,8 +3,8 @@
 use std::{mem, ops::Range, ptr::NonNull, sync::Arc};
 
 use crate::{
-    Backend, CopyQueue, DeviceBuffer, Error, Held, Hold, HostBuffer, RawCopy, Result, Scattered,
-    Timeline, Transfer,
+    Backend, CopyQueue, DeviceBuffer, DeviceCopy, Error, Held, Hold, HostBuffer, RawCopy, Result,
+    Scattered, Timeline, Transfer,
 };
 
 /// One copy of a batch, from a shared source into an exclusive destination.
@@ -181,24 +181,41 @@ impl Queue {
                     raw_copies(host.start().add(start - bytes.start), device, part)
                 });
             }
-            source.order_before(&self.timeline)?;
             sources.push(source);
             targets.push(target);
         }
-        let mut was_enqueued = false;
-        let outcome = self.submit(Vec::new(), &mut targets, || {
-            was_enqueued = !raw.is_empty();
-            let mut calls = raw.chunks(if call_bytes.is_some() { 1 } else { raw.len().max(1) });
+        self.submit_from(sources, targets, &raw, |raw| {
+            let mut calls = raw.chunks(if call_bytes.is_some() { 1 } else { raw.len() });
             // SAFETY: the ranges are checked. Both ends get the hold, so neither is freed, lent or
             // written before it has passed.
             calls.try_for_each(|call| unsafe { self.raw.download(call) })
-        });
-        if was_enqueued && let Some(hold) = targets[0].last_write() {
-            for source in sources {
-                source.push(hold.clone());
+        })
+    }
+
+    /// Enqueues one batch of copies within the device. Each fills a target from the source's bytes
+    /// at an offset, where both have memory. They are ordered as write-backs are.
+    pub fn copy_within<'a>(
+        &self,
+        copies: impl IntoIterator<
+            Item = (&'a mut Transfer<DeviceBuffer>, usize, &'a mut Transfer<DeviceBuffer>),
+        >,
+    ) -> Result<Hold> {
+        let (mut raw, mut sources, mut targets) = (Vec::new(), Vec::new(), Vec::new());
+        for (source, offset, target) in copies {
+            let (from, to) = (self.ours(source.in_flight())?, self.ours(target.in_flight())?);
+            for (start, address, len) in to.ranges(0..to.len()) {
+                let start = offset.saturating_add(start);
+                let pieces = from.ranges(start..start.saturating_add(len));
+                raw.extend(
+                    pieces.map(|(at, from, len)| DeviceCopy::new(from, address + at as u64, len)),
+                );
             }
+            sources.push(source);
+            targets.push(target);
         }
-        outcome
+        // SAFETY: the ranges lie in distinct buffers, and both ends get the hold.
+        let enqueue = |raw: &[DeviceCopy]| unsafe { self.raw.copy_within(raw) };
+        self.submit_from(sources, targets, &raw, enqueue)
     }
 
     /// Enqueues zeroing all of `target`.
@@ -224,6 +241,28 @@ impl Queue {
             targets.push(copy.target);
         }
         self.submit(sources, &mut targets, || if raw.is_empty() { Ok(()) } else { enqueue(&raw) })
+    }
+
+    /// Like [`submit`](Self::submit), for `sources` that are destinations of other copies too.
+    fn submit_from<D, C>(
+        &self,
+        sources: Vec<&mut Transfer<DeviceBuffer>>,
+        mut targets: Vec<&mut Transfer<D>>,
+        raw: &[C],
+        enqueue: impl FnOnce(&[C]) -> Result<()>,
+    ) -> Result<Hold> {
+        sources.iter().try_for_each(|source| source.order_before(&self.timeline))?;
+        let mut was_enqueued = false;
+        let outcome = self.submit(Vec::new(), &mut targets, || {
+            was_enqueued = !raw.is_empty();
+            if was_enqueued { enqueue(raw) } else { Ok(()) }
+        });
+        if was_enqueued && let Some(hold) = targets[0].last_write() {
+            for source in sources {
+                source.push(hold.clone());
+            }
+        }
+        outcome
     }
 
     /// Runs `enqueue` after all earlier writes to `targets`, and fences it even if it fails,

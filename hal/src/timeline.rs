@@ -1,6 +1,6 @@
 //! Ordering between streams of work.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, ffi::c_void, sync::Arc};
 
 use crate::{Error, Result, kernel::Launch};
 
@@ -56,7 +56,28 @@ pub unsafe trait Timeline: Send + Sync {
         Err(Error::Unsupported("running kernels"))
     }
 
-    /// Makes later kernels go into a graph, and not run. It is for tests and benchmarks: an engine
+    /// Records a CUDA or HIP event of the engine's, for an engine that does not show its stream.
+    /// During a capture, a stream that waits for the event joins the graph.
+    ///
+    /// # Safety
+    ///
+    /// `event` is a live event of this timeline's vendor and context.
+    unsafe fn record_event(&self, event: *mut c_void) -> Result<()> {
+        let _ = event;
+        Err(Error::Unsupported(EVENTS))
+    }
+
+    /// Makes later work wait for such an event, as it was last recorded.
+    ///
+    /// # Safety
+    ///
+    /// As for [`record_event`](Self::record_event).
+    unsafe fn wait_for_event(&self, event: *mut c_void) -> Result<()> {
+        let _ = event;
+        Err(Error::Unsupported(EVENTS))
+    }
+
+    /// Makes later kernels go into a graph, and not run. An engine that has a stream of its own
     /// captures by its own means.
     fn begin_capture(&self) -> Result<()> {
         Err(Error::Unsupported(GRAPHS))
@@ -68,6 +89,7 @@ pub unsafe trait Timeline: Send + Sync {
     }
 }
 
+const EVENTS: &str = "using an engine's events";
 const GRAPHS: &str = "capturing a graph";
 
 /// What tells one stream from another, however often it was adopted.

@@ -9,7 +9,8 @@ use std::{
 };
 
 use hostpin_hal::{
-    ChunkPolicy, DeviceInfo, Error, HostPinAllocator, PciAddress, PcieLink, RawCopy, Result,
+    ChunkPolicy, DeviceCopy, DeviceInfo, Error, HostPinAllocator, PciAddress, PcieLink, RawCopy,
+    Result,
 };
 
 use super::{card::Card, policy::policy, sys::*};
@@ -84,12 +85,34 @@ impl Cuda {
         self.card.get_or_init(|| Card::open(self.libraries.nvml.as_deref(), self.pci)).as_ref()
     }
 
+    /// Enqueues `copies` in few calls. `one` makes a plain copy, and `ends` gives a copy's
+    /// destination, source and length.
+    unsafe fn copy_all<C>(
+        &self,
+        stream: Handle,
+        copies: &[C],
+        one: impl Fn(&C) -> Result<()>,
+        ends: impl Fn(&C) -> (CUdeviceptr, CUdeviceptr, usize),
+    ) -> Result<()> {
+        // A plain copy starts sooner than a batch, and keeps the link busy while that is prepared.
+        let Some((first, rest)) = copies.split_first() else { return Ok(()) };
+        one(first)?;
+        if rest.len() > 1 && self.batches.load(Ordering::Relaxed) {
+            // SAFETY: the caller's promise.
+            match unsafe { self.batch(stream, rest.iter().map(ends).collect()) } {
+                Err(Error::Unsupported(_)) => self.batches.store(false, Ordering::Relaxed),
+                result => return result,
+            }
+        }
+        rest.iter().try_for_each(one)
+    }
+
     /// One call for all the copies, or `Unsupported` from a driver that has no such call.
-    unsafe fn batch(&self, stream: Handle, way: Direction, copies: &[RawCopy]) -> Result<()> {
-        let (mut to, mut from): (Vec<_>, Vec<_>) = (copies.iter().map(|copy| way.ends(copy)))
-            .map(|(to, from)| (to as CUdeviceptr, from as CUdeviceptr))
-            .unzip();
-        let mut lens: Vec<_> = copies.iter().map(|copy| copy.len).collect();
+    unsafe fn batch(
+        &self,
+        stream: Handle,
+        (mut to, mut from, mut lens): (Vec<CUdeviceptr>, Vec<CUdeviceptr>, Vec<usize>),
+    ) -> Result<()> {
         let (to, from, lens, n) =
             (to.as_mut_ptr(), from.as_mut_ptr(), lens.as_mut_ptr(), lens.len());
         let how = &mut CUmemcpyAttributes {
@@ -253,17 +276,21 @@ unsafe impl Driver for Cuda {
                 }
             }
         };
-        // A plain copy starts sooner than a batch, and keeps the link busy while that is prepared.
-        let Some((first, rest)) = copies.split_first() else { return Ok(()) };
-        one(first)?;
-        if rest.len() > 1 && self.batches.load(Ordering::Relaxed) {
-            // SAFETY: the caller's promise.
-            match unsafe { self.batch(stream, way, rest) } {
-                Err(Error::Unsupported(_)) => self.batches.store(false, Ordering::Relaxed),
-                result => return result,
-            }
+        let ends = |copy: &RawCopy| {
+            let (to, from) = way.ends(copy);
+            (to as CUdeviceptr, from as CUdeviceptr, copy.len)
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.copy_all(stream, copies, one, ends) }
+    }
+
+    unsafe fn copy_within(&self, &stream: &CUstream, copies: &[DeviceCopy]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let one =
+                |it: &DeviceCopy| self.api.cuMemcpyDtoDAsync_v2(it.to, it.from, it.len, stream);
+            self.copy_all(stream, copies, one, |it| (it.to, it.from, it.len))
         }
-        rest.iter().try_for_each(one)
     }
 
     unsafe fn zero(&self, stream: &CUstream, address: u64, len: usize) -> Result<()> {

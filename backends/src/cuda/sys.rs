@@ -133,6 +133,7 @@ declare! {
         fn cuMemHostUnregister(start: *mut c_void);
         fn cuMemHostGetDevicePointer_v2(alias: *mut CUdeviceptr, start: *mut c_void, flags: c_uint);
         fn cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, len: usize, stream: CUstream);
+        fn cuMemcpyDtoDAsync_v2(to: CUdeviceptr, from: CUdeviceptr, len: usize, stream: CUstream);
         fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, len: usize, stream: CUstream);
         fn cuMemsetD8Async(address: CUdeviceptr, value: c_uchar, len: usize, stream: CUstream);
         fn cuStreamCreate(stream: *mut CUstream, flags: c_uint);

@@ -6,7 +6,7 @@ use std::{
     ptr::{self, NonNull},
 };
 
-use hostpin_hal::{ChunkPolicy, Error, HostPinAllocator, PcieLink, RawCopy, Result};
+use hostpin_hal::{ChunkPolicy, DeviceCopy, Error, HostPinAllocator, PcieLink, RawCopy, Result};
 use parking_lot::Mutex;
 
 use super::{card::Card, sys::*};
@@ -169,6 +169,14 @@ unsafe impl Driver for Hip {
             let (to, from) = way.ends(copy);
             // SAFETY: the caller's promise.
             unsafe { self.api.hipMemcpyAsync(to, from, copy.len, kind, *stream) }
+        })
+    }
+
+    unsafe fn copy_within(&self, stream: &hipStream_t, copies: &[DeviceCopy]) -> Result<()> {
+        copies.iter().try_for_each(|copy| {
+            let (to, from) = (pointer(copy.to), pointer(copy.from));
+            // SAFETY: the caller's promise.
+            unsafe { self.api.hipMemcpyAsync(to, from, copy.len, hipMemcpyDeviceToDevice, *stream) }
         })
     }
 

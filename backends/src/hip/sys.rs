@@ -60,6 +60,7 @@ declare! {
         hipDeviceAttributeIntegrated: hipDeviceAttribute_t = 16;
         hipMemcpyHostToDevice: hipMemcpyKind = 1;
         hipMemcpyDeviceToHost: hipMemcpyKind = 2;
+        hipMemcpyDeviceToDevice: hipMemcpyKind = 3;
         hipHostMallocPortable: c_uint = 1;
         hipHostMallocMapped: c_uint = 2;
         hipHostRegisterPortable: c_uint = 1;

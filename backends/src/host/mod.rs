@@ -10,7 +10,7 @@ use std::{
 };
 
 use hostpin_hal::{
-    Backend, ChunkPolicy, CopyQueue, DeviceInfo, DeviceKind, Error, Fence, FreeVram,
+    Backend, ChunkPolicy, CopyQueue, DeviceCopy, DeviceInfo, DeviceKind, Error, Fence, FreeVram,
     HostPinAllocator, HostTimeline, PinLedger, RawCopy, Result, Route, Timeline,
     os::{self, Process},
 };
@@ -160,6 +160,15 @@ unsafe impl CopyQueue for Memcpy {
         for copy in copies {
             // SAFETY: the caller vouches for both ranges, and the destination is exclusive.
             unsafe { pointer(copy.device).copy_to_nonoverlapping(copy.host.as_ptr(), copy.len) };
+        }
+        Ok(())
+    }
+
+    unsafe fn copy_within(&self, copies: &[DeviceCopy]) -> Result<()> {
+        self.0.check(NAME)?;
+        for copy in copies {
+            // SAFETY: the caller vouches for both ranges, and the destination is exclusive.
+            unsafe { pointer(copy.to).copy_from_nonoverlapping(pointer(copy.from), copy.len) };
         }
         Ok(())
     }

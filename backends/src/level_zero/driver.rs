@@ -10,7 +10,8 @@ use std::{
 };
 
 use hostpin_hal::{
-    ChunkPolicy, DeviceInfo, Error, HostPinAllocator, PciAddress, PcieLink, RawCopy, Result, os,
+    ChunkPolicy, DeviceCopy, DeviceInfo, Error, HostPinAllocator, PciAddress, PcieLink, RawCopy,
+    Result, os,
 };
 use parking_lot::Mutex;
 
@@ -147,6 +148,22 @@ impl LevelZero {
                 Err(Error::Unsupported("registering read-only memory"))
             }
             Err(error) => Err(error),
+        }
+    }
+
+    /// Each copy is a destination, a source and a length.
+    unsafe fn append_copies(
+        &self,
+        list: &List,
+        mut copies: impl Iterator<Item = ((*mut c_void, *mut c_void), usize)>,
+    ) -> Result<()> {
+        let (handle, none) = (list.handle, ptr::null_mut());
+        // SAFETY: the caller's promise, and `in_order` holds the list's lock.
+        unsafe {
+            let append = |((to, from), len): ((_, *mut c_void), _)| {
+                self.api.zeCommandListAppendMemoryCopy(handle, to, from, len, NO_EVENT, 0, none)
+            };
+            self.in_order(list, || copies.try_for_each(append))
         }
     }
 
@@ -359,16 +376,14 @@ unsafe impl Driver for LevelZero {
     }
 
     unsafe fn copy(&self, list: &List, way: Direction, copies: &[RawCopy]) -> Result<()> {
-        let (handle, none) = (list.handle, ptr::null_mut());
-        let append = |copy: &RawCopy| {
-            let ((to, from), len) = (way.ends(copy), copy.len);
-            // SAFETY: the caller's promise, and `in_order` holds the list's lock.
-            unsafe {
-                self.api.zeCommandListAppendMemoryCopy(handle, to, from, len, NO_EVENT, 0, none)
-            }
-        };
         // SAFETY: the caller's promise.
-        unsafe { self.in_order(list, || copies.iter().try_for_each(append)) }
+        unsafe { self.append_copies(list, copies.iter().map(|copy| (way.ends(copy), copy.len))) }
+    }
+
+    unsafe fn copy_within(&self, list: &List, copies: &[DeviceCopy]) -> Result<()> {
+        let copies = copies.iter().map(|it| ((pointer(it.to), pointer(it.from)), it.len));
+        // SAFETY: the caller's promise.
+        unsafe { self.append_copies(list, copies) }
     }
 
     unsafe fn zero(&self, list: &List, address: u64, len: usize) -> Result<()> {

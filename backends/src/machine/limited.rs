@@ -5,7 +5,7 @@
 use std::{ffi::c_void, ptr::NonNull, sync::Arc};
 
 use hostpin_hal::{
-    Backend, ChunkPolicy, CopyQueue, DeviceInfo, Error, Fence, FreeVram, Graph, Held,
+    Backend, ChunkPolicy, CopyQueue, DeviceCopy, DeviceInfo, Error, Fence, FreeVram, Graph, Held,
     HostPinAllocator, PcieLink, PinLedger, RawCopy, Result, StreamId, Timeline, kernel::Launch,
     os::Process,
 };
@@ -320,6 +320,16 @@ unsafe impl Timeline for CommittingQueue {
         unsafe { self.inner.launch(launch) }
     }
 
+    unsafe fn record_event(&self, event: *mut c_void) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.record_event(event) }
+    }
+
+    unsafe fn wait_for_event(&self, event: *mut c_void) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.wait_for_event(event) }
+    }
+
     fn begin_capture(&self) -> Result<()> {
         self.inner.begin_capture()
     }
@@ -342,6 +352,14 @@ unsafe impl CopyQueue for CommittingQueue {
     unsafe fn download(&self, copies: &[RawCopy]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.inner.download(copies) }
+    }
+
+    unsafe fn copy_within(&self, copies: &[DeviceCopy]) -> Result<()> {
+        for copy in copies {
+            self.vram.lock()?.write(copy.to, copy.len);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.copy_within(copies) }
     }
 
     unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hostpin_hal::{Error, HostPinAllocator, PcieLink, RawCopy, Result, kernel::Launch};
+use hostpin_hal::{DeviceCopy, Error, HostPinAllocator, PcieLink, RawCopy, Result, kernel::Launch};
 
 use super::ffi::{Direction, Handle};
 
@@ -64,6 +64,7 @@ pub(crate) unsafe trait Driver: HostPinAllocator + 'static {
     }
     unsafe fn destroy_stream(&self, stream: &Self::Stream) -> Result<()>;
     unsafe fn copy(&self, stream: &Self::Stream, way: Direction, copies: &[RawCopy]) -> Result<()>;
+    unsafe fn copy_within(&self, stream: &Self::Stream, copies: &[DeviceCopy]) -> Result<()>;
     unsafe fn zero(&self, stream: &Self::Stream, address: u64, len: usize) -> Result<()>;
     /// Signals `event` after the work so far.
     unsafe fn record(&self, stream: &Self::Stream, event: Handle) -> Result<()>;

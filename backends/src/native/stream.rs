@@ -2,12 +2,14 @@
 
 use std::{
     any::Any,
+    ffi::c_void,
     mem,
     sync::{Arc, Weak},
 };
 
 use hostpin_hal::{
-    CopyQueue, Error, Fence, Graph, Held, RawCopy, Result, StreamId, Timeline, kernel::Launch,
+    CopyQueue, DeviceCopy, Error, Fence, Graph, Held, RawCopy, Result, StreamId, Timeline,
+    kernel::Launch,
 };
 
 use super::{
@@ -75,6 +77,14 @@ impl<D: Driver> Stream<D> {
     ) -> Result<T> {
         self.weak_self.as_ref().ok_or(Error::Unsupported("running kernels on a copy queue"))?;
         self.device.enqueue(|driver| calls(driver.kernels()?, &self.raw))
+    }
+
+    /// Runs `calls` on an event that its engine may record anew at any time.
+    fn with_engines_event(&self, calls: impl FnOnce(&D) -> Result<()>) -> Result<()> {
+        if !D::TRACKS_PENDING_WORK {
+            return Err(Error::Unsupported("using an engine's events"));
+        }
+        self.device.enqueue(calls)
     }
 
     /// Runs `calls` on this stream, unless they would go into a graph.
@@ -148,6 +158,17 @@ unsafe impl<D: Driver> Timeline for Stream<D> {
         self.with_kernels(|driver, stream| unsafe { driver.launch(stream, kernel, launch) })
     }
 
+    unsafe fn record_event(&self, event: *mut c_void) -> Result<()> {
+        // SAFETY: the stream is live, and the caller vouches for the event.
+        self.with_engines_event(|driver| unsafe { driver.record(&self.raw, Handle(event)) })
+    }
+
+    unsafe fn wait_for_event(&self, event: *mut c_void) -> Result<()> {
+        // SAFETY: as above. The driver tracks pending work, and so needs no receipt.
+        let wait = |driver: &D| unsafe { driver.wait_on(&self.raw, Handle(event), Handle::NULL) };
+        self.with_engines_event(wait)
+    }
+
     fn begin_capture(&self) -> Result<()> {
         // SAFETY: the stream is live.
         self.with_kernels(|driver, stream| unsafe { driver.begin_capture(stream) })
@@ -174,6 +195,11 @@ unsafe impl<D: Driver> CopyQueue for Stream<D> {
     unsafe fn download(&self, copies: &[RawCopy]) -> Result<()> {
         // SAFETY: the caller's promise.
         self.device.enqueue(|driver| unsafe { driver.copy(&self.raw, Direction::Download, copies) })
+    }
+
+    unsafe fn copy_within(&self, copies: &[DeviceCopy]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.device.enqueue(|driver| unsafe { driver.copy_within(&self.raw, copies) })
     }
 
     unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {

@@ -123,6 +123,10 @@ unsafe impl Driver for Manual {
         unimplemented!()
     }
 
+    unsafe fn copy_within(&self, (): &(), _: &[hostpin_hal::DeviceCopy]) -> Result<()> {
+        unimplemented!()
+    }
+
     unsafe fn zero(&self, (): &(), _: u64, _: usize) -> Result<()> {
         unimplemented!()
     }

@@ -33,6 +33,7 @@ pub enum Call {
     Launch,
     SharePages,
     UnsharePages,
+    CopyWithin,
 }
 
 /// A pin that a [rule](super::Sim::refuse_pins) may refuse.

@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    ffi::c_void,
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering},
@@ -9,7 +10,7 @@ use std::{
 };
 
 use hostpin_hal::{
-    CopyQueue, Error, Fence, Graph, RawCopy, Result, StreamId, Timeline, kernel::Launch,
+    CopyQueue, DeviceCopy, Error, Fence, Graph, RawCopy, Result, StreamId, Timeline, kernel::Launch,
 };
 use parking_lot::MutexGuard;
 
@@ -240,6 +241,16 @@ unsafe impl Timeline for Copier {
         unsafe { self.0.launch(launch) }
     }
 
+    unsafe fn record_event(&self, event: *mut c_void) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.record_event(event) }
+    }
+
+    unsafe fn wait_for_event(&self, event: *mut c_void) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.wait_for_event(event) }
+    }
+
     fn begin_capture(&self) -> Result<()> {
         self.0.begin_capture()
     }
@@ -257,6 +268,21 @@ unsafe impl CopyQueue for Copier {
 
     unsafe fn download(&self, copies: &[RawCopy]) -> Result<()> {
         self.enqueue(Call::Download, copies, Op::Download)
+    }
+
+    unsafe fn copy_within(&self, copies: &[DeviceCopy]) -> Result<()> {
+        let mut state = self.0.enter(Call::CopyWithin)?;
+        for copy in copies {
+            let targets = state.memory.locate(copy.to, copy.len);
+            for (part, to) in state.police(targets)? {
+                let sources = state.memory.locate(copy.from + part.start as u64, part.len());
+                for (piece, from) in state.police(sources)? {
+                    let copy = DeviceCopy::new(from, to + piece.start as u64, piece.len());
+                    state.work.push(self.0.id, Op::Within(copy));
+                }
+            }
+        }
+        Ok(())
     }
 
     unsafe fn zero(&self, address: u64, len: usize) -> Result<()> {

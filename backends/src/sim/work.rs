@@ -6,7 +6,7 @@ use std::{
     slice,
 };
 
-use hostpin_hal::{RawCopy, kernel::Launch};
+use hostpin_hal::{DeviceCopy, RawCopy, kernel::Launch};
 
 use super::{
     Shared, State,
@@ -28,6 +28,7 @@ pub(super) type Reader = Box<dyn FnOnce(&[u8]) + Send>;
 pub(super) enum Op {
     Upload(Checked),
     Download(Checked),
+    Within(DeviceCopy),
     Zero { address: u64, len: usize },
     Read { address: u64, len: usize, kept_at: Vec<(Range<usize>, u64)>, reader: Reader },
     Write { address: u64, bytes: Vec<u8> },
@@ -55,6 +56,7 @@ impl Op {
             Self::Download(Checked(copy)) => {
                 writes(host_address(copy.host), copy.len) || reads(copy.device, copy.len)
             }
+            Self::Within(copy) => reads(copy.from, copy.len) || writes(copy.to, copy.len),
             Self::Zero { address, len } => writes(*address, *len),
             Self::Read { address, len, kept_at, .. } => {
                 reads(*address, *len) || kept_at.iter().any(|(part, at)| reads(*at, part.len()))
@@ -77,6 +79,11 @@ impl Op {
                 // SAFETY: whoever enqueued the copy keeps its destination allocated and untouched.
                 let target = unsafe { slice::from_raw_parts_mut(host.as_ptr(), len) };
                 memory.contents.read(device, target);
+            }
+            Self::Within(DeviceCopy { from, to, len, .. }) => {
+                let mut bytes = vec![0; len];
+                memory.contents.read(from, &mut bytes);
+                memory.contents.write(to, &bytes);
             }
             Self::Zero { address, len } => memory.contents.zero(address, len),
             Self::Write { address, bytes } => memory.contents.write(address, &bytes),

@@ -2,7 +2,9 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{check_split, nonzero, reservation::Mapping};
+use super::{Shape, check_split, nonzero, reservation::Mapping};
+#[cfg(doc)]
+use crate::DevicePool;
 use crate::{Backend, Error, Held, Result};
 
 /// Exclusive bytes of the device's memory. An allocation is freed with its last buffer.
@@ -136,6 +138,19 @@ impl DeviceBuffer {
         self.spans[0].len += next.len;
         self.len += next.len;
         Ok(())
+    }
+
+    /// How the buffer is composed, for [`DevicePool::take`] to make it again.
+    pub fn shape(&self) -> Shape {
+        let range = |span: &Span| (span.offset, span.address..span.address + span.len as u64);
+        Shape { ranges: self.spans.iter().map(range).collect(), len: self.len }
+    }
+
+    /// Each range of addresses as a buffer of its own.
+    pub(super) fn into_ranges(self) -> impl Iterator<Item = Self> {
+        self.spans
+            .into_iter()
+            .map(|span| Self { len: span.len, spans: vec![Span { offset: 0, ..span }] })
     }
 
     /// The memory of `bytes`: for each range its offset from their start, its address and its length.

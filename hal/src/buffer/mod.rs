@@ -3,6 +3,7 @@
 mod device;
 mod host;
 mod pages;
+mod pool;
 mod region;
 mod reservation;
 mod scattered;
@@ -10,6 +11,7 @@ mod space;
 
 pub use device::DeviceBuffer;
 pub use host::{HostBuffer, HostMemory};
+pub use pool::{DevicePool, Shape};
 pub use region::{Access, Region, Registration};
 pub use scattered::Scattered;
 pub use space::{DeviceSpace, Filler, SharedPages};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::rig::{Rig, Verdict, ensure, optional, pattern, same};
 use crate::{
-    Access, CopyOp, DeviceBuffer, DeviceSpace, Filler, Hold, HostBuffer, Queue, RawCopy, Region,
-    Registration, SharedPages, Transfer, os,
+    Access, CopyOp, DeviceBuffer, DevicePool, DeviceSpace, Filler, Hold, HostBuffer, Queue,
+    RawCopy, Region, Registration, Shape, SharedPages, Transfer, os,
 };
 
 /// Drivers take other paths for tiny copies and for large ones.
@@ -123,6 +123,26 @@ pub(super) fn write_back(rig: &Rig) -> Verdict {
     rig.queue.upload([CopyOp::new(&Arc::new(rig.pinned(&new)?), &mut slot)])?;
     rig.expect(slot.finish()?, &new)?;
     same(cell.wait()?, &old)
+}
+
+/// The target is one allocation whose thirds are in another order.
+pub(super) fn within_device(rig: &Rig) -> Verdict {
+    let [old, new] = [1, 2].map(|seed| pattern(seed, 300_002));
+    let mut source = rig.upload(&Arc::new(rig.pinned(&old)?))?;
+    let (memory, mut pool) =
+        (DeviceBuffer::allocate(&rig.backend, 300_000)?, DevicePool::default());
+    let (whole, start) = (memory.shape(), memory.address());
+    pool.put(memory);
+    let thirds = [2, 0, 1].map(|third| start + third * 100_000..start + (third + 1) * 100_000);
+    let ranges = (0..).step_by(100_000).zip(thirds).collect();
+    let mut target = Transfer::new(pool.take(&Shape { ranges, len: 300_000 })?);
+    ensure(pool.take(&whole).is_err(), "memory was taken twice")?;
+
+    optional(Queue::new(&rig.backend)?.copy_within([(&mut source, 1, &mut target)]))?;
+    rig.queue.upload([CopyOp::new(&Arc::new(rig.pinned(&new)?), &mut source)])?;
+    rig.expect(source.finish()?, &new)?;
+    pool.put(target.finish()?);
+    rig.expect(pool.take(&whole)?, &[&old[100_001..300_001], &old[1..100_001]].concat())
 }
 
 pub(super) fn mapped_pages(rig: &Rig) -> Verdict {

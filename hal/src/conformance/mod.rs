@@ -39,6 +39,7 @@ const CHECKS: &[(&str, Test)] = &[
     ("every copy of a large batch arrives", copies::large_batch),
     ("zeroing clears exactly its range", copies::zeroing),
     ("a write-back lies between the uploads around it", copies::write_back),
+    ("a copy within the device lies between the uploads around it", copies::within_device),
     ("mapped pages come and go at the same addresses", copies::mapped_pages),
     (
         "shared pages are the same at each address, and a filler reads as zeros",

@@ -155,11 +155,15 @@ face! { code, gpu;
     }
 
     fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) {
-        require(Gpu::is_device(to), "the destination is not on the device")?;
+        require(Gpu::is_device(to) && !Gpu::is_device(from), "the copy is no upload")?;
+        gpu.in_context()?.copy(stream, &[[to, from, len]])?
+    }
+    fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) {
+        require(Gpu::is_device(to) && Gpu::is_device(from), "an end is not on the device")?;
         gpu.in_context()?.copy(stream, &[[to, from, len]])?
     }
     fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, stream: usize) {
-        require(Gpu::is_device(from), "the source is not on the device")?;
+        require(Gpu::is_device(from) && !Gpu::is_device(to), "the copy is no download")?;
         gpu.in_context()?.copy(stream, &[[to, from, len]])?
     }
     fn cuMemcpyBatchAsync_v2(

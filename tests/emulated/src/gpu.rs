@@ -8,7 +8,7 @@ use std::{
 };
 
 use hostpin_backends::{machine::Machine, sim::Sim};
-use hostpin_hal::{Access, Backend, CopyQueue, Error, Fence, RawCopy, os};
+use hostpin_hal::{Access, Backend, CopyQueue, DeviceCopy, Error, Fence, RawCopy, os};
 use parking_lot::Mutex;
 
 use crate::{capture::Captures, cuda_pages, level_zero};
@@ -325,6 +325,13 @@ impl Gpu {
     ///
     /// The host ranges stay valid until the copies have run.
     pub unsafe fn copy(&mut self, stream: usize, copies: &[[usize; 3]]) -> Outcome {
+        if copies.iter().all(|&[to, from, _]| Self::is_device(to) && Self::is_device(from)) {
+            let within =
+                |&[to, from, len]: &[usize; 3]| DeviceCopy::new(from as u64, to as u64, len);
+            let copies = Vec::from_iter(copies.iter().map(within));
+            // SAFETY: the simulator checks both ends.
+            return Ok(unsafe { self.streams.get(stream)?.copy_within(&copies) }?);
+        }
         let upload = copies.first().is_some_and(|&[to, ..]| Self::is_device(to));
         let raw = |&[to, from, len]: &[usize; 3]| {
             let (host, device) = if upload { (from, to) } else { (to, from) };

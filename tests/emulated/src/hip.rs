@@ -134,8 +134,12 @@ face! { code, gpu;
     }
 
     fn hipMemcpyAsync(to: usize, from: usize, len: usize, kind: u32, stream: usize) {
-        let (host_to_device, device_to_host, default) = (1, 2, 4);
-        let shown = if Gpu::is_device(to) { host_to_device } else { device_to_host };
+        let (host_to_device, device_to_host, device_to_device, default) = (1, 2, 3, 4);
+        let shown = match (Gpu::is_device(from), Gpu::is_device(to)) {
+            (true, true) => device_to_device,
+            (false, true) => host_to_device,
+            (_, false) => device_to_host,
+        };
         require(kind == shown || kind == default, "the kind does not match the addresses")?;
         gpu.on_device()?.copy(stream, &[[to, from, len]])?;
         gpu.publish()?
