@@ -7,10 +7,11 @@ use std::{collections::BTreeMap, fs, sync::Arc, thread, time::Duration};
 
 use expert_memory::{
     Config, ExpertId, IdWidth, Store, SyntheticModel,
-    hal::{Backend, HostTimeline, Queue},
+    hal::{Backend, HostTimeline, Queue, threads::Affinity},
 };
 use hostpin_backends::sim::Sim;
 use hostpin_decoder::{Decoder, Options};
+use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 /// Waits for the store's threads to be `expected`, since a thread names itself once it runs and is
 /// still listed just after it has been joined.
@@ -46,6 +47,10 @@ fn threads_start_when_they_are_needed_and_fetches_and_steps_share_one_pool() {
         (config.vram_budget, config.ram_budget) = (Some(4 << 20), ram_budget);
         let store = Store::load(backend.clone(), model.clone(), &config).unwrap();
         assert_threads(&[]);
+        let loaders_cores = Affinity::current();
+        let mut one_core = CpuSet::new();
+        one_core.set(sched_getcpu());
+        sched_setaffinity(None, &one_core).unwrap();
 
         let layer = Vec::from_iter((0..8).map(|expert| ExpertId::new(0, expert)));
         store.fetch(&layer, &HostTimeline::shared()).unwrap();
@@ -54,6 +59,7 @@ fn threads_start_when_they_are_needed_and_fetches_and_steps_share_one_pool() {
             (Queue::new(&backend).unwrap(), Options::new(&store, 4, IdWidth::Bits32));
         let mut decoder = Decoder::new(&store, &stream, options).unwrap();
         decoder.start_step(&[[4, 5, 6, 7]; 2]).unwrap().finish().unwrap();
+        loaders_cores.apply();
         store
     };
 
@@ -62,6 +68,10 @@ fn threads_start_when_they_are_needed_and_fetches_and_steps_share_one_pool() {
     assert_threads(&[]);
     let on_file = serve(Some(0));
     assert_threads(&[("misses", 1), ("stage", 3)]);
+    for task in fs::read_dir("/proc/self/task").unwrap() {
+        let id = task.unwrap().file_name().to_str().unwrap().parse().unwrap();
+        assert_eq!(sched_getaffinity(Pid::from_raw(id)).unwrap(), sched_getaffinity(None).unwrap());
+    }
     drop(on_file);
     assert_threads(&[]);
 }

@@ -9,6 +9,34 @@ pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }
 
+/// The cores on which a thread may run.
+///
+/// On Linux a new thread inherits them from the thread that starts it, which an engine may have
+/// bound to one core by then. Elsewhere it gets those of the process.
+#[derive(Clone, Copy)]
+pub struct Affinity {
+    #[cfg(target_os = "linux")]
+    cores: Option<rustix::thread::CpuSet>,
+}
+
+impl Affinity {
+    /// Those of the calling thread.
+    pub fn current() -> Self {
+        Self {
+            #[cfg(target_os = "linux")]
+            cores: rustix::thread::sched_getaffinity(None).ok(),
+        }
+    }
+
+    /// Gives them to the calling thread, as far as the system still allows them.
+    pub fn apply(&self) {
+        #[cfg(target_os = "linux")]
+        if let Some(cores) = &self.cores {
+            let _ = rustix::thread::sched_setaffinity(None, cores);
+        }
+    }
+}
+
 /// Calls `work` for each of `items`, and returns the results in the items' order.
 ///
 /// Up to `threads` threads, the calling one among them, take the items in order. A thread that the

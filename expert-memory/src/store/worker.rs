@@ -10,7 +10,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use hostpin_hal::{self as hal, os::Process};
+use hostpin_hal::{self as hal, os::Process, threads::Affinity};
 use parking_lot::Mutex;
 
 use crate::Result;
@@ -24,12 +24,19 @@ pub(super) struct Worker {
     name: &'static str,
     thread: Mutex<Option<(Sender<Task>, JoinHandle<()>)>>,
     stop: Arc<AtomicBool>,
+    affinity: Affinity,
     process: Process,
 }
 
 impl Worker {
+    /// A worker on the cores of the calling thread, which is the one that loads the store.
     pub fn new(name: &'static str) -> Self {
-        Self { name, thread: Mutex::new(None), stop: Arc::default(), process: Process::current() }
+        Self::on(Affinity::current(), name)
+    }
+
+    pub fn on(affinity: Affinity, name: &'static str) -> Self {
+        let (thread, stop) = Default::default();
+        Self { name, thread, stop, affinity, process: Process::current() }
     }
 
     /// Starts the thread unless it runs. Call it first if a task cannot run on the caller's thread.
@@ -39,8 +46,9 @@ impl Worker {
             return Ok(tasks.clone());
         }
         let (tasks, queue) = mpsc::channel::<Task>();
-        let stop = self.stop.clone();
+        let (stop, affinity) = (self.stop.clone(), self.affinity);
         let spawned = thread::Builder::new().name(self.name.into()).spawn(move || {
+            affinity.apply();
             for task in queue {
                 task(&stop);
             }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use expert_memory::{BankLayout, Busy, Config, Error, IdWidth, Store, WarningKind};
-use hostpin_backends::sim::Sim;
+use expert_memory::{BankLayout, Busy, Config, Error, IdWidth, Store, WarningKind, hal};
+use hostpin_backends::sim::{Call, Sim};
 
 use crate::{banks::verify_by_slot, loans::scribble, steps::decoder::Decoder, support::*};
 
@@ -134,5 +134,38 @@ fn every_slot_of_a_bank_can_be_read_whatever_the_size_of_the_cache() {
         }
         drop(store);
         assert_clean(&sim);
+    }
+}
+
+#[test]
+fn banks_that_were_loaded_small_grow_past_the_largest_allocation() {
+    let mut info = hal::DeviceInfo::new("sim", "card", hal::DeviceKind::Discrete, 16 << 30);
+    info.max_allocation_bytes = (4 << 30) - (32 << 20);
+    let (sim, mut config) = (Sim::with_info(info), cache_of(GIB));
+    sim.set_mapping(false);
+    sim.set_available_ram(1 << 40);
+    (config.banks, config.ram_budget, config.swaps.per_round) = (true, Some(0), 0);
+    let sizes = Vec::from_iter((0..48).map(|layer| 2_500_000 + layer % 6 * 100_000));
+    let store = Store::load(sim, Source::hollow(&sizes, 128), &config).unwrap();
+    assert_eq!(store.resize(5 << 30).unwrap().div_ceil(4 << 20), 5 << 8);
+}
+
+#[test]
+fn empty_slots_that_the_driver_leaves_without_memory_are_a_warning() {
+    for is_refused_late in [false, true] {
+        let (sim, mut config) = (sim(KIB), cache_of(4 * 60_000));
+        config.banks = true;
+        if !is_refused_late {
+            sim.fail_all(Call::SharePages, || hal::Error::Unsupported("sharing"));
+        }
+        let source = Source::uniform(2, 64, 60_000);
+        let refuse = |_| {
+            sim.fail_all(Call::SharePages, refusal);
+            std::ops::ControlFlow::Continue(())
+        };
+        let store =
+            Store::load_with_progress(sim.clone(), source.clone(), &config, refuse).unwrap();
+        assert!(store.report().warnings[0].message.contains("a bank's empty slots"));
+        Engine::new(&sim).verify(&store, &source.ids());
     }
 }

@@ -106,7 +106,9 @@ pub(super) fn load(
         filler.fill(&assignment, &mut tracker)?;
     }
     check_rings(&vram, &inventory)?;
-    vram.allocator().fill_empty_slots()?;
+    if let Some((message, remedy)) = vram.allocator().fill_empty_slots()? {
+        warnings.push(Warning::raise(WarningKind::VramShort, message, remedy));
+    }
     let mut slots = vram.take_new_slots();
     let link_bytes_per_second = engine.measure_link(&mut slots[0])?;
     let mut swapper = fill_cache(&engine, slots, &assignment, &mut tracker)?;

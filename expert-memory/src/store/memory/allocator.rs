@@ -121,10 +121,16 @@ impl Allocator {
         self.classes.are_banks() && self.spaces.is_empty()
     }
 
-    /// Makes every slot of the mapped banks readable from now on.
-    pub fn fill_empty_slots(&self) -> Result<()> {
-        let Some(filler) = &self.filler else { return Ok(()) };
-        Ok(self.spaces.iter().flatten().try_for_each(|space| space.fill(filler))?)
+    /// Makes every slot of the mapped banks readable from now on, or returns a warning's message and
+    /// remedy.
+    pub fn fill_empty_slots(&self) -> Result<Option<(String, &'static str)>> {
+        let fill = |filler| self.spaces.iter().flatten().try_for_each(|space| space.fill(filler));
+        let filled = self.filler.as_ref().map(|filler| granted(fill(filler))).transpose()?;
+        let message = "The driver would not put memory behind a bank's empty slots, so a kernel \
+                       that reads one may fault.";
+        let remedy = "Read only the slots that a lease or a resolve names.";
+        let has_holes = !self.spaces.is_empty() && filled.flatten().is_none();
+        Ok(has_holes.then(|| (message.into(), remedy)))
     }
 
     /// The most to take from the driver at once.

@@ -59,7 +59,9 @@ impl Classes {
         let mut all =
             if is_one_array { by_size(inventory, config) } else { by_layout(inventory, config)? };
         let vram = config.vram_budget.unwrap_or(u64::MAX).min(device.total_bytes);
-        let sharing = paging.sharing(is_one_array && vram <= device.max_allocation_bytes);
+        // A resize may go above the budget of the load.
+        let fits_one_allocation = device.total_bytes <= device.max_allocation_bytes;
+        let sharing = paging.sharing(is_one_array && fits_one_allocation);
         let rings_of = |all: &[Class]| {
             let layouts = Vec::from_iter(all.iter().map(|class| &class.layout));
             Rings::new(&layouts, sharing, device.total_bytes, inventory, config)

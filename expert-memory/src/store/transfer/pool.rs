@@ -12,6 +12,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use hostpin_hal::threads::Affinity;
+
 use super::{
     disk::DiskQueue,
     job::{Failure, Job, MAX_THREADS},
@@ -30,6 +32,7 @@ pub(in crate::store) struct Pool {
     read_threads: usize,
     /// Started when a batch first has work for them.
     workers: Mutex<Vec<Worker>>,
+    affinity: Affinity,
 }
 
 /// With the standard library's `Condvar`, because `parking_lot`'s wakes one thread at a time.
@@ -66,7 +69,13 @@ impl Pool {
         let read_threads = if config.threads.is_some() { copy_threads } else { MAX_THREADS };
         let (buffers, queue, posted, finished) = Default::default();
         let shared = Arc::new(Shared { inventory, buffers, queue, posted, finished });
-        Self { shared, copy_threads, read_threads, workers: Mutex::default() }
+        Self {
+            shared,
+            copy_threads,
+            read_threads,
+            workers: Mutex::default(),
+            affinity: Affinity::current(),
+        }
     }
 
     /// Runs `jobs` until one fails, and gives all of them back in order.
@@ -172,7 +181,8 @@ impl Pool {
     fn start_threads(&self, threads: usize) {
         let mut workers = unpoisoned(self.workers.lock());
         while workers.len() + 1 < threads {
-            let (worker, shared) = (Worker::new("hostpin-stage"), self.shared.clone());
+            let (worker, shared) =
+                (Worker::on(self.affinity, "hostpin-stage"), self.shared.clone());
             let only_reads = workers.len() + 1 >= self.copy_threads;
             if worker.start().is_err() {
                 return;
