@@ -136,3 +136,29 @@ fn a_write_fails_only_the_models_that_were_open_then() {
     assert_eq!(read_part(&later, id(1, 5), 0)[BYTES / 2], 0);
     assert!(earlier.read(id(1, 5), 0, 0, &mut [0]).is_err());
 }
+
+#[test]
+fn on_tmpfs_any_number_of_readers_fails_no_read_and_hides_no_mapping() {
+    let queue = fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap();
+    let queue: usize = queue.trim().parse().unwrap();
+    let folders = [(); 2].map(|()| tempfile::tempdir_in("/dev/shm").unwrap());
+    let files = folders.each_ref().map(|it| write_model(it.path()));
+    let models = files.each_ref().map(|(path, _)| Model::open(path).unwrap());
+    let read = |model: &Model| model.read(id(1, 5), 0, 0, &mut [0]);
+    // The files take turns, since inotify merges an event with an equal one just before it.
+    let overflow_the_queue = || {
+        for (path, _) in files.iter().cycle().take(queue + 2) {
+            File::open(path).unwrap();
+        }
+    };
+    overflow_the_queue();
+    for model in &models {
+        read(model).unwrap();
+    }
+
+    overflow_the_queue();
+    let byte = MappedByte::new(&files[0].0, files[0].1);
+    byte.flip();
+    read(&models[1]).unwrap();
+    assert!(read(&models[0]).unwrap_err().to_string().contains(CHANGED[1]));
+}

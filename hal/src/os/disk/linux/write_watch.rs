@@ -27,7 +27,7 @@ const F_SETSIG: libc::c_int = 10;
 /// The longest tick of the clock that file times come from.
 const CLOCK_TICK: Duration = Duration::from_millis(10);
 
-/// A user may have only 128 inotify instances by default, so all watches share one.
+/// A user may have only 128 inotify instances by default, so all watches share two.
 static INOTIFY: PerProcess<Inotify> = PerProcess::new();
 
 /// Watches one file for writes by any program.
@@ -75,12 +75,11 @@ impl WriteWatch {
         };
         let mut inotify = INOTIFY.lock();
         // Only on tmpfs are opens watched. There every read asks, so the lease is spared.
-        if self.file_system != FileSystem::Memory || inotify.take_was_opened(descriptor) {
-            let has_writer = inotify.has_writer(file.handle(), self.file_system) == Some(true);
-            // After the lease, since a writer's close is queued before it stops counting as one.
-            inotify.read_events();
-            inotify.files.entry(descriptor).or_default().writes += u64::from(has_writer);
-        }
+        let has_writer = inotify.take_may_have_been_opened(descriptor)
+            && inotify.has_writer(file.handle(), self.file_system) == Some(true);
+        // After the lease, since a writer's close is queued before it stops counting as one.
+        inotify.read_writes();
+        inotify.files.entry(descriptor).or_default().writes += u64::from(has_writer);
         match inotify.files.get(&descriptor) {
             Some(events) if events.writes == self.earlier_writes => Writes::None,
             _ => Writes::Possible,
@@ -140,9 +139,13 @@ impl FileSystem {
 
 #[derive(Default)]
 struct Inotify {
-    instance: Option<OwnedFd>,
-    /// By watch descriptor, of which the kernel gives one to each file.
+    writes: Instance,
+    /// Readers can overflow this queue. It is apart from `writes`, so that no write is lost then.
+    opens: Instance,
+    /// By watch descriptor in `writes`, of which the kernel gives one to each file.
     files: BTreeMap<i32, Events>,
+    /// By watch descriptor in `opens`.
+    was_opened: BTreeMap<i32, bool>,
 }
 
 #[derive(Default)]
@@ -150,69 +153,67 @@ struct Events {
     watches: usize,
     /// Grows with each sign of a write.
     writes: u64,
-    was_opened: bool,
+    /// The file's key in [`Inotify::was_opened`], if its opens are watched.
+    opens_descriptor: Option<i32>,
 }
 
 impl Inotify {
     /// The file's watch descriptor, and its writes so far.
     fn add(&mut self, file: &File, file_system: FileSystem) -> Option<(i32, u64)> {
-        let writes = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::MASK_ADD;
-        let flags = match file_system {
-            FileSystem::Disk | FileSystem::Overlay => writes,
-            FileSystem::Memory => writes | WatchFlags::OPEN,
-            FileSystem::Other => return None,
-        };
-        if self.instance.is_none() {
-            self.instance = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
+        if file_system == FileSystem::Other {
+            return None;
         }
-        self.read_events();
-        // By the descriptor, since the path may name another file by now.
-        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-        let descriptor = inotify::add_watch(self.instance.as_ref()?, path, flags).ok()?;
+        self.read_writes();
+        let descriptor =
+            self.writes.add(file, WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE).ok()?;
         let events = self.files.entry(descriptor).or_default();
         events.watches += 1;
+        if file_system == FileSystem::Memory && events.opens_descriptor.is_none() {
+            // Without this watch, every read takes a lease, which is slower and as safe.
+            events.opens_descriptor = self.opens.add(file, WatchFlags::OPEN).ok();
+            self.was_opened.extend(events.opens_descriptor.map(|it| (it, true)));
+        }
         Some((descriptor, events.writes))
     }
 
     fn remove(&mut self, descriptor: i32) {
         let events = self.files.entry(descriptor).or_default();
         events.watches = events.watches.saturating_sub(1);
-        if let (0, Some(instance)) = (events.watches, &self.instance) {
-            self.files.remove(&descriptor);
-            // The kernel has removed the watch of a deleted file already.
-            let _ = inotify::remove_watch(instance, descriptor);
+        if events.watches > 0 {
+            return;
         }
+        if let Some(opens_descriptor) = events.opens_descriptor {
+            self.was_opened.remove(&opens_descriptor);
+            self.opens.remove(opens_descriptor);
+        }
+        self.files.remove(&descriptor);
+        self.writes.remove(descriptor);
     }
 
-    /// Whether any program has opened the file since the last call.
-    fn take_was_opened(&mut self, descriptor: i32) -> bool {
-        self.read_events();
-        std::mem::take(&mut self.files.entry(descriptor).or_default().was_opened)
+    /// False only if the file's opens are watched, and there was none since the last call.
+    fn take_may_have_been_opened(&mut self, descriptor: i32) -> bool {
+        let Some(key) = self.files.get(&descriptor).and_then(|it| it.opens_descriptor) else {
+            return true;
+        };
+        let is_complete = self.opens.read(|opened| {
+            self.was_opened.entry(opened).and_modify(|it| *it = true);
+        });
+        if !is_complete {
+            for was_opened in self.was_opened.values_mut() {
+                *was_opened = true;
+            }
+        }
+        self.was_opened.insert(key, false).unwrap_or(true)
     }
 
-    fn read_events(&mut self) {
-        let Some(instance) = &self.instance else { return };
-        let mut buffer = [MaybeUninit::uninit(); 1024];
-        let mut reader = inotify::Reader::new(instance, &mut buffer);
-        loop {
-            match reader.next() {
-                Ok(event) if !event.events().contains(ReadFlags::QUEUE_OVERFLOW) => {
-                    let Some(events) = self.files.get_mut(&event.wd()) else { continue };
-                    let writes = ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE;
-                    events.writes += u64::from(event.events().intersects(writes));
-                    events.was_opened |= event.events().contains(ReadFlags::OPEN);
-                }
-                Err(Errno::AGAIN) => return,
-                Err(Errno::INTR) => {}
-                // Events were lost, and any of them may have been a write.
-                lost => {
-                    for events in self.files.values_mut() {
-                        events.writes += 1;
-                    }
-                    if lost.is_err() {
-                        return;
-                    }
-                }
+    fn read_writes(&mut self) {
+        let is_complete = self.writes.read(|written| {
+            self.files.entry(written).and_modify(|it| it.writes += 1);
+        });
+        // Any file may have had one of the lost writes.
+        if !is_complete {
+            for events in self.files.values_mut() {
+                events.writes += 1;
             }
         }
     }
@@ -235,6 +236,51 @@ impl Inotify {
         match control(libc::F_SETLEASE, libc::F_RDLCK) {
             Ok(()) => control(libc::F_SETLEASE, libc::F_UNLCK).ok().map(|()| false),
             Err(error) => (error.kind() == ErrorKind::WouldBlock).then_some(true),
+        }
+    }
+}
+
+/// An inotify instance, which is made for its first watch.
+#[derive(Default)]
+struct Instance(Option<OwnedFd>);
+
+impl Instance {
+    /// Returns the file's watch descriptor.
+    fn add(&mut self, file: &File, flags: WatchFlags) -> Result<i32, Errno> {
+        let instance = match &mut self.0 {
+            Some(instance) => instance,
+            none => none.insert(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?),
+        };
+        // By the descriptor, since the path may name another file by now.
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        inotify::add_watch(instance, path, flags | WatchFlags::MASK_ADD)
+    }
+
+    fn remove(&self, descriptor: i32) {
+        if let Some(instance) = &self.0 {
+            // The kernel has removed the watch of a deleted file already.
+            let _ = inotify::remove_watch(instance, descriptor);
+        }
+    }
+
+    /// Empties the queue, and gives `on_event` the watch descriptor of each open and each write.
+    /// Returns false if events were lost.
+    fn read(&self, mut on_event: impl FnMut(i32)) -> bool {
+        let Some(instance) = &self.0 else { return true };
+        let mut buffer = [MaybeUninit::uninit(); 1024];
+        let mut reader = inotify::Reader::new(instance, &mut buffer);
+        let watched = ReadFlags::OPEN | ReadFlags::MODIFY | ReadFlags::CLOSE_WRITE;
+        let mut is_complete = true;
+        loop {
+            match reader.next() {
+                Ok(event) if event.events().contains(ReadFlags::QUEUE_OVERFLOW) => {
+                    is_complete = false;
+                }
+                Ok(event) if event.events().intersects(watched) => on_event(event.wd()),
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => return is_complete,
+                Err(_) => return false,
+            }
         }
     }
 }
