@@ -8,7 +8,7 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io::{self, ErrorKind},
-    mem::MaybeUninit,
+    mem::{self, MaybeUninit},
     os::fd::{AsRawFd, OwnedFd},
     thread,
     time::Duration,
@@ -48,9 +48,15 @@ impl WriteWatch {
         let file = file.handle();
         let file_system = FileSystem::of(file);
         let mut inotify = INOTIFY.lock();
-        let (descriptor, earlier_writes) = inotify.add(file, file_system).unzip();
+        let added = inotify.add(file, file_system);
+        let has_failed_before = mem::replace(&mut inotify.last_add_failed, added.is_err());
         let has_writer = inotify.has_writer(file, file_system);
         drop(inotify);
+        // Outside the lock, since a subscriber may run the engine's code.
+        if let (Err(error), false) = (added, has_failed_before) {
+            warn_unwatched(error);
+        }
+        let (descriptor, earlier_writes) = added.ok().flatten().unzip();
         let earlier_writes = earlier_writes.unwrap_or(0);
         let watch = Self { file_system, descriptor, earlier_writes, process: Process::current() };
         match (file_system, has_writer) {
@@ -93,6 +99,19 @@ impl Drop for WriteWatch {
             INOTIFY.lock().remove(descriptor);
         }
     }
+}
+
+fn warn_unwatched(error: Errno) {
+    let remedy = match error {
+        Errno::MFILE => " Raise fs.inotify.max_user_instances, or the limit on open files.",
+        Errno::NOSPC => " Raise fs.inotify.max_user_watches.",
+        Errno::NOENT => " Mount /proc.",
+        _ => "",
+    };
+    tracing::warn!(
+        "inotify cannot watch a model's file: {error}. A rename, a link or new permissions will \
+         fail its reads, as a write does.{remedy}"
+    );
 }
 
 /// Writing a dirty page back write-protects it in every mapping, so the next store to it faults and
@@ -146,6 +165,8 @@ struct Inotify {
     files: BTreeMap<i32, Events>,
     /// By watch descriptor in `opens`.
     was_opened: BTreeMap<i32, bool>,
+    /// Keeps a model of many shards to one warning.
+    last_add_failed: bool,
 }
 
 #[derive(Default)]
@@ -158,14 +179,13 @@ struct Events {
 }
 
 impl Inotify {
-    /// The file's watch descriptor, and its writes so far.
-    fn add(&mut self, file: &File, file_system: FileSystem) -> Option<(i32, u64)> {
+    /// The file's watch descriptor, and its writes so far. `None` where inotify would miss writes.
+    fn add(&mut self, file: &File, file_system: FileSystem) -> Result<Option<(i32, u64)>, Errno> {
         if file_system == FileSystem::Other {
-            return None;
+            return Ok(None);
         }
         self.read_writes();
-        let descriptor =
-            self.writes.add(file, WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE).ok()?;
+        let descriptor = self.writes.add(file, WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE)?;
         let events = self.files.entry(descriptor).or_default();
         events.watches += 1;
         if file_system == FileSystem::Memory && events.opens_descriptor.is_none() {
@@ -173,7 +193,7 @@ impl Inotify {
             events.opens_descriptor = self.opens.add(file, WatchFlags::OPEN).ok();
             self.was_opened.extend(events.opens_descriptor.map(|it| (it, true)));
         }
-        Some((descriptor, events.writes))
+        Ok(Some((descriptor, events.writes)))
     }
 
     fn remove(&mut self, descriptor: i32) {
