@@ -18,6 +18,8 @@ const PROBE: u64 = 512;
 pub(super) const PAGE: u64 = 4096;
 /// The pieces of torrents and of aria2 begin at multiples of this.
 const PIECE: u64 = 16 << 10;
+/// A multiple in the file marks a piece only if at most one row in this many begins at one.
+const ROWS_PER_PIECE: u64 = 64;
 /// One edge shows that a run this long is a gap. Rows that a quantiser nearly zeroed make shorter runs.
 const LONG_RUN: u64 = 64 << 10;
 /// Weights that are not sparse never have so many zero bytes together by chance.
@@ -125,7 +127,8 @@ impl Zeros {
     /// Whether [`is_gap`](Self::is_gap) is worth its reads for a run inside the file.
     fn may_be_gap(&self, run: &Range<u64>) -> bool {
         let cuts_row = || self.cuts_row(run, Edge::Start) || self.cuts_row(run, Edge::End);
-        run.end - run.start >= PAGE && (is_pieces(run) || cuts_row() || self.outgrows_matrix(run))
+        run.end - run.start >= PAGE
+            && (self.is_pieces(run) || cuts_row() || self.outgrows_matrix(run))
     }
 
     fn is_gap(&self, file: &DataFile, run: &Range<u64>) -> io::Result<bool> {
@@ -146,7 +149,7 @@ impl Zeros {
             || (ends_in_row && (is_long || Edge::End.is_at_multiple(run, PAGE)))
             || (starts_in_matrix
                 && ends_in_matrix
-                && (is_pieces(run) || self.outgrows_matrix(run))))
+                && (self.is_pieces(run) || self.outgrows_matrix(run))))
     }
 
     /// Whether this edge of `run` is inside a matrix, and the weights beside it are not sparse.
@@ -166,6 +169,16 @@ impl Zeros {
         Ok(bytes.len() > CHANCE_ZEROS && !bytes.windows(CHANCE_ZEROS).any(is_zero))
     }
 
+    /// Whether `run` begins and ends where a downloader's pieces do, and rows seldom do. Every
+    /// fourth row of 4 KiB may begin at a multiple of [`PIECE`], so there only larger pieces count.
+    fn is_pieces(&self, run: &Range<u64>) -> bool {
+        [Edge::Start, Edge::End].into_iter().all(|edge| {
+            let row_bytes = self.weights_at(edge.of(run)).map_or(1, |it| it.row_bytes);
+            let row_alignment = 1 << row_bytes.trailing_zeros();
+            edge.is_at_multiple(run, ROWS_PER_PIECE.saturating_mul(row_alignment).max(PIECE))
+        })
+    }
+
     /// Whether `run` is longer than the matrix in which it begins.
     fn outgrows_matrix(&self, run: &Range<u64>) -> bool {
         self.weights_at(run.start).is_some_and(|it| run.end - run.start > it.matrix_bytes)
@@ -179,11 +192,6 @@ impl Zeros {
         let after = self.weights.partition_point(|it| it.bytes.start <= offset);
         self.weights[..after].last().filter(|it| it.bytes.contains(&offset))
     }
-}
-
-/// Whether `run` begins and ends where a downloader's pieces do.
-fn is_pieces(run: &Range<u64>) -> bool {
-    Edge::Start.is_at_multiple(run, PIECE) && Edge::End.is_at_multiple(run, PIECE)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

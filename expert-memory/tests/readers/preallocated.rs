@@ -219,6 +219,22 @@ fn a_missing_piece_that_fits_the_rows_is_known_by_its_place() {
 }
 
 #[test]
+fn pruned_rows_of_a_page_each_are_content_and_a_large_piece_among_them_is_a_gap() {
+    const KIB: usize = 1024;
+    // The header and each row take 4 KiB, so every fourth row begins at a multiple of 16 KiB.
+    let file =
+        Gguf::default().aligned(4096).f32("blk.0.ffn_up_exps.weight", &[1024, 600, 2]).bytes();
+    for rows in [7..11, 15..47, 63..67] {
+        let pruned = (1 + rows.start) * 4 * KIB..(1 + rows.end) * 4 * KIB;
+        open_warned(Folder::new().put("m", zeroed(file.clone(), pruned)), &[]);
+    }
+    // A torrent's piece, and one of aria2.
+    for piece in [256 * KIB, 1024 * KIB] {
+        assert_no_model(zeroed(file.clone(), piece..2 * piece), PARTIAL);
+    }
+}
+
+#[test]
 fn an_inspected_model_that_lacks_content_gives_no_byte() {
     let (folder, file) = (Folder::new(), whole());
     assert_eq!(Model::inspect(folder.put("whole", &file)).unwrap().missing_content(), None);
