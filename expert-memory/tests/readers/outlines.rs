@@ -75,6 +75,23 @@ fn a_folder_gives_a_browser_s_download_and_never_one_of_two_at_random() {
 }
 
 #[test]
+fn a_download_that_is_named_counts_though_a_whole_file_has_its_final_name() {
+    let files = [
+        ("model.safetensors", [2, 3].map(|layers| numbered(0..layers, 0..2))),
+        ("m.gguf", [2, 3].map(|layers| Gguf::default().experts(0..layers).bytes())),
+    ];
+    for (name, [old, new]) in files {
+        let folder = Folder::new();
+        let whole = folder.put(name, old);
+        let download = folder.put(&format!("{name}.part"), &new[..new.len() - 10]);
+        for (path, expected) in [(&*download, (3, 10)), (&whole, (2, 0)), (folder.path(), (2, 0))] {
+            let outline = Outline::open(path).unwrap();
+            assert_eq!((outline.catalog().layers().len(), outline.missing_bytes()), expected);
+        }
+    }
+}
+
+#[test]
 fn a_whole_model_is_not_taken_for_one_that_arrives_beside_it_under_no_name() {
     let [whole, other] = [2, 3].map(|layers| Gguf::default().experts(0..layers).bytes());
     let projector = Gguf::default().key("general.type", 8, b"\x06\0\0\0\0\0\0\0mmproj").bytes();

@@ -74,15 +74,17 @@ pub(super) fn find(path: &Path) -> Result<Option<Arrived>> {
                 || format == Format::Safetensors
                 || is_placeholder(path)) =>
         {
-            return in_folder(folder, Some(name));
+            return in_folder(folder, Some(path));
         }
         None => (folder.into(), vec![path.into()], vec![]),
     };
     Ok(Some(Arrived { format, folder, index: None, named, nameless }))
 }
 
-/// The one model in `folder`, or the one that has the file `wanted`.
-fn in_folder(folder: &Path, wanted: Option<&str>) -> Result<Option<Arrived>> {
+/// The one model in `folder`, or the one that has the file `chosen`.
+fn in_folder(folder: &Path, chosen: Option<&Path>) -> Result<Option<Arrived>> {
+    let wanted = chosen.map(final_path);
+    let wanted = wanted.as_deref().map(file_name);
     let mut files = files_for(folder);
     files.retain(|file| !is_placeholder(file));
     let is_index = |file: &&PathBuf| file_name(file).ends_with(INDEX_SUFFIX);
@@ -94,9 +96,10 @@ fn in_folder(folder: &Path, wanted: Option<&str>) -> Result<Option<Arrived>> {
     let index = indexes.pop();
     let listed = index.as_ref().map(Index::files);
 
-    // Of the files for one name, a finished one counts, or else the longest attempt.
+    // Of the files for one name, the chosen one counts, then a finished one, then the longest attempt.
     files.sort_by_cached_key(|it| {
-        (final_path(it) != *it, Reverse(it.metadata().map_or(0, |it| it.len())))
+        let bytes = it.metadata().map_or(0, |it| it.len());
+        (chosen != Some(it), final_path(it) != *it, Reverse(bytes))
     });
     let finished = Vec::from_iter(files.iter().map(|file| final_path(file)));
     // By model, and then by the finished name.
