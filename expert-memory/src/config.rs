@@ -71,6 +71,9 @@ pub struct Config {
     /// Get ready for [`Store::resolve`](crate::Store::resolve), which implies banks. Off by
     /// default.
     pub resolve: bool,
+    /// Get ready for [`Store::stream_layers`](crate::Store::stream_layers), which implies banks: the
+    /// slots that its buffers borrow lie together, and their experts are in RAM too. Off by default.
+    pub whole_layers: bool,
     /// No byte is read, written or sent. Only a [`Rehearsal`](crate::Rehearsal) sets it.
     pub(crate) is_rehearsal: bool,
 }
@@ -100,6 +103,7 @@ impl Default for Config {
             stride_multiple: 1,
             follow_free_vram: false,
             resolve: false,
+            whole_layers: false,
             is_rehearsal: false,
         }
     }
@@ -185,7 +189,7 @@ impl Config {
     }
 
     pub(crate) fn has_banks(&self) -> bool {
-        self.banks || self.resolve || self.bank_layout != BankLayout::OneArray
+        self.banks || self.resolve || self.whole_layers || self.bank_layout != BankLayout::OneArray
     }
 
     pub(crate) fn threads(&self) -> usize {

@@ -111,11 +111,15 @@ impl Inventory {
 
     /// One of the held experts of `layer`.
     pub fn any_of_layer(&self, layer: u32) -> Result<usize> {
+        self.of_layer(layer).next().ok_or_else(|| Error::no_layer(layer))
+    }
+
+    /// The held experts of `layer`, by id.
+    pub fn of_layer(&self, layer: u32) -> impl Iterator<Item = usize> {
         let experts = self.source.catalog().experts();
         let from_first = experts.partition_point(|expert| expert.id.layer < layer)..experts.len();
-        let mut of_layer = from_first.take_while(|&index| self.layer(index) == layer);
-        let held = of_layer.find(|&index| self.sizes[index] > 0);
-        held.ok_or_else(|| Error::no_layer(layer))
+        let of_layer = from_first.take_while(move |&index| self.layer(index) == layer);
+        of_layer.filter(|&index| self.sizes[index] > 0)
     }
 
     pub fn expert(&self, index: usize) -> &Expert {

@@ -6,7 +6,7 @@ use hostpin_hal::{Backend, DeviceInfo, Timeline, resolve::Routing};
 
 use super::{
     cache::Caller,
-    handles::{Bank, Lease, Loan, Step},
+    handles::{Bank, LayerStream, Lease, Loan, Step},
     loading::{self, Loaded, Peers},
     monitor,
     placement::Passed,
@@ -195,6 +195,26 @@ impl Store {
     /// another loan, is [`Error::Busy`].
     pub fn lend(&self, bytes: u64, timeline: &Arc<dyn Timeline>) -> Result<Loan> {
         self.shared.checked(|_| Loan::new(&self.shared, bytes, timeline))
+    }
+
+    /// Borrows buffers for whole layers from the cache, for work on `timeline`. It takes banks, and is
+    /// fastest with [`Config::whole_layers`]. Without that, beside a loan, or if the cache is smaller
+    /// than a layer, one buffer is allocated, and the cache shrinks meanwhile if it must.
+    pub fn stream_layers(&self, timeline: &Arc<dyn Timeline>) -> Result<LayerStream> {
+        self.shared.checked(|_| LayerStream::new(&self.shared, timeline))
+    }
+
+    /// Counts a use of each of `experts` that no lookup has counted. Give it the routing of the last
+    /// tokens of a prompt that went by whole layers, so that decoding does not start cold.
+    pub fn count_uses(&self, experts: &[ExpertId]) -> Result<()> {
+        self.shared.checked(|cache| {
+            let (experts, mut state) = (self.indices(experts)?, cache.engine.state());
+            state.check_between_steps()?;
+            for expert in experts {
+                state.placement_mut().count(expert, 1);
+            }
+            Ok(())
+        })
     }
 
     /// Makes the cache as large as `bytes` allow, and returns its size. Afterwards it holds the

@@ -9,7 +9,7 @@
 //! | `loading` | builds a store, in an order that survives a driver's refusals |
 //! | `handles`, `monitor` | leases, loans, banks and steps; following free VRAM |
 //! | `shared` | what those keep alive, and the checks around every call |
-//! | `steps` | serves `resolve` |
+//! | `steps`, `layers` | serve `resolve`, and whole layers |
 //! | `cache` | serves `lease`, `fetch` and `prefetch` |
 //! | `upkeep` | swaps, loans and resizing |
 //! | `transfer` | makes the copies and waits for their fences; all above share its `Engine` |
@@ -31,6 +31,7 @@ mod api;
 mod cache;
 mod group;
 mod handles;
+mod layers;
 mod loading;
 mod memory;
 mod monitor;
@@ -47,6 +48,8 @@ mod worker;
 pub use self::{
     api::Store,
     group::{DeviceReport, GroupReport, Member, StoreGroup},
-    handles::{Bank, BankPart, Lease, Loan, Step},
+    handles::{Bank, LayerStream, Lease, Loan, Step},
+    layers::LayerRequest,
+    memory::BankPart,
     stats::{Stats, Waits},
 };

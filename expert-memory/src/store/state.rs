@@ -67,9 +67,11 @@ pub(super) struct Fetch {
     pub arrivals: Vec<Hold>,
 }
 
-/// One expert on its way to a slot, with the buffers that [`State::end_uploads`] takes back.
-pub(super) struct Upload {
-    pub load: Load,
+/// One expert on its way to a slot, with the buffers that [`State::end_uploads`] takes back. An
+/// `Upload<()>` goes to a layer buffer, of which the placement knows nothing.
+pub(super) struct Upload<L = Load> {
+    pub expert: usize,
+    pub load: L,
     pub source: HostCopy,
     pub slot: Transfer<DeviceBuffer>,
     /// Where the expert's image starts in `slot`.
@@ -78,6 +80,12 @@ pub(super) struct Upload {
     pub page_in: Option<HostBuffer>,
     /// Dropped leases whose kernels must be over before a ring slot is written.
     pub readers: Vec<Hold>,
+}
+
+/// Where a layer buffer gets an expert.
+pub(super) enum CopySource {
+    Slot(SlotId, Transfer<DeviceBuffer>),
+    Host(HostCopy),
 }
 
 /// One expert on its way back to a cell, with the buffers that [`State::end_downloads`] takes back.
@@ -231,6 +239,7 @@ impl State {
 
     pub fn begin_uploads(&mut self, loads: Vec<Load>) -> Vec<Upload> {
         let upload = |load: Load| Upload {
+            expert: load.expert,
             load,
             source: self.buffers.host_copy(load.cell).clone(),
             offset: self.buffers.address(load.slot, self.classes.of(load.expert)).offset,
@@ -256,15 +265,40 @@ impl State {
             if let Some(arrival) = arrival {
                 self.buffers.set_arrival(load.slot, arrival);
                 self.stats.swaps += u64::from(self.placement.sent(&load));
-                let bytes = self.inventory.size(load.expert) as u64;
-                self.stats.uploaded_bytes += bytes;
-                if !source.is_pinned() && !self.inventory.is_rehearsal {
-                    self.stats.staged_bytes += bytes;
-                }
+                self.count_upload(load.expert, &source);
             } else {
                 self.placement.not_sent(&load, unreadable == Some(load.expert));
             }
         }
+    }
+
+    pub fn count_upload(&mut self, expert: usize, source: &HostCopy) {
+        let bytes = self.inventory.size(expert) as u64;
+        self.stats.uploaded_bytes += bytes;
+        if !source.is_pinned() && !self.inventory.is_rehearsal {
+            self.stats.staged_bytes += bytes;
+        }
+    }
+
+    /// Becomes a user of the fastest place that has the expert, for a copy to a layer buffer.
+    pub fn begin_copy(&mut self, expert: usize) -> (Place, CopySource) {
+        let (place, _) = self.placement.lease(expert);
+        let source = match place {
+            Place::Slot(slot) => CopySource::Slot(slot, self.buffers.take_slot(slot)),
+            Place::Cell(cell) => CopySource::Host(self.buffers.host_copy(Some(cell)).clone()),
+            Place::File => CopySource::Host(HostCopy::None),
+        };
+        (place, source)
+    }
+
+    /// Takes the buffer of a slot that is lent.
+    pub fn take_slot(&mut self, slot: SlotId) -> Transfer<DeviceBuffer> {
+        self.buffers.take_slot(slot)
+    }
+
+    /// Gives back the buffer of a lent slot, or of a [`CopySource`].
+    pub fn put_slot(&mut self, slot: SlotId, buffer: Transfer<DeviceBuffer>) {
+        self.buffers.put_slot(slot, buffer);
     }
 
     pub fn begin_download(&mut self, write_back: WriteBack) -> Download {

@@ -15,7 +15,7 @@ use expert_memory::{
 };
 use hostpin_backends::sim::{Call, Sim};
 
-use crate::{loans::scribble, serving::fixed_tiers, support::*};
+use crate::{layers::multiply, loans::scribble, serving::fixed_tiers, support::*};
 
 type Step<'a> = &'a dyn Fn() -> Result<()>;
 
@@ -85,6 +85,37 @@ fn sweep(chances: fn(&Sim, &Source) -> u64, inject: fn(&Sim, &Source, u64)) {
         println!("{route:?}: {faults} faults injected, {reported} reported, the rest absorbed");
         assert!(reported > 20);
     }
+}
+
+#[test]
+fn whole_layers_survive_any_one_failed_call_or_read() {
+    let run = |inject: &dyn Fn(&Sim, &Source)| {
+        let (sim, source) = (sim(4 * KIB), Source::new(&vec![vec![3000, 900]; 8], 3));
+        limit_pins(&sim, 60 * KIB);
+        let mut config = cache_of(56 * KIB);
+        (config.whole_layers, config.ram_budget) = (true, Some(32 << 10));
+        (config.threads, config.max_chunk) = (1.try_into().ok(), Some(8 * KIB));
+        let store = Store::load(sim.clone(), source.clone(), &config).unwrap();
+        let (engine, before) = (Engine::new(&sim), (sim.calls(), source.reads.load(Relaxed)));
+        inject(&sim, &source);
+        let prompt = || {
+            let mut stream = store.stream_layers(&engine.timeline)?;
+            (0..8).try_for_each(|layer| multiply(&engine, &mut stream, (layer, 3), None, None))
+        };
+        let first = prompt().inspect_err(|it| assert!(it.to_string().contains("injected"), "{it}"));
+        let chances = (sim.calls() - before.0, source.reads.load(Relaxed) - before.1);
+        prompt().or_else(|_| prompt()).unwrap();
+        engine.verify(&store, &source.ids());
+        store.settle().unwrap();
+        assert_eq!(store.report().tiers.vram.experts, 14);
+        drop((store, engine));
+        assert_clean(&sim);
+        (chances, first.is_err())
+    };
+    let ((calls, reads), _) = run(&|_, _| {});
+    let by_calls = (0..calls).filter(|&n| run(&|sim, _| sim.fail_nth(n, driver_error())).1);
+    let by_reads = (0..reads).filter(|&n| run(&|_, source| source.fail_nth_read(n)).1);
+    assert!(by_calls.count() > 20 && by_reads.count() > 2);
 }
 
 #[test]

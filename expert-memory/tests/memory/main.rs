@@ -16,6 +16,7 @@ mod groups;
 mod held_up;
 mod in_place;
 mod ladder;
+mod layers;
 mod loans;
 mod machines;
 mod mixed;

@@ -5,7 +5,7 @@ use std::{fmt, ops::Range, sync::Arc};
 use crate::{
     Error, Part, Result,
     store::{
-        memory::{BankShape, SlotLayout},
+        memory::{BankPart, BankShape, SlotLayout},
         shared::Shared,
         transfer::Engine,
     },
@@ -28,18 +28,6 @@ pub struct Bank {
     shape: Arc<BankShape>,
     /// One of the layer's experts, which are all alike.
     expert: usize,
-}
-
-/// One part of a layer's experts, over all slots of its [`Bank`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BankPart {
-    /// The device address of the part in slot 0.
-    pub address: u64,
-    /// The bytes from one slot to the next.
-    pub stride: usize,
-    /// The part's length in each slot.
-    pub bytes: usize,
 }
 
 impl Bank {

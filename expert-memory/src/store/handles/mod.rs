@@ -1,13 +1,10 @@
-//! What an engine holds: leases on experts, loans of VRAM, the banks that slots lie in, and steps.
+//! What an engine holds: leases on experts, loans of VRAM, the banks that slots lie in, whole
+//! layers, and steps.
 
 mod bank;
+mod layer_stream;
 mod lease;
 mod loan;
 mod step;
 
-pub use self::{
-    bank::{Bank, BankPart},
-    lease::Lease,
-    loan::Loan,
-    step::Step,
-};
+pub use self::{bank::Bank, layer_stream::LayerStream, lease::Lease, loan::Loan, step::Step};

@@ -79,7 +79,7 @@ pub(super) fn load(
     let slot_sizes = classes.slot_sizes(inventory.ranking());
     let share = peers.max_vram.saturating_sub(vram.ring_bytes());
     let cache_budget = budget.cache(&slot_sizes).min(share);
-    sizing::make_cache(&engine, &mut vram, cache_budget, config.lendable_bytes)?;
+    sizing::make_cache(&engine, &mut vram, cache_budget, config)?;
     let first_bytes = vram.cache_bytes();
     sizing::keep_free(&engine, &mut vram, budget.measured_reserve())?;
 

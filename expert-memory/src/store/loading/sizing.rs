@@ -9,10 +9,10 @@ use std::collections::BTreeSet;
 use hostpin_hal::DeviceKind;
 
 use crate::{
-    Result,
+    Config, Result,
     ladder::fitting,
     store::{
-        memory::{Vram, deficit},
+        memory::{Vram, deficit, regions},
         transfer::Engine,
     },
 };
@@ -21,22 +21,27 @@ use crate::{
 /// process that keeps growing must not keep us here.
 const MAX_PASSES: usize = 16;
 
-/// Makes the cache, in which no expert is yet. Its coldest `lendable_bytes` lie together.
+/// Makes the cache, in which no expert is yet. The slots that the engine may borrow lie together.
 pub(super) fn make_cache(
     engine: &Engine,
     vram: &mut Vram,
     budget: u64,
-    lendable_bytes: u64,
+    config: &Config,
 ) -> Result<()> {
     let (classes, ranking) = (&engine.classes, engine.inventory.ranking());
     vram.budget = budget;
     let planned = vram.divide(ranking);
     let (cached, _) = classes.split(&planned, ranking);
-    let kept_bytes = classes.bytes(&planned).saturating_sub(lendable_bytes);
+    let kept_bytes = classes.bytes(&planned).saturating_sub(config.lendable_bytes);
     let kept = fitting(&classes.slot_sizes(&cached), kept_bytes);
     let mut lendable = vec![0; classes.len()];
     for &expert in &cached[kept..] {
         lendable[classes.of(expert)] += 1;
+    }
+    if config.whole_layers {
+        let for_layers = regions::lendable_slots(classes, budget);
+        lendable =
+            lendable.iter().zip(for_layers).map(|(&cold, layers)| layers.max(cold)).collect();
     }
     vram.set_lendable(lendable);
     resize(engine, vram, budget)

@@ -42,6 +42,8 @@ struct Class {
     /// In the order of the catalog.
     experts: Vec<usize>,
     layers: usize,
+    /// The most experts in one layer.
+    longest_layer: usize,
     max_slots: usize,
 }
 
@@ -138,6 +140,10 @@ impl Classes {
     /// The RAM that cells for `experts` take.
     pub fn cell_bytes<'a>(&self, experts: impl IntoIterator<Item = &'a usize>) -> u64 {
         experts.into_iter().map(|&expert| self.cell_size(self.of(expert)) as u64).sum()
+    }
+
+    pub fn longest_layer(&self, class: usize) -> usize {
+        self.all[class].longest_layer
     }
 
     pub fn max_slots(&self, class: usize) -> usize {
@@ -237,7 +243,8 @@ impl Class {
     fn new(inventory: &Inventory, experts: Vec<usize>, layout: SlotLayout) -> Self {
         let cell = inventory.sizes(&experts).into_iter().max().unwrap_or(0);
         let layers = by_layer(inventory, &experts).count();
-        Self { layout, cell, max_slots: experts.len(), experts, layers }
+        let longest_layer = by_layer(inventory, &experts).map(<[_]>::len).max().unwrap_or(0);
+        Self { layout, cell, max_slots: experts.len(), experts, layers, longest_layer }
     }
 
     /// Deals the layers out to as many banks of `room` slots as a cache of `vram` takes.

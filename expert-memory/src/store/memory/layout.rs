@@ -29,6 +29,19 @@ pub(in crate::store) struct PartPlace {
     pub image: Range<usize>,
 }
 
+/// One part of a layer's experts, over all slots of its [`Bank`](crate::Bank), or over all
+/// experts of a [whole layer](crate::LayerStream).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BankPart {
+    /// The device address of the part in slot 0.
+    pub address: u64,
+    /// The bytes from one slot to the next.
+    pub stride: usize,
+    /// The part's length in each slot.
+    pub bytes: usize,
+}
+
 impl SlotLayout {
     /// One array, for images of up to `size` bytes.
     pub fn whole(size: usize, config: &Config) -> Self {
@@ -75,6 +88,15 @@ impl SlotLayout {
             strides.push(used.max(1).next_multiple_of(multiple));
         }
         Ok(Self { strides, parts: places })
+    }
+
+    /// Where each part of `expert` lies, whatever the arrays.
+    pub fn places(&self, inventory: &Inventory, expert: usize) -> Vec<PartPlace> {
+        if !self.parts.is_empty() {
+            return self.parts.clone();
+        }
+        let as_in_image = |image: Range<usize>| PartPlace { array: 0, offset: image.start, image };
+        inventory.padded_parts(expert).map(as_in_image).collect()
     }
 
     /// The VRAM of one slot.

@@ -5,9 +5,11 @@ mod buffers;
 mod cells;
 mod classes;
 mod layout;
+pub(super) mod regions;
 mod rings;
 mod vram;
 
+pub use self::layout::BankPart;
 pub(super) use self::{
     allocator::{Allocator, BankShape, Paging, SlotAddress},
     buffers::{Buffers, HostCopy},

@@ -418,6 +418,9 @@ impl<'a> Model<'a> {
 
     fn lend_or_take_back(&mut self) {
         if !self.loan.is_empty() {
+            if self.rng.bool() {
+                self.placement.vacate(&self.loan);
+            }
             let reads: Vec<Place> = self.loan.drain(..).map(Place::Slot).collect();
             let ends = reads.iter().copied().map(Passed::Left).collect();
             self.work.push(Work { reads, writes: None, is_followed: false, ends });

@@ -189,6 +189,16 @@ impl Placement {
         withdrawal.slots
     }
 
+    /// Frees lent slots of their promises, so that they go to the experts that are hottest by now.
+    pub fn vacate(&mut self, slots: &[SlotId]) {
+        for &slot in slots {
+            if self.slots[slot].occupant.is_some() {
+                self.evict(slot);
+                self.classes[self.slots[slot].class].vacant.push(slot);
+            }
+        }
+    }
+
     /// Forgets slots that nobody else uses.
     pub fn remove(&mut self, withdrawal: Withdrawal) {
         for &slot in &withdrawal.slots {

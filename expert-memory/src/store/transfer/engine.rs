@@ -1,11 +1,12 @@
-//! The three copies that move an expert: up to a slot, back to a cell, and from cell to cell.
+//! The copies that move an expert: up to a slot, back to a cell, from cell to cell, and to a layer
+//! buffer.
 
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use hostpin_hal::{Backend, CopyOp, Hold, HostMemory, Queue, Transfer};
+use hostpin_hal::{Backend, CopyOp, DeviceBuffer, Hold, HostMemory, Queue, Transfer};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
@@ -22,7 +23,7 @@ use crate::{
     store::{
         memory::{Classes, HostCopy, NewSlot},
         placement::{CellId, Passed, Placement, WriteBack},
-        state::{State, Upload},
+        state::{CopySource, State, Upload},
         stats::Meters,
         updates::ReportUpdates,
     },
@@ -159,6 +160,72 @@ impl Engine {
         outcome
     }
 
+    /// Copies each of `experts` to its target, after `reader`: cached ones within the device, and
+    /// the others over the link. The caller has the upkeep, so that no other copy has their slots.
+    /// Returns holds that pass when all are over. After a failure too, `targets` has all its buffers.
+    pub fn copy_to(
+        &self,
+        experts: &[usize],
+        targets: &mut Vec<Transfer<DeviceBuffer>>,
+        reader: Option<&Hold>,
+    ) -> Result<[Hold; 2]> {
+        let mut state = self.state_once_written(|it| it.unwritten(experts))?;
+        let (mut uploads, mut cached) = (Vec::new(), Vec::new());
+        let (mut cells, mut slots) = (Vec::new(), Vec::new());
+        for (&expert, target) in experts.iter().zip(targets.drain(..)) {
+            match state.begin_copy(expert) {
+                (place, CopySource::Slot(id, buffer)) => {
+                    cached.push((id, buffer, target));
+                    slots.push(Passed::Left(place));
+                }
+                (place, CopySource::Host(source)) => {
+                    let (slot, readers) = (target, Vec::from_iter(reader.cloned()));
+                    let (offset, page_in) = (0, None);
+                    uploads.push(Upload {
+                        expert,
+                        load: (),
+                        source,
+                        slot,
+                        offset,
+                        page_in,
+                        readers,
+                    });
+                    cells.push(Passed::Left(place));
+                }
+            }
+        }
+        drop(state);
+
+        // Copies within the device would slow the link's queue, so they have another.
+        let (link, within) = (self.queue(Priority::Fetch), self.queue(Priority::Background));
+        let pinned = Failure::catch(|| self.enqueue_pinned(&mut uploads, link));
+        let copied =
+            reader.map_or(Ok(()), |it| it.order_before(within.timeline())).and_then(|()| {
+                within.copy_within(cached.iter_mut().map(|(_, from, to)| (from, 0, to)))
+            });
+        let sent =
+            pinned.and_then(|last| self.enqueue_rest(&mut uploads, last, link, Reading::Miss));
+        let last_upload = sent.as_ref().ok().and_then(Option::as_ref);
+        let ends = [end_of(link, last_upload), end_of(within, copied.as_ref().ok())];
+
+        let mut state = self.state();
+        for (id, buffer, target) in cached {
+            state.put_slot(id, buffer);
+            targets.push(target);
+        }
+        for upload in uploads {
+            if sent.is_ok() {
+                state.count_upload(upload.expert, &upload.source);
+            }
+            targets.push(upload.slot);
+        }
+        drop(state);
+        self.fences.push(ends[0].clone(), cells);
+        self.fences.push(ends[1].clone(), slots);
+        sent.map_err(Failure::resume)?;
+        Ok(copied.map(|_| ends)?)
+    }
+
     /// Enqueues downloads on a queue of their own, so that they overlap uploads. With `call_bytes`,
     /// the driver is called for so many bytes at a time.
     pub fn write_back(&self, write_backs: &[WriteBack], call_bytes: Option<usize>) -> Result<()> {
@@ -239,7 +306,7 @@ impl Engine {
     }
 
     /// Orders the queue after the slots' readers, and enqueues the experts that are pinned.
-    fn enqueue_pinned(&self, uploads: &mut [Upload], queue: &Queue) -> Result<Option<Hold>> {
+    fn enqueue_pinned<L>(&self, uploads: &mut [Upload<L>], queue: &Queue) -> Result<Option<Hold>> {
         let mut readers = Vec::from_iter(uploads.iter().flat_map(|upload| &upload.readers));
         readers.dedup();
         readers.iter().try_for_each(|reader| reader.order_before(queue.timeline()))?;
@@ -249,10 +316,10 @@ impl Engine {
         self.inventory.check_unchanged(&in_place(uploads))?;
 
         let (mut cells, mut pages) = (Vec::new(), Vec::new());
-        for Upload { load, source, slot, offset, .. } in uploads {
+        for Upload { expert, source, slot, offset, .. } in uploads {
             match source {
                 HostCopy::Cell(cell) if cell.memory() == HostMemory::Pinned => {
-                    cells.push((&*cell, self.inventory.size(load.expert), slot, *offset));
+                    cells.push((&*cell, self.inventory.size(*expert), slot, *offset));
                 }
                 HostCopy::InPlace(image) => pages.push((&*image, slot, *offset)),
                 _ => {}
@@ -283,15 +350,16 @@ impl Engine {
     }
 
     /// Stages the experts that are not pinned, after the `last` of the pinned ones.
-    fn enqueue_rest(
+    fn enqueue_rest<L>(
         &self,
-        uploads: &mut [Upload],
+        uploads: &mut [Upload<L>],
         mut last: Option<Hold>,
         queue: &Queue,
         reading: Reading,
     ) -> Result<Option<Hold>, Failure> {
         let (in_place, pinned) = (in_place(uploads), last.clone());
-        let is_staged = |it: &&mut Upload| !it.source.is_pinned() && !self.inventory.is_rehearsal;
+        let is_staged =
+            |it: &&mut Upload<L>| !it.source.is_pinned() && !self.inventory.is_rehearsal;
         let staged = Vec::from_iter(uploads.iter_mut().filter(is_staged));
         if !staged.is_empty() {
             last = self.staging.lock().send(self, staged, queue, reading)?;
@@ -336,9 +404,9 @@ impl Engine {
 }
 
 /// The experts among `uploads` that come from pinned pages of the file.
-fn in_place(uploads: &[Upload]) -> Vec<usize> {
+fn in_place<L>(uploads: &[Upload<L>]) -> Vec<usize> {
     let from_pages = uploads.iter().filter(|it| matches!(it.source, HostCopy::InPlace(_)));
-    from_pages.map(|upload| upload.load.expert).collect()
+    from_pages.map(|upload| upload.expert).collect()
 }
 
 /// The hold of a batch that was `enqueued`. If that has failed, one that passes when all on `queue`

@@ -53,9 +53,9 @@ struct Wave {
 }
 
 /// One request on its way through the buffers.
-struct Request<'a> {
+struct Request<'a, L> {
     engine: &'a Engine,
-    uploads: Vec<&'a mut Upload>,
+    uploads: Vec<&'a mut Upload<L>>,
     reading: Reading,
     wave_bytes: usize,
     job_bytes: usize,
@@ -103,14 +103,14 @@ impl Staging {
     }
 
     /// Enqueues all of a request's copies, and returns a hold that passes when they are over.
-    pub fn send<'a>(
+    pub fn send<'a, L>(
         &mut self,
         engine: &'a Engine,
-        uploads: Vec<&'a mut Upload>,
+        uploads: Vec<&'a mut Upload<L>>,
         queue: &Queue,
         reading: Reading,
     ) -> Result<Option<Hold>, Failure> {
-        let total: usize = uploads.iter().map(|it| engine.inventory.size(it.load.expert)).sum();
+        let total: usize = uploads.iter().map(|it| engine.inventory.size(it.expert)).sum();
         let reads_misses = uploads.iter().any(|upload| source(upload, reading).is_read_of_miss());
         let (job_bytes, max_posted) =
             if reads_misses { (read_bytes(total), BUFFERS) } else { (COPY_BYTES, 1) };
@@ -140,14 +140,14 @@ impl Staging {
         }
         for upload in request.uploads {
             if let Some(cell) = &mut upload.page_in {
-                Job::return_page_in(&mut finished, upload.load.expert, cell);
+                Job::return_page_in(&mut finished, upload.expert, cell);
             }
         }
         outcome
     }
 
     /// Cuts the next wave into jobs, and gives those to the pool.
-    fn post(&mut self, request: &mut Request) -> Result<Wave> {
+    fn post<L>(&mut self, request: &mut Request<L>) -> Result<Wave> {
         let Engine { inventory, pool, .. } = request.engine;
         self.free.rotate_left(1);
         self.free.back().and_then(|it| it.upload.as_ref()).map_or(Ok(()), Hold::wait)?;
@@ -186,9 +186,9 @@ impl Staging {
     }
 
     /// Waits for a wave's jobs, makes its buffer whole again, and adds the jobs to `finished`.
-    fn collect(
+    fn collect<L>(
         &mut self,
-        request: &Request,
+        request: &Request<L>,
         wave: &mut Wave,
         finished: &mut Vec<Job>,
     ) -> Result<(), Failure> {
@@ -207,7 +207,7 @@ impl Staging {
 
 impl Wave {
     /// Enqueues the copies of a wave that is filled.
-    fn upload(&mut self, request: &mut Request, queue: &Queue) -> Result<Hold> {
+    fn upload<L>(&mut self, request: &mut Request<L>, queue: &Queue) -> Result<Hold> {
         let uploads = &mut request.uploads[self.first_upload..];
         let copies = self.windows.iter().zip(&mut *uploads).map(|((window, start), upload)| {
             let copy = CopyOp::new(&self.buffer.memory, &mut upload.slot);
@@ -219,6 +219,6 @@ impl Wave {
     }
 }
 
-fn source(upload: &Upload, reading: Reading) -> Source {
-    Source { expert: upload.load.expert, cell: upload.source.cell().cloned(), reading }
+fn source<L>(upload: &Upload<L>, reading: Reading) -> Source {
+    Source { expert: upload.expert, cell: upload.source.cell().cloned(), reading }
 }

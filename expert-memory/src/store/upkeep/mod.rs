@@ -127,12 +127,30 @@ impl Upkeep {
         Ok(lent)
     }
 
+    /// The VRAM of the slots that lie together for loans.
+    pub fn lendable_bytes(&self) -> u64 {
+        self.engine.classes.bytes(&self.vram.lendable_slots())
+    }
+
+    /// The addresses that a loan of just those slots gets.
+    pub fn lendable_ranges(&self) -> Vec<Range<u64>> {
+        self.vram.slots_to_lend(self.lendable_bytes()).1
+    }
+
+    pub fn cache_bytes(&self) -> u64 {
+        self.vram.cache_bytes()
+    }
+
+    /// The VRAM that is free beyond the reserve.
+    pub fn spare_bytes(&self) -> Result<u64> {
+        cache_room(&self.engine.backend, self.cells.config(), self.cells.left())
+    }
+
     /// Makes the cache as large as `bytes` and the reserve allow, and returns its size.
     pub fn resize(&mut self, bytes: u64) -> Result<u64> {
         self.ceiling = bytes;
         let before = self.vram.cache_bytes();
-        let spare = cache_room(&self.engine.backend, self.cells.config(), self.cells.left())?;
-        self.resize_to(bytes.min(before.saturating_add(spare)))?;
+        self.resize_to(bytes.min(before.saturating_add(self.spare_bytes()?)))?;
         // Memory can cost more than its size, and only once it is written.
         if self.vram.cache_bytes() > before
             && self.engine.backend.info().kind == DeviceKind::Discrete

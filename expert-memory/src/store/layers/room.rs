@@ -1,0 +1,137 @@
+//! The VRAM behind the layer buffers: borrowed from the cache, or else allocated in its place.
+
+use std::{ops::Range, sync::Arc};
+
+use hostpin_hal::{DeviceBuffer, DevicePool, Hold, Shape, Timeline, Transfer};
+
+use crate::{
+    Busy, Error, Result,
+    store::{
+        cache::Cache,
+        memory::regions,
+        placement::{Passed, Place},
+        transfer::Engine,
+        upkeep::{Lent, Upkeep},
+    },
+};
+
+pub(super) struct Room {
+    /// All of the memory that no copy has.
+    pub pool: DevicePool,
+    /// By buffer: the address of each region.
+    pub regions: Vec<Vec<u64>>,
+    origin: Origin,
+}
+
+enum Origin {
+    /// With the shape of each slot.
+    Lent(Arc<Lent>, Vec<Shape>),
+    /// With the cache's size before, if it had to shrink.
+    Allocated(Option<u64>),
+}
+
+impl Room {
+    /// Room for two layers, for one, or at the least for the longest array of one.
+    pub fn take(cache: &Cache, timeline: &Arc<dyn Timeline>) -> Result<Self> {
+        let lengths = regions::lengths(&cache.engine.classes);
+        let mut upkeep = cache.upkeep_between_steps()?;
+        let place = |ranges: &[Range<u64>]| {
+            regions::place(&lengths, 2, ranges).or_else(|| regions::place(&lengths, 1, ranges))
+        };
+        if let Some(regions) = place(&upkeep.lendable_ranges()) {
+            let bytes = upkeep.lendable_bytes();
+            match upkeep.lend(bytes) {
+                Ok(lent) => return Self::borrow(&cache.engine, lent, regions, timeline),
+                Err(Error::Busy(Busy::SlotsLeased | Busy::Loan)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let spare = upkeep.spare_bytes()?;
+        if lengths.iter().sum::<u64>() <= spare + upkeep.cache_bytes() {
+            match Self::allocate(&cache.engine, &mut upkeep, &lengths) {
+                Err(Error::Backend(error)) if error.is_refusal() => {}
+                room => return room,
+            }
+        }
+        Self::allocate(&cache.engine, &mut upkeep, &lengths[..1])
+    }
+
+    fn borrow(
+        engine: &Engine,
+        lent: Arc<Lent>,
+        regions: Vec<Vec<u64>>,
+        timeline: &Arc<dyn Timeline>,
+    ) -> Result<Self> {
+        let mut state = engine.state();
+        let mut slots = Vec::from_iter(lent.slots.iter().map(|&slot| state.take_slot(slot)));
+        drop(state);
+        if let Err(error) = slots.iter_mut().try_for_each(|slot| slot.wait().map(drop)) {
+            end_loan(engine, &lent, slots, timeline);
+            return Err(error.into());
+        }
+        let (mut pool, mut shapes) = (DevicePool::default(), Vec::new());
+        for slot in slots {
+            let buffer = slot.finish()?;
+            shapes.push(buffer.shape());
+            pool.put(buffer);
+        }
+        Ok(Self { pool, regions, origin: Origin::Lent(lent, shapes) })
+    }
+
+    /// One buffer, for which the cache shrinks if it must.
+    fn allocate(engine: &Engine, upkeep: &mut Upkeep, lengths: &[u64]) -> Result<Self> {
+        let missing = lengths.iter().sum::<u64>().saturating_sub(upkeep.spare_bytes()?);
+        let before = Some(upkeep.cache_bytes()).filter(|&bytes| bytes > 0 && missing > 0);
+        if let Some(before) = before {
+            upkeep.resize_to(before.saturating_sub(missing))?;
+        }
+        let allocate = |&length: &u64| DeviceBuffer::allocate(&engine.backend, length as usize);
+        let buffers = lengths.iter().map(allocate).collect::<Result<Vec<_>, _>>();
+        let buffers = buffers.inspect_err(|_| regrow(upkeep, before))?;
+        let regions = vec![buffers.iter().map(DeviceBuffer::address).collect()];
+        let mut pool = DevicePool::default();
+        for buffer in buffers {
+            pool.put(buffer);
+        }
+        Ok(Self { pool, regions, origin: Origin::Allocated(before) })
+    }
+
+    /// Gives the memory back, after the work on `timeline`. The pool has all of it again.
+    pub fn give_back(mut self, cache: &Cache, timeline: &Arc<dyn Timeline>) -> Result<()> {
+        match self.origin {
+            Origin::Lent(lent, shapes) => {
+                let slots = shapes.iter().map(|shape| self.pool.take(shape).map(Transfer::new));
+                end_loan(&cache.engine, &lent, slots.collect::<Result<_, _>>()?, timeline);
+            }
+            Origin::Allocated(before) => {
+                Hold::new(timeline.clone(), vec![Arc::new(self.pool)]).wait()?;
+                if before.is_some() {
+                    regrow(&mut *cache.upkeep_between_steps()?, before);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn end_loan(
+    engine: &Engine,
+    lent: &Lent,
+    buffers: Vec<Transfer<DeviceBuffer>>,
+    timeline: &Arc<dyn Timeline>,
+) {
+    let mut state = engine.state();
+    for (&slot, buffer) in lent.slots.iter().zip(buffers) {
+        state.put_slot(slot, buffer);
+    }
+    state.placement_mut().vacate(&lent.slots);
+    drop(state);
+    let passed = lent.slots.iter().map(|&slot| Passed::Left(Place::Slot(slot))).collect();
+    engine.fences.push(Hold::new(timeline.clone(), Vec::new()), passed);
+}
+
+fn regrow(upkeep: &mut Upkeep, before: Option<u64>) {
+    if let Some(Err(error)) = before.map(|bytes| upkeep.resize_to(bytes)) {
+        tracing::warn!("The cache did not grow back after a prompt: {error}.");
+    }
+}
