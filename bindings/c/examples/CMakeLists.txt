@@ -12,7 +12,7 @@ if(NOT hostpin_FOUND)
     add_subdirectory(.. hostpin)
 endif()
 
-set(examples complement store devices)
+set(examples complement store devices layers)
 if(UNIX)
     list(APPEND examples pins)  # It maps its file with mmap.
 endif()

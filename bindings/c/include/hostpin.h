@@ -30,7 +30,7 @@
 #include <stdint.h>
 
 // The revision of this header. It rises when something is added; nothing is changed or removed.
-#define HOSTPIN_API_VERSION 4
+#define HOSTPIN_API_VERSION 5
 
 // For `hostpin_source_open`: read through the page cache, which is slower from a cold disk and
 // leaves the files cached for the next start.
@@ -62,6 +62,10 @@
 // Give each part an array of its own in its bank, whose stride is the part's length: a contiguous
 // tensor. With `tail_padding` the stride is longer, by whole blocks of a ggml type. It implies banks.
 #define HOSTPIN_CONFIG_BANK_BY_PART 128
+
+// Get ready for `hostpin_store_stream_layers`: the slots that its buffers borrow lie together, and
+// their experts are in RAM too. It implies banks.
+#define HOSTPIN_CONFIG_WHOLE_LAYERS 256
 
 // In place of a part's number: all of the expert, with its padding, as one copy would move it.
 #define HOSTPIN_WHOLE 4294967295
@@ -275,6 +279,13 @@ typedef struct HostpinComplement HostpinComplement;
 // The stores load at the same time, divide one RAM budget by what each needs, and leave one pin
 // reserve. Serve each layer from its store, on a timeline of that store's device.
 typedef struct HostpinGroup HostpinGroup;
+
+// Brings one layer's experts after another to the device, for a prompt or a large batch. Each part
+// is then an ordinary tensor `[experts, ...]`, and the routing need not be known.
+//
+// Its buffers are a loan from the cache, so keep it for all batches of a prompt and release it
+// before decoding.
+typedef struct HostpinLayerStream HostpinLayerStream;
 
 // Experts that stay where they are for as long as the engine uses them.
 typedef struct HostpinLease HostpinLease;
@@ -668,6 +679,38 @@ typedef struct {
     HostpinOptional vram_reserve;
 } HostpinMember;
 
+// What to bring of a layer. A sized struct. By default that is every part of every expert.
+typedef struct {
+    // Set by `HOSTPIN_INIT`.
+    size_t struct_size;
+    // The model's number for the layer.
+    uint32_t layer;
+    // Zero: no flag is defined yet.
+    uint32_t flags;
+    // The length of `experts`.
+    size_t expert_count;
+    // The numbers of the experts to bring, which may repeat. The places of the others hold any
+    // bytes. NULL is all of them.
+    const uint32_t *experts;
+    // The one part to bring. By default all of them.
+    HostpinOptional part;
+} HostpinLayerRequest;
+
+// One part of a loaded layer, over all of its experts. A sized struct.
+//
+// The experts lie in the order of their numbers. Where the store holds only some of a layer's
+// experts, the others take no room.
+typedef struct {
+    // Set by `HOSTPIN_INIT`.
+    size_t struct_size;
+    // The part of the first expert.
+    uint64_t device_address;
+    // The bytes from one expert to the next, which is the part's stride in the layer's bank.
+    uint64_t stride;
+    // The part's length in each expert.
+    uint64_t bytes;
+} HostpinLayerView;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -887,8 +930,8 @@ HostpinStatus hostpin_store_report(const HostpinStore *store, HostpinReport **ou
 // Gives the profile of the load plus every use since. Save it, and the next start is warm.
 HostpinStatus hostpin_store_profile(const HostpinStore *store, HostpinProfile **out);
 
-// Releases a store. Whichever of it, its leases, banks, step and loan goes last waits for the
-// device and frees the memory.
+// Releases a store. Whichever of it, its leases, banks, layer streams, step and loan goes last
+// waits for the device and frees the memory.
 void hostpin_store_release(HostpinStore *store);
 
 // Keeps experts where they are now and copies nothing, for an engine that computes misses on the
@@ -1129,6 +1172,48 @@ HostpinStatus hostpin_group_profile(const HostpinGroup *group, HostpinProfile **
 
 // Releases a group. A store whose handle is still held lives on.
 void hostpin_group_release(HostpinGroup *group);
+
+// Borrows buffers for whole layers from the cache, for work on `timeline`.
+//
+// It takes banks, and is fastest with `HOSTPIN_CONFIG_WHOLE_LAYERS`. Without that, beside a loan,
+// or if the cache is smaller than a layer, one buffer is allocated, and the cache shrinks meanwhile
+// if it must.
+HostpinStatus hostpin_store_stream_layers(const HostpinStore *store,
+                                          const HostpinTimeline *timeline,
+                                          HostpinLayerStream **out);
+
+// Gives 1 if VRAM has room for all parts of a layer at once. With 0, ask for one part at a time.
+HostpinStatus hostpin_layer_stream_holds_whole_layers(const HostpinLayerStream *stream,
+                                                      uint32_t *out);
+
+// Makes the stream's timeline wait for `request`. Its parts stay in place for the work that is
+// enqueued before the next load, whether or not that succeeds. It counts no use, and cannot be
+// captured.
+//
+// The copies overlap the work on the layer before, if the host is ahead of the device. The host
+// waits for the copies of the layer before last, and until unpinned experts are staged.
+HostpinStatus hostpin_layer_stream_load(const HostpinLayerStream *stream,
+                                        const HostpinLayerRequest *request);
+
+// Tells where a part lies that the last load brought.
+HostpinStatus hostpin_layer_stream_view(const HostpinLayerStream *stream,
+                                        uint32_t part,
+                                        HostpinLayerView *out);
+
+// Starts the copies of the next load, for an engine whose host waits for each layer. With room for
+// only one buffer it does nothing.
+HostpinStatus hostpin_layer_stream_prefetch(const HostpinLayerStream *stream,
+                                            const HostpinLayerRequest *request);
+
+// Releases a layer stream, once the work that reads its last layer is enqueued. The borrowed slots
+// then go to the hottest experts, as after a loan.
+void hostpin_layer_stream_release(HostpinLayerStream *stream);
+
+// Counts a use of each of `ids`, which may repeat. Give it the routing of the last tokens of a
+// prompt that went by whole layers, so that decoding does not start cold.
+HostpinStatus hostpin_store_count_uses(const HostpinStore *store,
+                                       const HostpinExpertId *ids,
+                                       size_t count);
 
 #ifdef __cplusplus
 }  // extern "C"

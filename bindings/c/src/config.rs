@@ -35,6 +35,9 @@ pub const HOSTPIN_CONFIG_RESOLVE: u32 = 64;
 /// Give each part an array of its own in its bank, whose stride is the part's length: a contiguous
 /// tensor. With `tail_padding` the stride is longer, by whole blocks of a ggml type. It implies banks.
 pub const HOSTPIN_CONFIG_BANK_BY_PART: u32 = 128;
+/// Get ready for `hostpin_store_stream_layers`: the slots that its buffers borrow lie together, and
+/// their experts are in RAM too. It implies banks.
+pub const HOSTPIN_CONFIG_WHOLE_LAYERS: u32 = 256;
 
 /// The way memory becomes pinned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -195,7 +198,8 @@ impl HostpinConfig {
             | HOSTPIN_CONFIG_BANKS
             | HOSTPIN_CONFIG_FOLLOW_FREE_VRAM
             | HOSTPIN_CONFIG_RESOLVE
-            | HOSTPIN_CONFIG_BANK_BY_PART;
+            | HOSTPIN_CONFIG_BANK_BY_PART
+            | HOSTPIN_CONFIG_WHOLE_LAYERS;
         check_flags(self.flags, known)?;
         let or = |value: f32, default| if value == 0.0 { default } else { value };
         let mut config = Config::default();
@@ -206,6 +210,7 @@ impl HostpinConfig {
         config.banks = self.flags & HOSTPIN_CONFIG_BANKS != 0;
         config.follow_free_vram = self.flags & HOSTPIN_CONFIG_FOLLOW_FREE_VRAM != 0;
         config.resolve = self.flags & HOSTPIN_CONFIG_RESOLVE != 0;
+        config.whole_layers = self.flags & HOSTPIN_CONFIG_WHOLE_LAYERS != 0;
         if self.flags & HOSTPIN_CONFIG_BANK_BY_PART != 0 {
             config.bank_layout = BankLayout::ByPart;
         }

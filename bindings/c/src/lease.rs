@@ -46,7 +46,7 @@ pub struct HostpinRange {
 /// # Safety
 ///
 /// As for [`array`].
-unsafe fn with_ids<T>(
+pub(crate) unsafe fn with_ids<T>(
     ids: *const HostpinExpertId,
     count: usize,
     call: impl FnOnce(&[ExpertId]) -> expert_memory::Result<T>,

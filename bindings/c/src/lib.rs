@@ -44,9 +44,11 @@ mod step;
 
 mod group;
 
+mod layers;
+
 pub use self::{
-    backend::*, bank::*, blocks::*, complement::*, config::*, group::*, lease::*, log::*, pins::*,
-    profile::*, report::*, source::*, status::*, step::*, store::*, view::*,
+    backend::*, bank::*, blocks::*, complement::*, config::*, group::*, layers::*, lease::*,
+    log::*, pins::*, profile::*, report::*, source::*, status::*, step::*, store::*, view::*,
 };
 
 /// Runs the Rust of the manual, which lies outside every published crate.

@@ -13,7 +13,7 @@ use hostpin_backends::machine::MachineError;
 use hostpin_hal as hal;
 
 /// The revision of this header. It rises when something is added; nothing is changed or removed.
-pub const HOSTPIN_API_VERSION: u32 = 4;
+pub const HOSTPIN_API_VERSION: u32 = 5;
 
 /// How a call ended. Anything but `HOSTPIN_STATUS_OK` is a failure, whose cause is in
 /// `hostpin_last_error()`.

@@ -178,8 +178,8 @@ pub extern "C" fn hostpin_store_profile(
     create(out, || Ok(HostpinProfile(required(store, "store")?.0.profile()?)))
 }
 
-/// Releases a store. Whichever of it, its leases, banks, step and loan goes last waits for the
-/// device and frees the memory.
+/// Releases a store. Whichever of it, its leases, banks, layer streams, step and loan goes last
+/// waits for the device and frees the memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hostpin_store_release(store: *mut HostpinStore) {
     // SAFETY: the header's rules.

@@ -103,6 +103,15 @@ int main(void) {
     OK(hostpin_store_load(backend, source, &config, &resolving))
     OK(hostpin_store_begin_step(resolving, timeline, &step))
 
+    HostpinStore *streaming;
+    HostpinLayerStream *stream;
+    HostpinLayerRequest request = HOSTPIN_INIT(HostpinLayerRequest);
+    config.flags = HOSTPIN_CONFIG_WHOLE_LAYERS;
+    OK(hostpin_store_load(backend, source, &config, &streaming))
+    OK(hostpin_store_stream_layers(streaming, timeline, &stream))
+    OK(hostpin_layer_stream_load(stream, &request))
+    hostpin_store_release(streaming);
+
     void *(*holders[])(void *) = {hold_the_log, hold_the_pins};
     for (int i = 0; i < 2; i++) {
         pthread_t thread;
@@ -117,6 +126,7 @@ int main(void) {
             size_t count;
             HostpinReport *report;
             HostpinStep *next;
+            HostpinLayerView layer = HOSTPIN_INIT(HostpinLayerView);
             TOLD(hostpin_store_end_token(store))
             TOLD(hostpin_lease_view(lease, 0, 0, &view))
             TOLD(hostpin_loan_ranges(loan, &ranges, &count))
@@ -126,6 +136,9 @@ int main(void) {
             TOLD(hostpin_store_resolve_i32(resolving, 0, &id, &slot, 1, timeline))
             TOLD(hostpin_store_begin_step(resolving, timeline, &next))
             TOLD(hostpin_step_finish(step))
+            TOLD(hostpin_layer_stream_load(stream, &request))
+            TOLD(hostpin_layer_stream_view(stream, 0, &layer))
+            hostpin_layer_stream_release(stream);
             hostpin_store_release(resolving);
             hostpin_step_release(step);
             hostpin_lease_release(lease);
@@ -148,6 +161,7 @@ int main(void) {
     OK(hostpin_store_resolve_i32(resolving, 0, &id, &slot, 1, timeline))
     OK(hostpin_step_finish(step))
     EXPECT(slot >= 0)
+    hostpin_layer_stream_release(stream);
     hostpin_step_release(step);
     hostpin_store_release(resolving);
     hostpin_lease_release(lease);

@@ -184,6 +184,23 @@ HostpinStatus hostpin_store_begin_step(const HostpinStore *, const HostpinTimeli
 HostpinStatus hostpin_step_finish(const HostpinStep *);
 void hostpin_step_release(HostpinStep *);
 
+// Version 5.
+IS(CONFIG_WHOLE_LAYERS, 256)
+AT(LayerRequest, struct_size, 0, 8) AT(LayerRequest, layer, 8, 4) AT(LayerRequest, flags, 12, 4)
+AT(LayerRequest, expert_count, 16, 8) AT(LayerRequest, experts, 24, 8)
+AT(LayerRequest, part, 32, 16)
+AT(LayerView, struct_size, 0, 8) AT(LayerView, device_address, 8, 8) AT(LayerView, stride, 16, 8)
+AT(LayerView, bytes, 24, 8)
+HostpinStatus hostpin_store_stream_layers(const HostpinStore *, const HostpinTimeline *,
+                                          HostpinLayerStream **);
+HostpinStatus hostpin_layer_stream_holds_whole_layers(const HostpinLayerStream *, uint32_t *);
+HostpinStatus hostpin_layer_stream_load(const HostpinLayerStream *, const HostpinLayerRequest *);
+HostpinStatus hostpin_layer_stream_view(const HostpinLayerStream *, uint32_t, HostpinLayerView *);
+HostpinStatus hostpin_layer_stream_prefetch(const HostpinLayerStream *,
+                                            const HostpinLayerRequest *);
+void hostpin_layer_stream_release(HostpinLayerStream *);
+HostpinStatus hostpin_store_count_uses(const HostpinStore *, const HostpinExpertId *, size_t);
+
 int main(void) {
     HostpinBackend *backend = NULL;
     HostpinDeviceInfo info = HOSTPIN_INIT(HostpinDeviceInfo);

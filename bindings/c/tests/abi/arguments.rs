@@ -96,6 +96,13 @@ fn each_null_argument_is_named() {
         "timeline": hostpin_store_begin_step(store, None, out!());
         "out": hostpin_store_begin_step(store, timeline, None);
         "step": hostpin_step_finish(None);
+        "store": hostpin_store_stream_layers(None, timeline, out!());
+        "timeline": hostpin_store_stream_layers(store, None, out!());
+        "stream": hostpin_layer_stream_holds_whole_layers(None, out!());
+        "stream": hostpin_layer_stream_load(None, &init());
+        "stream": hostpin_layer_stream_view(None, 0, &mut init());
+        "request": hostpin_layer_stream_prefetch(None, null());
+        "ids": hostpin_store_count_uses(store, null(), 1);
         "report": hostpin_report_figures(None, &mut init());
         "report": hostpin_report_warning(None, 0, &mut init());
         "out": hostpin_report_json(report.get(), None);

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod groups;
+mod layers;
 mod loading;
 mod manual;
 mod pins;

@@ -1,11 +1,12 @@
 //! The manual's C++ is quoted from examples that are built and run. Its Rust blocks are doctests.
 
 const MANUAL: &str = include_str!("../../../../docs/embedding.md");
-const EXAMPLES: [&str; 6] = [
+const EXAMPLES: [&str; 7] = [
     include_str!("../../examples/complement.cpp"),
     include_str!("../../examples/devices.cpp"),
     include_str!("../../examples/engine.hpp"),
     include_str!("../../examples/graph.cu"),
+    include_str!("../../examples/layers.cpp"),
     include_str!("../../examples/pins.cpp"),
     include_str!("../../examples/store.cpp"),
 ];

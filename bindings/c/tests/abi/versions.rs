@@ -38,9 +38,9 @@ fn a_newer_config_works_until_it_sets_a_field_that_the_library_lacks() {
     newer.1[2] = 1 << 63;
     fails(rig.store((&raw const newer).cast()), Unsupported, "`config` sets a field that is newer");
     fails(
-        rig.store(&HostpinConfig { flags: 256 | 1, ..config() }),
+        rig.store(&HostpinConfig { flags: 1 << 30 | 1, ..config() }),
         Unsupported,
-        "`flags` has 0x100,",
+        "`flags` has 0x40000000,",
     );
     fails(rig.store(&HostpinConfig { route: 4, ..config() }), Unsupported, "`route` is 4,");
 }
