@@ -36,7 +36,11 @@ pub struct Bank {
 
 impl Bank {
     pub fn new(bank: &expert_memory::Bank, grant: Grant) -> Self {
-        let places = bank.part_views().map(|part| Place::Slots(part.address, part.stride));
+        let places = bank.part_views().map(|part| Place::Rows {
+            address: part.address,
+            stride: part.stride,
+            count: bank.slots(),
+        });
         Self {
             grant: Arc::new(Slot::new(grant, "the bank was released")),
             parts: bank.parts().iter().cloned().zip(places).collect(),

@@ -18,7 +18,7 @@ use crate::{
 /// The `stream` with which a consumer says that it needs no ordering.
 const UNORDERED: isize = -1;
 
-/// One part of a leased expert or of a bank, or one range of a loan.
+/// One part of a leased expert, a bank or a whole layer, or one range of a loan.
 ///
 /// Pass it to `from_dlpack` of PyTorch, NumPy, CuPy or JAX. The tensor is no copy, and keeps the
 /// memory valid for as long as it lives. Never write to an expert.
@@ -66,17 +66,17 @@ impl Buffer {
     fn address(&self) -> PyResult<Option<u64>> {
         self.grant.get()?;
         Ok(match self.place {
-            Place::Device(address) | Place::Slots(address, _) | Place::Host(address) => {
+            Place::Device(address) | Place::Rows { address, .. } | Place::Host(address) => {
                 Some(address)
             }
             Place::File => None,
         })
     }
 
-    /// The bytes from one slot to the next, for a part of a bank.
+    /// The bytes from one slot or expert to the next, for a part of a bank or a whole layer.
     #[getter]
     fn stride(&self) -> Option<usize> {
-        if let Place::Slots(_, stride) = self.place { Some(stride) } else { None }
+        if let Place::Rows { stride, .. } = self.place { Some(stride) } else { None }
     }
 
     /// The same memory as flat bytes, for a framework that lacks the element type.

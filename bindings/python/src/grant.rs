@@ -6,6 +6,7 @@ use expert_memory::{
     ExpertView, Part,
     hal::{self, Held, Timeline},
 };
+use parking_lot::{Mutex, MutexGuard};
 use pyo3::{exceptions::PyBufferError, prelude::*};
 
 use crate::{
@@ -15,8 +16,8 @@ use crate::{
     interpreter,
 };
 
-/// A lease, a loan or a bank. It ends, and the first two so record their fence, when the last
-/// tensor and the Python object have both let go.
+/// A lease, a loan, a layer stream or a bank. It ends, and all but a bank so record their fence,
+/// when the last tensor and the Python object have both let go.
 pub struct Grant {
     pub terms: Terms,
     pub device: Arc<Device>,
@@ -26,6 +27,7 @@ pub struct Grant {
 pub enum Terms {
     Lease(expert_memory::Lease),
     Loan(expert_memory::Loan),
+    Layers(Mutex<expert_memory::LayerStream>),
     Bank(expert_memory::Bank),
 }
 
@@ -33,8 +35,12 @@ pub enum Terms {
 #[derive(Clone, Copy)]
 pub enum Place {
     Device(u64),
-    /// A part in slot 0 of a bank, and the bytes from one slot to the next.
-    Slots(u64, usize),
+    /// A part in each slot of a bank, or of each expert of a whole layer, `stride` bytes apart.
+    Rows {
+        address: u64,
+        stride: usize,
+        count: usize,
+    },
     Host(u64),
     File,
 }
@@ -73,9 +79,17 @@ impl Grant {
         }
     }
 
+    /// Waits for other threads' calls on the stream, so a shared grant is not asked under the GIL.
+    pub fn layer_stream(&self) -> MutexGuard<'_, expert_memory::LayerStream> {
+        match &self.terms {
+            Terms::Layers(stream) => stream.lock(),
+            _ => unreachable!("only a layer stream asks its grant for one"),
+        }
+    }
+
     pub fn locate(&self, place: Place) -> PyResult<(dlpack::Device, u64)> {
         match place {
-            Place::Device(address) | Place::Slots(address, _) => {
+            Place::Device(address) | Place::Rows { address, .. } => {
                 Ok((self.device.dlpack()?, address))
             }
             Place::Host(address) => Ok((dlpack::Device::CPU, address)),
@@ -100,10 +114,8 @@ impl Grant {
     pub fn export(&self, part: &Part, place: Place, owner: Held) -> PyResult<Export> {
         let (device, address) = self.locate(place)?;
         let writable = matches!(self.terms, Terms::Loan(_));
-        let layout = match (&self.terms, place) {
-            (Terms::Bank(bank), Place::Slots(_, stride)) => {
-                Layout::of(part).repeated(bank.slots(), stride)
-            }
+        let layout = match place {
+            Place::Rows { stride, count, .. } => Layout::of(part).repeated(count, stride),
             _ => Layout::of(part),
         };
         Ok(Export { device, address, layout, writable, owner })

@@ -126,7 +126,16 @@ impl StoreGroup {
         let stores = loaded.stores().to_vec();
         let group = Arc::new(Slot::new(loaded, "a store of the group is closed"));
         let store = |(store, member): (_, Member)| {
-            Py::new(py, Store::of(store, member.backend, model.clone_ref(py), Some(group.clone())))
+            Py::new(
+                py,
+                Store::of(
+                    store,
+                    member.backend,
+                    &settings.config,
+                    model.clone_ref(py),
+                    Some(group.clone()),
+                ),
+            )
         };
         let stores = stores.into_iter().zip(members).map(store).collect::<PyResult<_>>()?;
         Ok(Self { group, stores })

@@ -21,6 +21,7 @@ mod forks;
 mod grant;
 mod group;
 mod interpreter;
+mod layers;
 mod lease;
 mod model;
 mod pins;
@@ -31,6 +32,7 @@ mod slot;
 mod step;
 mod store;
 mod trace;
+mod turn;
 
 use pyo3::prelude::*;
 
@@ -45,6 +47,7 @@ mod _native {
         buffer::Buffer,
         device::{devices, machines},
         group::StoreGroup,
+        layers::{Layer, LayerStream},
         lease::{Expert, Lease, Loan},
         model::Model,
         pins::Pins,

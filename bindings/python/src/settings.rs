@@ -100,6 +100,7 @@ impl Settings {
             "banks" => config.banks = value.extract()?,
             "bank_layout" => config.bank_layout = bank_layout(value)?,
             "resolve" => config.resolve = value.extract()?,
+            "whole_layers" => config.whole_layers = value.extract()?,
             "stride_multiple" => config.stride_multiple = size(value)?.try_into()?,
             "follow_free_vram" => config.follow_free_vram = value.extract()?,
             "ring_slots" => config.ring_slots = Some(positive(value)?),

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use expert_memory::hal::{Backend, HostTimeline, Timeline};
+use expert_memory::{
+    Config,
+    hal::{Backend, HostTimeline, Timeline},
+};
 use parking_lot::Mutex;
 use pyo3::{
     prelude::*,
@@ -15,7 +18,8 @@ use crate::{
     device::{self, Device},
     events,
     grant::{Grant, Terms},
-    interpreter::{self, FilePath},
+    interpreter::FilePath,
+    layers::{self, LayerShapes, LayerStream},
     lease::{Lease, Loan},
     model::{self, Counts, Model, Number},
     progress,
@@ -23,6 +27,7 @@ use crate::{
     settings::{self, Settings},
     slot::Slot,
     step::Step,
+    turn::Turn,
 };
 
 /// A model's experts in VRAM, RAM and the file, served a layer at a time.
@@ -41,7 +46,8 @@ pub struct Store {
     model: Py<Model>,
     /// The group that loaded it, which would keep its memory.
     group: Option<Arc<Slot<expert_memory::StoreGroup>>>,
-    turn: Mutex<Option<Arc<Py<PyAny>>>>,
+    turn: Arc<Turn>,
+    layer_shapes: LayerShapes,
 }
 
 struct Open {
@@ -53,11 +59,19 @@ impl Store {
     pub fn of(
         store: expert_memory::Store,
         backend: Arc<dyn Backend>,
+        config: &Config,
         model: Py<Model>,
         group: Option<Arc<Slot<expert_memory::StoreGroup>>>,
     ) -> Self {
+        let layer_shapes = layers::shapes(store.catalog(), config);
         let open = Open { store, device: Arc::new(Device::new(backend)) };
-        Self { open: Slot::new(open, "the store is closed"), model, group, turn: Mutex::default() }
+        Self {
+            open: Slot::new(open, "the store is closed"),
+            model,
+            group,
+            turn: Arc::default(),
+            layer_shapes,
+        }
     }
 
     /// Like [`call`](Self::call), for what a step would refuse.
@@ -67,13 +81,7 @@ impl Store {
         work: impl FnOnce(&expert_memory::Store) -> expert_memory::Result<T> + Send,
     ) -> PyResult<T> {
         self.open.check_process()?;
-        let turn = self.turn.lock().clone();
-        let Some(turn) = turn else { return self.call(py, work) };
-        let turn = interpreter::call(turn.bind(py), ())?;
-        interpreter::method(&turn, "__enter__")?;
-        let outcome = self.call(py, work);
-        interpreter::call(&turn.getattr("__exit__")?, (py.None(), py.None(), py.None()))?;
-        outcome
+        self.turn.take(py, || self.call(py, work))
     }
 
     fn call<T: Send>(
@@ -125,7 +133,7 @@ impl Store {
                 watcher,
             )
         })?;
-        Ok(Self::of(store, backend, model, None))
+        Ok(Self::of(store, backend, &settings.config, model, None))
     }
 
     /// The device, as `devices` lists it.
@@ -205,7 +213,7 @@ impl Store {
     /// collector does not see it, so it must refer to the store only weakly.
     fn take_turns(&self, turn: Py<PyAny>) -> PyResult<()> {
         self.open.check_process()?;
-        let _earlier = self.turn.lock().replace(Arc::new(turn));
+        self.turn.set(Some(turn));
         Ok(())
     }
 
@@ -251,6 +259,35 @@ impl Store {
         self.grant(py, stream, |store, on| store.lend(bytes, on).map(Terms::Loan)).map(Loan::new)
     }
 
+    /// Borrows buffers for whole layers from the cache, for work on `stream`.
+    ///
+    /// It takes banks, and is fastest with the setting `whole_layers=True`. Without that, beside a
+    /// loan, or if the cache is smaller than a layer, one buffer is allocated, and the cache shrinks
+    /// meanwhile if it must.
+    #[pyo3(signature = (*, stream=None))]
+    fn stream_layers(
+        &self,
+        py: Python<'_>,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<LayerStream> {
+        let grant = self.grant(py, stream, |store, on| {
+            Ok(Terms::Layers(Mutex::new(store.stream_layers(on)?)))
+        })?;
+        Ok(LayerStream::new(grant, self.layer_shapes.clone(), self.turn.clone()))
+    }
+
+    /// Counts a use of each of `experts`, which may repeat. Give it the routing of the last tokens
+    /// of a prompt that went by whole layers, so that decoding does not start cold.
+    fn count_uses(
+        &self,
+        py: Python<'_>,
+        layer: Number,
+        experts: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let ids = model::ids(layer.0, experts)?;
+        self.call_in_turn(py, |store| store.count_uses(&ids))
+    }
+
     /// Makes the cache as large as `size` allows, and returns its bytes. It keeps the hottest
     /// experts, and what it gives up goes back to the driver.
     fn resize(&self, py: Python<'_>, size: &Bound<'_, PyAny>) -> PyResult<u64> {
@@ -291,13 +328,13 @@ impl Store {
         self.call(py, |store| store.profile()?.save(path.0))
     }
 
-    /// Frees the memory, as soon as no lease, loan, bank, step or tensor needs it. Of its group, only
-    /// the other stores can still be used.
+    /// Frees the memory, as soon as no lease, loan, layer stream, bank, step or tensor needs it. Of
+    /// its group, only the other stores can still be used.
     pub fn close(&self, py: Python<'_>) {
         self.group.iter().for_each(|group| group.clear(py));
         self.open.clear(py);
         if self.open.check_process().is_ok() {
-            let _turn = self.turn.lock().take();
+            self.turn.set(None);
         }
     }
 

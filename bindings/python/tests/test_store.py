@@ -1,6 +1,7 @@
 """The store, with NumPy alone."""
 
 import _thread
+import contextlib
 import errno
 import itertools
 import logging
@@ -226,7 +227,9 @@ def test_every_declared_setting_is_taken(path):
         swaps_per_round=0,
         mirror=False,
         banks=True,
+        bank_layout="one-array",
         resolve=False,
+        whole_layers=False,
         stride_multiple=2,
         follow_free_vram=True,
     )
@@ -396,3 +399,84 @@ def test_resizing_and_the_time_waited(store):
     assert (store.stats()["bytes_from_pinned"], store.stats()["swaps"]) == (EXPERT_BYTES, 0)
     assert store.waits()["link_seconds"] > store.waits()["disk_seconds"] == 0
     assert store.resize("1 GiB") == 16 * EXPERT_BYTES
+
+
+def stacked(weights, layer, part, experts=range(EXPERTS)):
+    return np.stack([weights[name(layer, expert, part)] for expert in experts])
+
+
+@pytest.fixture
+def for_prompts(path):
+    """Its cache can lend one layer."""
+    settings = {"whole_layers": True, "vram_budget": 10 * EXPERT_BYTES}
+    with hostpin.Store(path, backend="host", **settings) as store:
+        yield store
+
+
+def test_a_stream_gives_whole_layers_some_experts_or_one_part(for_prompts, weights):
+    with for_prompts.stream_layers() as stream:
+        assert stream.holds_whole_layers
+        for layer in LAYERS:
+            stream.prefetch(layer)
+            loaded = stream.load(layer)
+            for part in SHAPES:
+                array = np.from_dlpack(loaded[part])
+                assert not array.flags.writeable
+                np.testing.assert_array_equal(array, stacked(weights, layer, part), strict=True)
+        (gate,) = stream.load(1, np.array([7, 2, 7]), part=1).parts
+        assert ("gate_proj" in gate.name, gate.stride) == (True, EXPERT_BYTES)
+        expected = stacked(weights, 1, "gate_proj", [7, 2])
+        assert np.array_equal(np.from_dlpack(gate)[[7, 2]], expected)
+    assert for_prompts.stats()["lookups"] == 0
+    for use in (lambda: stream.load(1), lambda: np.from_dlpack(gate)):
+        with pytest.raises(hostpin.ArgumentError, match="the layer stream was released"):
+            use()
+
+
+def test_a_streams_slots_go_to_the_counted_experts_once_its_arrays_go(for_prompts, weights):
+    with for_prompts.stream_layers() as stream:
+        down = np.from_dlpack(stream.load(3)["down_proj"])
+        for_prompts.count_uses(1, [7, 6, 7])
+    for_prompts.settle()
+    assert tiers(for_prompts)["vram"] == 2
+    assert np.array_equal(down, stacked(weights, 3, "down_proj"))
+    del down
+    for_prompts.settle()
+    assert tiers(for_prompts)["vram"] == 10
+    assert [it.tier for it in for_prompts.lease(1, [6, 7])] == ["vram", "vram"]
+    for layer in LAYERS:
+        check(for_prompts.lease(layer, range(EXPERTS)), weights)
+
+
+def test_a_layer_has_a_row_for_each_expert_that_the_store_holds(path, weights):
+    settings = {"whole_layers": True, "experts": [(3, 6), (1, 0), (3, 1), (3, 6)]}
+    group = hostpin.StoreGroup(path, ["host", "host"], **settings)
+    for store in (hostpin.Store(path, backend="host", **settings), group.store_of(3)):
+        with store, store.stream_layers() as stream:
+            up = np.from_dlpack(stream.load(3)["up_proj"])
+        assert np.array_equal(up, stacked(weights, 3, "up_proj", [1, 6]))
+
+
+def test_a_stream_names_what_is_not_there(store, for_prompts):
+    with pytest.raises(hostpin.ArgumentError, match="without banks"):
+        store.stream_layers()
+    with for_prompts.stream_layers() as stream:
+        for arguments, cause in [
+            ((2,), "layer 2"),
+            ((1, [8]), "expert 8 of layer 1"),
+            ((1, None, 3), "no part 3"),
+            ((1, None, -1), "part: "),
+        ]:
+            with pytest.raises(hostpin.ArgumentError, match=cause):
+                stream.load(*arguments)
+        assert len(stream.load(1).parts) == 3
+
+
+def test_a_stream_takes_its_stores_turns(for_prompts):
+    turns = []
+    with for_prompts.stream_layers() as stream:
+        for_prompts.take_turns(lambda: contextlib.nullcontext(turns.append("turn")))
+        stream.prefetch(1)
+        stream.load(1)
+        for_prompts.count_uses(1, [0])
+    assert len(turns) == 3

@@ -102,6 +102,32 @@ def test_multiplying_from_a_bank_by_slot_numbers_is_multiplying_by_the_experts(
     assert bank["up"].tensor().shape == (bank.slots, 384, 512)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("layout", ["one-array", "by-part"])
+@pytest.mark.parametrize("cache", [0, "8 MiB", "32 MiB"])  # It lends no buffer, one and two.
+def test_multiplying_by_whole_layers_is_multiplying_by_the_experts(tmp_path, device, layout, cache):
+    random = torch.Generator().manual_seed(0)
+    # Whole numbers, so that every order of adding gives the same sum.
+    weights = torch.randint(-4, 5, (8, 2, 8, 384, 512), generator=random).bfloat16()
+    named = {
+        name(layer, expert, part): weights[layer, at, expert].clone()
+        for layer in range(8)
+        for expert in range(8)
+        for at, part in enumerate(["down", "up"])
+    }
+    save_file(named, tmp_path / "model.safetensors")
+    settings = {"backend": "host" if device == "cpu" else "cuda", "bank_layout": layout}
+    rows = torch.randint(-1, 2, (512, 1), generator=random).bfloat16().to(device)
+    store = hostpin.Store(tmp_path, whole_layers=True, vram_budget=cache, **settings)
+    with store, store.stream_layers() as stream:
+        found = [part @ rows for layer in range(8) for part in stream.load(layer).tensors()]
+        routed = torch.tensor([5, 0], device=device)
+        (kept,) = stream.load(2, routed, part=1).tensors()
+    assert torch.equal(torch.stack(found), weights.to(device).flatten(0, 1) @ rows)
+    assert kept.is_contiguous() == (layout == "by-part")
+    assert torch.equal(kept[routed].cpu(), weights[2, 1, [5, 0]])
+
+
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     """Expert n is all n + 1."""

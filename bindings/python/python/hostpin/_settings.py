@@ -65,6 +65,8 @@ class Settings(PinSettings, total=False):
     """one-array, by-part for contiguous tensors, or each part's array. It implies `banks`."""
     resolve: bool | None
     """Get ready for `Store.resolve` and `Store.step`. It implies `banks`."""
+    whole_layers: bool | None
+    """Get ready for `Store.stream_layers`, which takes more RAM. It implies `banks`."""
     stride_multiple: int | str | None
     """What the bytes from one slot to the next must be a multiple of, in every array."""
     follow_free_vram: bool | None
