@@ -8,8 +8,8 @@ use hostpin_backends::BackendKind::{self, Cuda, Hip, Host, LevelZero, Sim};
 use hostpin_hal::conformance::Outcome;
 
 use crate::{
-    adoption, alias, banks, capture, drivers, groups, in_place, machines, pcie, pins, replay,
-    resolve, rig::Rig, runner, vram,
+    adoption, alias, banks, capture, drivers, groups, in_place, layers, machines, pcie, pins,
+    replay, resolve, rig::Rig, runner, vram,
 };
 
 /// The error of a row that cannot run here, with the reason.
@@ -75,6 +75,7 @@ pub const CASES: &[Case] = &[
     anywhere("pins over an engine's blocks", ALL, pins::round_trip),
     anywhere("the file pinned in place", ALL, in_place::serve),
     anywhere("banks of many sizes, and by part", ALL, banks::many_sizes),
+    anywhere("whole layers", ALL, layers::whole_layers),
     anywhere("resolve on every tier", ALL, resolve::every_tier),
     anywhere("resolve on the five machines", GPUS, resolve::machines),
     anywhere("resolve with bad input", ALL, resolve::bad_input),

@@ -11,6 +11,7 @@ mod decoder;
 mod drivers;
 mod groups;
 mod in_place;
+mod layers;
 mod machines;
 mod pcie;
 mod pins;
