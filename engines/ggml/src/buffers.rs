@@ -1,7 +1,7 @@
 //! The weights that we hold, from their load to their release.
 //!
-//! A mapped model is pinned when its first context is made, since only then are all of its tensors
-//! known. A model that llama.cpp reads into our memory is pinned a tensor at a time, as it asks.
+//! A mapped model goes to stores or is pinned when its first context is made, since only then are
+//! all of its tensors known. A model that llama.cpp reads into our memory is pinned a tensor at a time, as it asks.
 
 use std::{collections::BTreeMap, ptr::NonNull, sync::Arc};
 
@@ -12,8 +12,10 @@ use crate::{
     catch_panic,
     choice::Target,
     ggml::sys::ggml_tensor,
+    loading::{self, Home},
     mapped::{self, Tensor},
     say::{self, PinMethod},
+    store::{self, Share},
 };
 
 /// The address of ggml's buffer.
@@ -35,7 +37,7 @@ pub struct Buffers {
     allocated: BTreeMap<Key, Allocation>,
     mapped: Vec<(Key, Tensor)>,
     /// Mapped tensors that wait for their first context, in the order of their load.
-    not_yet_pinned: Vec<(Key, Tensor)>,
+    not_yet_pinned: Vec<(Key, Tensor, Option<Home>)>,
     unmapped_load: Option<UnmappedLoad>,
 }
 
@@ -76,7 +78,9 @@ impl Buffers {
     pub unsafe fn add_mapped(&mut self, key: Key, tensor: NonNull<ggml_tensor>, len: usize) {
         if len > 0 && self.backend().is_some() {
             // SAFETY: the caller's promise.
-            self.not_yet_pinned.push((key, unsafe { Tensor::new(tensor, len) }));
+            let tensor = unsafe { Tensor::new(tensor, len) };
+            let home = loading::home_of(tensor.header());
+            self.not_yet_pinned.push((key, tensor, home));
         }
     }
 
@@ -100,25 +104,57 @@ impl Buffers {
     pub fn settle(&mut self) {
         let Some(backend) = self.backend.clone() else { return };
         if let Some(pins) = self.unmapped_load.take().and_then(|unmapped_load| unmapped_load.pins) {
+            if store::can_run() {
+                say::only_pins(
+                    &"the store needs a mapped model. Leave `-lm none` or --no-mmap out",
+                );
+            }
             say::report(&pins.finish(), PinMethod::Allocated, &backend.info().name);
         }
-        if self.not_yet_pinned.is_empty() {
-            return;
+        let (mut shares, mut others) = (BTreeMap::new(), Vec::new());
+        for (key, tensor, home) in self.not_yet_pinned.drain(..) {
+            let Some(Home { load, gpu, layer, routed }) = home else {
+                others.push((key, tensor));
+                continue;
+            };
+            let share = shares.entry((load, gpu.raw)).or_insert((gpu, routed, Vec::new()));
+            share.2.push((layer, key, tensor));
         }
-        let config = self.config();
-        let mut tensors: Vec<_> =
-            self.not_yet_pinned.iter_mut().map(|(_, tensor)| tensor).collect();
-        if let Some(Err(error)) = catch_panic(|| mapped::pin(&backend, config, &mut tensors)) {
-            say::failure(&error);
+        if let Some((_, tensor)) = others.first().filter(|_| store::can_run()) {
+            let name = tensor.header().name();
+            say::only_pins(&format_args!(
+                "the store serves only routed experts of layers on a GPU, and so not {name}"
+            ));
         }
-        self.mapped.append(&mut self.not_yet_pinned);
+        for (gpu, routed, tensors) in shares.into_values() {
+            Share::offer(gpu, routed, tensors);
+        }
+        self.pin(others);
+    }
+
+    /// Pins tensors that no graph has used yet.
+    pub fn pin(&mut self, mut tensors: Vec<(Key, Tensor)>) {
+        if let Some(backend) = (!tensors.is_empty()).then(|| self.backend()).flatten() {
+            let config = self.config();
+            let mut all = Vec::from_iter(tensors.iter_mut().map(|(_, tensor)| tensor));
+            if let Some(Err(error)) = catch_panic(|| mapped::pin(&backend, config, &mut all)) {
+                say::failure(&error);
+            }
+        }
+        self.mapped.append(&mut tensors);
+    }
+
+    pub fn pinned_bytes(&self) -> u64 {
+        let mapped = self.mapped.iter().filter_map(|(_, tensor)| tensor.pinned.as_ref());
+        let blocks = self.allocated.values().filter_map(Allocation::pinned).chain(mapped);
+        blocks.map(|block| block.size() as u64).sum()
     }
 
     /// Unpins and frees all that the buffer `key` holds.
     pub fn release(&mut self, key: Key) {
         self.allocated.remove(&key);
         self.mapped.retain(|(owner, _)| *owner != key);
-        self.not_yet_pinned.retain(|(owner, _)| *owner != key);
+        self.not_yet_pinned.retain(|(owner, ..)| *owner != key);
         self.unmapped_load.take_if(|unmapped_load| unmapped_load.first_buffer == Some(key));
         if self.allocated.is_empty() && self.mapped.is_empty() && self.not_yet_pinned.is_empty() {
             self.backend = None;
@@ -144,12 +180,10 @@ impl Buffers {
 
     /// The settings for one more model. A RAM budget is for all of them together.
     fn config(&self) -> Config {
-        let mapped = self.mapped.iter().filter_map(|(_, tensor)| tensor.pinned.as_ref());
-        let blocks = self.allocated.values().filter_map(Allocation::pinned).chain(mapped);
-        let pinned: usize = blocks.map(Block::size).sum();
+        let taken = self.pinned_bytes() + store::ram_bytes();
         let budget = self.target.as_ref().and_then(|target| target.ram_budget);
         let mut config = Config::default();
-        config.ram_budget = budget.map(|budget| budget.saturating_sub(pinned as u64));
+        config.ram_budget = budget.map(|budget| budget.saturating_sub(taken));
         // Whether to lock the rest is a setting of llama.cpp's.
         config.lock = false;
         config

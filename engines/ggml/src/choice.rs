@@ -1,6 +1,6 @@
-//! Whether pins help this llama.cpp, and on which GPU.
+//! Whether pins or the store help this llama.cpp, and on which GPU.
 
-use std::{env, sync::Arc};
+use std::{env, str::FromStr, sync::Arc};
 
 use hostpin_backends::{
     BackendKind, DeviceSelector,
@@ -24,12 +24,35 @@ pub struct CommandLine {
 }
 
 /// Where to pin, and how much.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Target {
-    kind: BackendKind,
-    device: DeviceSelector,
+    pub kind: BackendKind,
+    pub device: DeviceSelector,
     machine: Option<Machine>,
+    pub mode: Mode,
     pub ram_budget: Option<u64>,
+    pub vram_budget: Option<u64>,
+    pub vram_reserve: Option<u64>,
+}
+
+/// `HOSTPIN_MODE`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Auto,
+    Store,
+    Pins,
+}
+
+impl FromStr for Mode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "store" => Ok(Self::Store),
+            "pins" => Ok(Self::Pins),
+            _ => Err(format!("{text:?} is not auto, store or pins")),
+        }
+    }
 }
 
 impl CommandLine {
@@ -66,6 +89,25 @@ impl CommandLine {
         }
         self.is_on(&[], "GGML_CUDA_NO_PINNED")
             .then_some("GGML_CUDA_NO_PINNED turns pinned memory off")
+    }
+
+    /// Why one of llama.cpp's settings rules the store out.
+    pub fn objection_to_store(&self) -> Option<&'static str> {
+        if self.is_on(&["--moe-cache-mib"], "LLAMA_ARG_MOE_CACHE_MIB") {
+            Some("--moe-cache-mib asks for llama.cpp's own cache. The plug-in's is faster")
+        } else if self.is_on(&["--no-op-offload", "-nopo"], "") {
+            Some("--no-op-offload asks for the CPU to multiply by the experts")
+        } else if self.locks() {
+            Some("mlock would keep a second copy of the experts in RAM")
+        } else {
+            // The graph would be cut between the fork of those streams and their join.
+            self.is_on(&[], "GGML_CUDA_GRAPH_OPT")
+                .then_some("GGML_CUDA_GRAPH_OPT runs several streams")
+        }
+    }
+
+    pub fn allows_graphs(&self) -> bool {
+        self.variables.iter().all(|(name, _)| name != "GGML_CUDA_DISABLE_GRAPHS")
     }
 
     fn variable(&self, name: &str) -> Option<&str> {
@@ -119,6 +161,9 @@ pub fn choose(command_line: &CommandLine, gpus: &[Gpu]) -> Result<Target, String
     let named = command_line.setting("HOSTPIN_BACKEND", str::parse::<BackendKind>)?;
     let machine = command_line.setting("HOSTPIN_MACHINE", |name| Machine::open(name))?;
     let ram_budget = command_line.setting("HOSTPIN_RAM_BUDGET", parse_size)?;
+    let vram_budget = command_line.setting("HOSTPIN_VRAM_BUDGET", parse_size)?;
+    let vram_reserve = command_line.setting("HOSTPIN_VRAM_RESERVE", parse_size)?;
+    let mode = command_line.setting("HOSTPIN_MODE", str::parse)?.unwrap_or(Mode::Auto);
     let gpus = command_line.selected(gpus);
     let (kind, gpu) = match named {
         Some(kind) => (kind, gpus.into_iter().find(|gpu| pinning_backend(gpu) == Ok(kind))),
@@ -132,13 +177,12 @@ pub fn choose(command_line: &CommandLine, gpus: &[Gpu]) -> Result<Target, String
             (kind, Some(*gpu))
         }
     };
-    let number = gpu.and_then(|gpu| gpu.name.strip_prefix(&gpu.backend)?.parse().ok());
-    let device = DeviceSelector::Index(number.unwrap_or(0));
-    Ok(Target { kind, device, machine, ram_budget })
+    let device = gpu.map_or(DeviceSelector::Index(0), Gpu::selector);
+    Ok(Target { kind, device, machine, mode, ram_budget, vram_budget, vram_reserve })
 }
 
 /// The backend whose pins `gpu` would use, or why there is none.
-fn pinning_backend(gpu: &Gpu) -> Result<BackendKind, String> {
+pub fn pinning_backend(gpu: &Gpu) -> Result<BackendKind, String> {
     let Gpu { name, backend, .. } = gpu;
     let kind = match backend.as_str() {
         "CUDA" => BackendKind::Cuda,
@@ -154,6 +198,13 @@ fn pinning_backend(gpu: &Gpu) -> Result<BackendKind, String> {
         return Err(format!("{name} shares the host's RAM, so no expert has to cross to it"));
     }
     Ok(kind)
+}
+
+impl Gpu {
+    pub fn selector(&self) -> DeviceSelector {
+        let number = self.name.strip_prefix(&self.backend).and_then(|it| it.parse().ok());
+        DeviceSelector::Index(number.unwrap_or(0))
+    }
 }
 
 impl Target {
@@ -215,6 +266,7 @@ mod tests {
             ("--no_host -cmoe", &["CUDA0"], "--no-host"),
             ("HOSTPIN_BACKEND=metal", &["CUDA0"], "\"metal\" is not one of the backends"),
             ("HOSTPIN_MACHINE=wsl3", &["CUDA0"], "HOSTPIN_MACHINE is wrong: wsl3: no such file"),
+            ("HOSTPIN_MODE=cache", &["CUDA0"], "\"cache\" is not auto, store or pins"),
             ("HOSTPIN_RAM_BUDGET=lots", &["CUDA0"], "HOSTPIN_RAM_BUDGET is wrong: \"lots\" is not"),
         ] {
             let refusal = choose_for(line, gpus).unwrap_err();

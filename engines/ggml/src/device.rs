@@ -5,7 +5,6 @@
 //! our buffers as it does the CPU's.
 
 use std::{
-    cell::Cell,
     ffi::{CStr, c_char, c_int, c_uint, c_void},
     ptr::{self, NonNull},
     sync::OnceLock,
@@ -14,11 +13,13 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    buffers::Buffers,
+    buffers::{Buffers, Key},
     catch_panic,
     choice::{self, CommandLine},
     ggml::{Ggml, MAX_WORDS, sys::*},
-    say,
+    loading,
+    mapped::Tensor,
+    say, store,
 };
 
 const NAME: &CStr = c"HOSTPIN";
@@ -32,6 +33,8 @@ struct Plugin {
     buffer_type: ggml_backend_buffer_type_t,
     /// Made at the first expert, by when all of ggml's backends are loaded.
     buffers: OnceLock<Mutex<Buffers>>,
+    /// Why no store can run, if the user should hear that.
+    objection_to_store: OnceLock<String>,
 }
 
 // SAFETY: the structs behind the pointers never change once they are registered.
@@ -41,12 +44,6 @@ unsafe impl Sync for Plugin {}
 
 static PLUGIN: OnceLock<Plugin> = OnceLock::new();
 
-thread_local! {
-    /// Whether what this thread allocates is a model's weights. From a mapping or a context until
-    /// the next trial, it is something small, such as an adapter.
-    static IS_READING_A_MODEL: Cell<bool> = const { Cell::new(true) };
-}
-
 fn plugin() -> &'static Plugin {
     PLUGIN.get().expect("ggml learns of the callbacks from `register`")
 }
@@ -54,7 +51,11 @@ fn plugin() -> &'static Plugin {
 fn with_buffers<T>(work: impl FnOnce(&mut Buffers) -> T) -> Option<T> {
     let begin = || {
         let target = choice::choose(&CommandLine::of_process(), &plugin().ggml.gpus());
-        Mutex::new(Buffers::new(target.inspect_err(|reason| say::aside(reason)).ok()))
+        let target = target.inspect_err(|reason| say::aside(reason)).ok();
+        if let Some(reason) = target.as_ref().and(plugin().objection_to_store.get()) {
+            say::only_pins(reason);
+        }
+        Mutex::new(Buffers::new(target))
     };
     catch_panic(|| work(&mut plugin().buffers.get_or_init(begin).lock()))
 }
@@ -82,6 +83,40 @@ pub fn register(ggml: Ggml) -> ggml_backend_reg_t {
         ..Default::default()
     };
     let device = leak(ggml_backend_device { iface, reg, context: 0 });
+    let (buffer_type, buffers) = (make_buffer_type(&ggml, device), OnceLock::new());
+    let objection_to_store = OnceLock::new();
+    let plugin =
+        PLUGIN.get_or_init(|| Plugin { ggml, device, buffer_type, buffers, objection_to_store });
+    if let Err(reason) = store::install(&plugin.ggml) {
+        plugin.objection_to_store.get_or_init(|| reason);
+    }
+    reg
+}
+
+/// One more type of buffer in host memory, which the scheduler can tell from the others.
+pub fn new_buffer_type() -> ggml_backend_buffer_type_t {
+    make_buffer_type(&plugin().ggml, plugin().device)
+}
+
+/// A buffer of that type, without memory, for tensors that lie elsewhere to name.
+pub fn empty_buffer(buffer_type: ggml_backend_buffer_type_t) -> ggml_backend_buffer_t {
+    #[repr(align(64))]
+    struct Aligned(#[expect(dead_code, reason = "only its address is used")] u8);
+    static NOTHING: Aligned = Aligned(0);
+    // SAFETY: the memory is static, and no tensor lies in it.
+    unsafe { wrap_as(buffer_type, (&raw const NOTHING).cast_mut().cast(), 1).cast() }
+}
+
+/// Pins tensors that a store has declined.
+pub fn pin(tensors: Vec<(Key, Tensor)>) {
+    with_buffers(|buffers| buffers.pin(tensors));
+}
+
+pub fn pinned_bytes() -> u64 {
+    with_buffers(|buffers| buffers.pinned_bytes()).unwrap_or(0)
+}
+
+fn make_buffer_type(ggml: &Ggml, device: ggml_backend_dev_t) -> ggml_backend_buffer_type_t {
     macro_rules! buffer_type {
         ($record:ident) => {{
             let mut it = $record { device, ..Default::default() };
@@ -93,12 +128,10 @@ pub fn register(ggml: Ggml) -> ggml_backend_reg_t {
             leak(it).cast()
         }};
     }
-    let buffer_type = match ggml.version {
+    match ggml.version {
         2 => buffer_type!(ggml_backend_buffer_type_v2),
         _ => buffer_type!(ggml_backend_buffer_type_v3),
-    };
-    PLUGIN.get_or_init(|| Plugin { ggml, device, buffer_type, buffers: OnceLock::new() });
-    reg
+    }
 }
 
 fn leak<T>(value: T) -> *mut T {
@@ -151,29 +184,24 @@ extern "C" fn supports_buffer_type(_: ggml_backend_dev_t, it: ggml_backend_buffe
 }
 
 unsafe extern "C" fn supports_op(_: ggml_backend_dev_t, op: *const ggml_tensor) -> bool {
-    let Plugin { ggml: Ggml { api, .. }, buffer_type, .. } = plugin();
+    let Plugin { ggml, buffer_type, .. } = plugin();
     // SAFETY: ggml passes a live operation, whose sources and their buffers are null or live.
-    let is_an_expert = unsafe {
-        let buffer = (*op).src[0].as_ref().map_or(ptr::null_mut(), |weight| weight.buffer);
-        // A trial's buffer is empty. So are those of a dry run, but they are marked as weights.
-        let is_a_trial = !buffer.is_null()
-            && (api.ggml_backend_buffer_get_type)(buffer) == *buffer_type
-            && (api.ggml_backend_buffer_get_size)(buffer) == 0
-            && (api.ggml_backend_buffer_get_usage)(buffer) != GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
-        if !is_a_trial {
+    let routed = unsafe {
+        if ggml.tried_in((*op).src[0]) != Some(*buffer_type) {
             return false;
         }
         // By name, because the operations have been renumbered within an API version.
-        CStr::from_ptr((api.ggml_op_desc)(op)) == c"MUL_MAT_ID"
+        let is_an_expert = CStr::from_ptr((ggml.api.ggml_op_desc)(op)) == c"MUL_MAT_ID";
+        is_an_expert.then(|| (*op).dim(1))
     };
-    IS_READING_A_MODEL.set(true);
-    is_an_expert && with_buffers(|buffers| buffers.backend().is_some()) == Some(true)
+    loading::note_trial(routed);
+    routed.is_some() && with_buffers(|buffers| buffers.backend().is_some()) == Some(true)
 }
 
 /// Every context makes a backend, after its model has loaded and before it builds a graph.
 extern "C" fn init_backend(_: ggml_backend_dev_t, _parameters: *const c_char) -> ggml_backend_t {
     let Plugin { ggml, device, buffers, .. } = plugin();
-    IS_READING_A_MODEL.set(false);
+    loading::note_placed();
     if buffers.get().is_some() {
         with_buffers(Buffers::settle);
     }
@@ -208,7 +236,7 @@ extern "C" fn is_host(_: ggml_backend_buffer_type_t) -> bool {
 
 extern "C" fn allocate_buffer(_: ggml_backend_buffer_type_t, len: usize) -> ggml_backend_buffer_t {
     let allocate = |buffers: &mut Buffers| {
-        let allocation = buffers.allocate(len, IS_READING_A_MODEL.get())?;
+        let allocation = buffers.allocate(len, loading::is_reading_weights())?;
         // SAFETY: `buffers` keeps the memory until the buffer is freed.
         let buffer = unsafe { wrap(allocation.start()?.as_ptr().cast(), len) };
         buffers.add_allocated(buffer.addr(), allocation);
@@ -223,7 +251,7 @@ unsafe extern "C" fn buffer_from_host_ptr(
     len: usize,
     _largest_tensor: usize,
 ) -> ggml_backend_buffer_t {
-    IS_READING_A_MODEL.set(false);
+    loading::note_placed();
     // SAFETY: the caller keeps its memory for as long as the buffer, which is ours to change.
     unsafe {
         let buffer = wrap(start, len);
@@ -232,21 +260,37 @@ unsafe extern "C" fn buffer_from_host_ptr(
     }
 }
 
-/// Has ggml make a CPU buffer over this memory, and gives the buffer our type. That way ggml fills
-/// in its own table of functions, however long that is in this build.
+/// A buffer of our type over this memory, which tells us when it is freed.
 ///
 /// # Safety
 ///
 /// The memory outlives the buffer.
 unsafe fn wrap(start: *mut c_void, len: usize) -> *mut ggml_backend_buffer_head {
-    let Plugin { ggml, buffer_type, .. } = plugin();
+    // SAFETY: the caller's promise, and the buffer is new.
+    unsafe {
+        let buffer = wrap_as(plugin().buffer_type, start, len);
+        (*buffer).iface.free_buffer = Some(free_buffer);
+        buffer
+    }
+}
+
+/// Has ggml make a CPU buffer over this memory, and gives the buffer another type. That way ggml fills
+/// in its own table of functions, however long that is in this build.
+///
+/// # Safety
+///
+/// As for [`wrap`].
+unsafe fn wrap_as(
+    buffer_type: ggml_backend_buffer_type_t,
+    start: *mut c_void,
+    len: usize,
+) -> *mut ggml_backend_buffer_head {
+    let ggml = &plugin().ggml;
     // SAFETY: the caller's promise. The buffer is new, and the word was measured in this build.
     unsafe {
         let buffer = (ggml.api.ggml_backend_cpu_buffer_from_ptr)(start, len);
-        buffer.cast::<ggml_backend_buffer_type_t>().add(ggml.buffer_type_word).write(*buffer_type);
-        let buffer = buffer.cast::<ggml_backend_buffer_head>();
-        (*buffer).iface.free_buffer = Some(free_buffer);
-        buffer
+        buffer.cast::<ggml_backend_buffer_type_t>().add(ggml.buffer_type_word).write(buffer_type);
+        buffer.cast()
     }
 }
 
@@ -259,12 +303,13 @@ unsafe extern "C" fn init_mapped_tensor(
     unsafe {
         if let Some(tensor) = NonNull::new(tensor).filter(|it| it.as_ref().view_src.is_null()) {
             let len = (plugin().ggml.api.ggml_nbytes)(tensor.as_ptr());
-            with_buffers(|buffers| buffers.add_mapped(buffer.addr(), tensor, len));
+            with_buffers(|buffers| buffers.add_mapped(buffer.expose_provenance(), tensor, len));
         }
     }
     GGML_STATUS_SUCCESS
 }
 
 extern "C" fn free_buffer(buffer: ggml_backend_buffer_t) {
+    catch_panic(|| store::release(buffer.addr()));
     with_buffers(|buffers| buffers.release(buffer.addr()));
 }

@@ -1,28 +1,34 @@
-//! A plug-in that pins the experts of an unmodified llama.cpp.
+//! A plug-in that serves the experts of an unmodified llama.cpp.
 //!
 //! llama.cpp loads it from `GGML_BACKEND_PATH`. It offers one device, `HOSTPIN`, that takes the
-//! experts which stay in RAM and computes nothing: the arithmetic, the copies and the VRAM cache
-//! remain llama.cpp's, and CUDA and HIP recognise memory that anyone in the process has pinned.
+//! experts which stay in RAM and computes nothing: the arithmetic remains ggml's. Those experts go to
+//! a store, from whose VRAM the GPU multiplies. Where no store can run they are pinned, which speeds
+//! up llama.cpp's own copies, since CUDA and HIP recognise memory that anyone in the process has pinned.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `ggml` | ggml's structs, and its functions as found in the process |
-//! | `device` | the callbacks that ggml is given |
-//! | `choice` | whether pins help this llama.cpp, and on which GPU |
+//! | `device` | the callbacks of our own device |
+//! | `choice` | whether pins or the store help this llama.cpp, and on which GPU |
+//! | `loading` | what a model's load shows: which GPU has which layer |
 //! | `buffers` | the weights that we hold, from their load to their release |
-//! | `mapped` | pinning the tensors of a mapped file |
+//! | `store` | serving them inside ggml's graphs |
+//! | `mapped` | the tensors of a mapped file, and pinning them |
 //! | `remap` | a mapping of its own for each of those tensors |
 //! | `say` | what the user is told |
 //!
-//! A failure here only leaves memory pageable. No error and no panic reaches llama.cpp.
+//! A failure during a load costs only speed, and one during a graph is that graph's error status. No
+//! panic reaches llama.cpp.
 
 mod buffers;
 mod choice;
 mod device;
 mod ggml;
+mod loading;
 mod mapped;
 mod remap;
 mod say;
+mod store;
 
 use std::{
     ffi::c_void,

@@ -3,14 +3,14 @@
 //! Either way a tensor that is not pinned stays in the file's mapping, as it would without us. So a
 //! model that is larger than RAM still runs.
 
-use std::{ptr::NonNull, slice, sync::Arc};
+use std::{io, ptr::NonNull, slice, sync::Arc};
 
 use expert_memory::{Block, Config, Pins, Report, Result, Stop, Tier, WarningKind};
 use hostpin_hal::{Access, Backend, Region, Route, threads};
 
 use crate::{
     choice::CommandLine,
-    ggml::sys::ggml_tensor,
+    ggml::sys::{ggml_backend_buffer_t, ggml_tensor},
     remap::Remapped,
     say::{self, PinMethod},
 };
@@ -29,6 +29,35 @@ pub struct Tensor {
 // SAFETY: ggml's tensors belong to no thread.
 unsafe impl Send for Tensor {}
 
+/// A tensor's bytes, for any thread to read.
+pub struct Bytes {
+    bytes: NonNull<[u8]>,
+    remapped: Option<Arc<Remapped>>,
+}
+
+// SAFETY: nothing writes the bytes.
+unsafe impl Send for Bytes {}
+// SAFETY: as above.
+unsafe impl Sync for Bytes {}
+
+impl Bytes {
+    /// # Safety
+    ///
+    /// `bytes` outlive the result.
+    pub unsafe fn of(bytes: &[u8]) -> Self {
+        Self { bytes: bytes.into(), remapped: None }
+    }
+
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> io::Result<()> {
+        match &self.remapped {
+            Some(remapped) => return remapped.read(offset, into),
+            // SAFETY: the bytes outlive `self`.
+            None => into.copy_from_slice(&unsafe { self.bytes.as_ref() }[offset..][..into.len()]),
+        }
+        Ok(())
+    }
+}
+
 impl Tensor {
     /// # Safety
     ///
@@ -44,7 +73,23 @@ impl Tensor {
         tensor
     }
 
-    fn bytes(&self) -> &[u8] {
+    pub fn header(&self) -> &ggml_tensor {
+        // SAFETY: the tensor is alive, and only its owner changes it.
+        unsafe { self.raw.as_ref() }
+    }
+
+    /// Makes the scheduler take the tensor for one of `buffer`. Its bytes stay where they are.
+    pub fn name_buffer(&mut self, buffer: ggml_backend_buffer_t) {
+        // SAFETY: the tensor is alive, and no graph has run with it yet.
+        unsafe { (*self.raw.as_ptr()).buffer = buffer };
+    }
+
+    /// The caller drops the result before the tensor.
+    pub fn shared_bytes(&self) -> Bytes {
+        Bytes { bytes: self.bytes().into(), remapped: self.remapped.clone() }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
         // SAFETY: the tensor is alive, and points at its bytes.
         unsafe { slice::from_raw_parts((*self.raw.as_ptr()).data.cast(), self.len) }
     }

@@ -4,7 +4,7 @@
 //! whole pages would leave those partly pinned, and a copy of one then aborts llama.cpp. In a
 //! mapping of its own a tensor has no neighbours, so each can be pinned or left by itself.
 
-use std::{ops::Deref, ptr::NonNull, slice};
+use std::{io, ops::Deref, ptr::NonNull, slice};
 
 /// A tensor's bytes in a second mapping of their file.
 pub struct Remapped {
@@ -40,6 +40,32 @@ impl Remapped {
             libc::madvise(old.cast(), span, libc::MADV_DONTNEED);
         }
         Some(Self { pages: NonNull::slice_from_raw_parts(new, span), offset, len })
+    }
+
+    /// Copies some of the bytes, and leaves their pages in the page cache but not in this process.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> io::Result<()> {
+        let from = &self[offset..][..into.len()];
+        #[cfg(target_os = "linux")]
+        let advise = |advice| {
+            let skipped = from.as_ptr().addr() % hostpin_hal::os::page_size();
+            let first_page = from.as_ptr().wrapping_sub(skipped).cast_mut();
+            // SAFETY: these are pages of the mapping, which is shared and so loses no byte.
+            let answer = unsafe { libc::madvise(first_page.cast(), skipped + from.len(), advice) };
+            if answer == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+        };
+        // One request to the disk for all of the pages, and an error in place of a signal if the file
+        // has shrunk. Kernels before 5.14 do not know the second advice.
+        #[cfg(target_os = "linux")]
+        if let Err(error) =
+            advise(libc::MADV_WILLNEED).and_then(|()| advise(libc::MADV_POPULATE_READ))
+            && error.raw_os_error() == Some(libc::EFAULT)
+        {
+            return Err(io::Error::other("the model's file has shrunk, or cannot be read"));
+        }
+        into.copy_from_slice(from);
+        #[cfg(target_os = "linux")]
+        let _ = advise(libc::MADV_DONTNEED);
+        Ok(())
     }
 
     /// Only Linux can map pages again without the file's handle.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use expert_memory::{Report, WarningKind};
+use expert_memory::{Report, Store, Waits, Warning, WarningKind};
 
 /// How the experts reached pinned memory.
 #[derive(Clone, Copy)]
@@ -18,6 +18,15 @@ pub enum PinMethod {
 
 pub fn aside(reason: &dyn Display) {
     line(format_args!("standing aside, because {reason}."));
+}
+
+pub fn only_pins(reason: &dyn Display) {
+    line(format_args!("pinning without the store, because {reason}."));
+}
+
+/// A graph has failed, and llama.cpp is told so.
+pub fn error(cause: &dyn Display) {
+    line(format_args!("error: {cause}. HOSTPIN_MODE=pins runs without the store."));
 }
 
 pub fn warning(message: impl Display) {
@@ -40,16 +49,47 @@ pub fn report(report: &Report, method: PinMethod, device: &str) {
         PinMethod::Allocated => "before they were read".into(),
     };
     line(format_args!("pinned {pinned} of {all} of experts for {device}, {how}"));
-    for it in &report.warnings {
-        let remedy = match it.kind {
-            WarningKind::RouteChanged => "Only loading is slower.",
-            WarningKind::OnFile => {
-                "Free some RAM, raise HOSTPIN_RAM_BUDGET, or keep more experts in VRAM."
-            }
-            _ => &it.remedy,
-        };
-        warning(format_args!("{} {remedy}", it.message));
-    }
+    report.warnings.iter().for_each(downgrade);
+}
+
+/// One line of where a store has put the experts, and one for each downgrade.
+pub fn placement(report: &Report, bytes: u64, device: &str) {
+    let tiers = &report.tiers;
+    let places = [
+        (tiers.pageable.bytes + tiers.locked.bytes, "in ordinary RAM"),
+        (tiers.file.bytes, "on disk"),
+    ];
+    let slow = places.iter().filter(|(bytes, _)| *bytes > 0);
+    let slow = String::from_iter(slow.map(|&(bytes, place)| format!(", {} {place}", size(bytes))));
+    let [all, vram, pinned] = [bytes, tiers.vram.bytes, tiers.pinned.bytes].map(size);
+    let seconds = report.seconds;
+    line(format_args!(
+        "serving {all} of experts on {device}: {vram} in VRAM, {pinned} pinned{slow}, in {seconds:.2} s"
+    ));
+    report.warnings.iter().for_each(downgrade);
+}
+
+/// How a store has done. Prompts make no lookups.
+pub fn summary(store: &Store) {
+    let (stats, Waits { link_seconds, stager_seconds, disk_seconds, .. }) =
+        (store.stats(), store.waits());
+    let (hits, lookups) = (100.0 * stats.hits as f64 / stats.lookups.max(1) as f64, stats.lookups);
+    line(format_args!(
+        "{hits:.1}% hits, of {lookups} lookups while decoding; they waited {link_seconds:.2} s for PCIe. \
+         In all, {} went to VRAM, after {stager_seconds:.2} s of copying and {disk_seconds:.2} s on disk",
+        size(stats.uploaded_bytes)
+    ));
+}
+
+fn downgrade(it: &Warning) {
+    let remedy = match it.kind {
+        WarningKind::RouteChanged => "Only loading is slower.",
+        WarningKind::OnFile => {
+            "Free some RAM, raise HOSTPIN_RAM_BUDGET, or keep more experts in VRAM."
+        }
+        _ => &it.remedy,
+    };
+    warning(format_args!("{} {remedy}", it.message));
 }
 
 pub fn size(bytes: u64) -> String {

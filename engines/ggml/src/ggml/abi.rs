@@ -32,6 +32,7 @@ pub struct Field {
 const PRELUDE: &str = "
 #include <stddef.h>
 #include \"ggml-backend-impl.h\"
+#include \"ggml-impl.h\"
 #define SAME(a, b) __builtin_types_compatible_p(typeof(a), typeof(b))
 ";
 
@@ -69,6 +70,7 @@ fn c_type(rust: &str, version: u32) -> String {
             "c_uint" => "unsigned".into(),
             "u8" => "uint8_t".into(),
             "i64" => "int64_t".into(),
+            "u64" => "uint64_t".into(),
             "usize" => "size_t".into(),
             name if name == "bool" || name.ends_with("_t") => name.into(),
             name => c_struct(name, version).unwrap(),

@@ -2,16 +2,20 @@
 
 #[cfg(test)]
 mod abi;
+mod compute;
 mod symbols;
 pub mod sys;
+mod tensor;
 
 use std::{
     array,
-    ffi::{CStr, c_int, c_void},
+    ffi::{CStr, c_char, c_int, c_uint, c_void},
     mem::offset_of,
 };
 
+pub use compute::{Compute, Context, GraphCompute};
 use sys::*;
+pub use tensor::Ptr;
 
 use crate::choice::Gpu;
 
@@ -86,11 +90,9 @@ impl Ggml {
     /// create a context on each, even on those that llama.cpp was told to leave alone.
     pub fn gpus(&self) -> Vec<Gpu> {
         let api = &self.api;
-        // SAFETY: each index is below the count, and each name is a C string.
-        let describe = |index| unsafe {
-            let text = |name| CStr::from_ptr(name).to_string_lossy().into_owned();
-            let device = (api.ggml_backend_dev_get)(index);
-            let integrated = match (api.ggml_backend_dev_type)(device) {
+        // SAFETY: the devices are live, and each name is a C string.
+        let describe = |(device, kind)| unsafe {
+            let integrated = match kind {
                 GGML_BACKEND_DEVICE_TYPE_GPU => false,
                 GGML_BACKEND_DEVICE_TYPE_IGPU => true,
                 _ => return None,
@@ -102,9 +104,46 @@ impl Ggml {
                 integrated,
             })
         };
-        // SAFETY: it takes nothing.
-        (0..unsafe { (api.ggml_backend_dev_count)() }).filter_map(describe).collect()
+        self.devices().filter_map(describe).collect()
     }
+
+    /// Each device that ggml has registered, with its type.
+    pub fn devices(&self) -> impl Iterator<Item = (ggml_backend_dev_t, c_uint)> {
+        // SAFETY: each index is below the count.
+        unsafe {
+            let devices = (0..(self.api.ggml_backend_dev_count)())
+                .map(|it| (self.api.ggml_backend_dev_get)(it));
+            devices.map(|device| (device, (self.api.ggml_backend_dev_type)(device)))
+        }
+    }
+
+    /// The type of the buffer in which the loader tries `weight` out, if `weight` is in a trial.
+    ///
+    /// # Safety
+    ///
+    /// `weight` and its buffer are null or live.
+    pub unsafe fn tried_in(
+        &self,
+        weight: *const ggml_tensor,
+    ) -> Option<ggml_backend_buffer_type_t> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let buffer = weight.as_ref().map(|it| it.buffer).filter(|it| !it.is_null())?;
+            // A trial's buffer is empty. So are those of a dry run, but they are marked as weights.
+            let is_a_trial = (self.api.ggml_backend_buffer_get_size)(buffer) == 0
+                && (self.api.ggml_backend_buffer_get_usage)(buffer)
+                    != GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+            is_a_trial.then(|| (self.api.ggml_backend_buffer_get_type)(buffer))
+        }
+    }
+}
+
+/// # Safety
+///
+/// `name` is a C string.
+pub unsafe fn text(name: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()
 }
 
 /// The index of the word that `getter` reads from its argument. It is found by passing words that

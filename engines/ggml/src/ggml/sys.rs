@@ -10,11 +10,12 @@ macro_rules! declare {
     (
         constants { $($constant:ident: $kind:ty = $value:expr;)* }
         structs { $($record:ident { $($field:ident: $field_type:ty),* $(,)? })* }
-        functions { $(fn $name:ident($($arg_type:ty),*) -> $result:ty;)* }
+        $(functions $table:ident { $(fn $name:ident($($arg_type:ty),*) -> $result:ty;)* })*
     ) => {
         $(pub const $constant: $kind = $value;)*
 
         $(
+            #[derive(Clone, Copy)]
             #[repr(C)]
             pub struct $record { $(pub $field: $field_type,)* }
 
@@ -26,20 +27,22 @@ macro_rules! declare {
             }
         )*
 
-        pub struct Api { $(pub $name: unsafe extern "C" fn($($arg_type),*) -> $result,)* }
+        $(
+            pub struct $table { $(pub $name: unsafe extern "C" fn($($arg_type),*) -> $result,)* }
 
-        impl Api {
-            /// Resolves every function, or names the first that is missing.
-            pub fn resolve(find: impl Fn(&str) -> Option<*mut c_void>) -> Result<Self, &'static str> {
-                Ok(Self {$(
-                    // SAFETY: the ABI check compares each signature with ggml's headers.
-                    $name: unsafe {
-                        let address = find(stringify!($name)).ok_or(stringify!($name))?;
-                        std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($arg_type),*) -> $result>(address)
-                    },
-                )*})
+            impl $table {
+                /// Resolves every function, or names the first that is missing.
+                pub fn resolve(find: impl Fn(&str) -> Option<*mut c_void>) -> Result<Self, &'static str> {
+                    Ok(Self {$(
+                        // SAFETY: the ABI check compares each signature with ggml's headers.
+                        $name: unsafe {
+                            let address = find(stringify!($name)).ok_or(stringify!($name))?;
+                            std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($arg_type),*) -> $result>(address)
+                        },
+                    )*})
+                }
             }
-        }
+        )*
 
         #[cfg(test)]
         pub fn declared() -> super::abi::Declared {
@@ -55,7 +58,7 @@ macro_rules! declare {
                         rust_type: stringify!($field_type),
                     }),*],
                 }),*],
-                functions: vec![$((stringify!($name), stringify!(fn($($arg_type),*) -> $result))),*],
+                functions: vec![$($((stringify!($name), stringify!(fn($($arg_type),*) -> $result)),)*)*],
             }
         }
     };
@@ -66,7 +69,10 @@ pub type ggml_backend_dev_t = *mut ggml_backend_device;
 pub type ggml_backend_buffer_type_t = *mut c_void;
 pub type ggml_backend_buffer_t = *mut c_void;
 pub type ggml_backend_t = *mut c_void;
-pub type ggml_tensor = ggml_tensor_head;
+pub type ggml_backend_event_t = *mut ggml_backend_event;
+
+/// Only pointers to it are used.
+pub enum ggml_context {}
 
 /// A field that we leave null or never read, which is as large as a pointer.
 pub type Unused = usize;
@@ -74,13 +80,18 @@ pub type Unused = usize;
 declare! {
     constants {
         GGML_STATUS_SUCCESS: c_int = 0;
+        GGML_STATUS_FAILED: c_int = -1;
+        GGML_TYPE_F32: c_uint = 0;
+        GGML_TYPE_I32: c_uint = 26;
+        GGML_TENSOR_FLAG_COMPUTE: i32 = 16;
+        GGML_BACKEND_DEVICE_TYPE_CPU: c_uint = 0;
         GGML_BACKEND_DEVICE_TYPE_GPU: c_uint = 1;
         GGML_BACKEND_DEVICE_TYPE_IGPU: c_uint = 2;
         GGML_BACKEND_DEVICE_TYPE_ACCEL: c_uint = 3;
         GGML_BACKEND_BUFFER_USAGE_WEIGHTS: c_uint = 1;
     }
     structs {
-        ggml_tensor_head {
+        ggml_tensor {
             r#type: c_uint,
             buffer: ggml_backend_buffer_t,
             ne: [i64; 4],
@@ -92,6 +103,9 @@ declare! {
             view_src: *mut ggml_tensor,
             view_offs: usize,
             data: *mut c_void,
+            name: [c_char; 64],
+            extra: *mut c_void,
+            padding: [c_char; 8],
         }
         ggml_backend_buffer_type_i_v2 {
             get_name: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t) -> *const c_char>,
@@ -165,8 +179,28 @@ declare! {
             get_proc_address: Unused,
         }
         ggml_backend_reg { api_version: c_int, iface: ggml_backend_reg_i, context: Unused }
+        ggml_backend_buffer_type_i_head {
+            get_name: Unused,
+            alloc_buffer: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t, usize) -> ggml_backend_buffer_t>,
+        }
+        ggml_backend_event { device: ggml_backend_dev_t, context: *mut c_void }
+        ggml_init_params { mem_size: usize, mem_buffer: *mut c_void, no_alloc: bool }
+        ggml_hash_set { size: usize, used: Unused, keys: Unused }
+        ggml_cgraph {
+            size: c_int,
+            n_nodes: c_int,
+            n_leafs: c_int,
+            nodes: *mut *mut ggml_tensor,
+            grads: Unused,
+            grad_accs: Unused,
+            leafs: Unused,
+            use_counts: Unused,
+            visited_hash_set: ggml_hash_set,
+            order: c_uint,
+            uid: u64,
+        }
     }
-    functions {
+    functions Api {
         fn ggml_backend_reg_count() -> usize;
         fn ggml_backend_reg_get(usize) -> ggml_backend_reg_t;
         fn ggml_backend_reg_name(ggml_backend_reg_t) -> *const c_char;
@@ -184,5 +218,32 @@ declare! {
         fn ggml_get_data(*const ggml_tensor) -> *mut c_void;
         fn ggml_nbytes(*const ggml_tensor) -> usize;
         fn ggml_op_desc(*const ggml_tensor) -> *const c_char;
+    }
+    functions ComputeApi {
+        fn ggml_init(ggml_init_params) -> *mut ggml_context;
+        fn ggml_free(*mut ggml_context) -> ();
+        fn ggml_tensor_overhead() -> usize;
+        fn ggml_new_tensor_3d(*mut ggml_context, c_uint, i64, i64, i64) -> *mut ggml_tensor;
+        fn ggml_cont(*mut ggml_context, *mut ggml_tensor) -> *mut ggml_tensor;
+        fn ggml_mul_mat_id(*mut ggml_context, *mut ggml_tensor, *mut ggml_tensor, *mut ggml_tensor) -> *mut ggml_tensor;
+        fn ggml_new_graph_custom(*mut ggml_context, usize, bool) -> *mut ggml_cgraph;
+        fn ggml_build_forward_expand(*mut ggml_cgraph, *mut ggml_tensor) -> ();
+        fn ggml_is_quantized(c_uint) -> bool;
+        fn ggml_type_name(c_uint) -> *const c_char;
+        fn ggml_row_size(c_uint, i64) -> usize;
+        fn ggml_backend_dev_buffer_type(ggml_backend_dev_t) -> ggml_backend_buffer_type_t;
+        fn ggml_backend_buffer_get_base(ggml_backend_buffer_t) -> *mut c_void;
+        fn ggml_backend_buffer_set_usage(ggml_backend_buffer_t, c_uint) -> ();
+        fn ggml_backend_buffer_clear(ggml_backend_buffer_t, u8) -> ();
+        fn ggml_backend_buffer_free(ggml_backend_buffer_t) -> ();
+        fn ggml_backend_free(ggml_backend_t) -> ();
+        fn ggml_backend_graph_compute_async(ggml_backend_t, *mut ggml_cgraph) -> c_int;
+        fn ggml_backend_synchronize(ggml_backend_t) -> ();
+        fn ggml_backend_tensor_get_async(ggml_backend_t, *const ggml_tensor, *mut c_void, usize, usize) -> ();
+        fn ggml_backend_tensor_set_async(ggml_backend_t, *mut ggml_tensor, *const c_void, usize, usize) -> ();
+        fn ggml_backend_event_new(ggml_backend_dev_t) -> ggml_backend_event_t;
+        fn ggml_backend_event_free(ggml_backend_event_t) -> ();
+        fn ggml_backend_event_record(ggml_backend_event_t, ggml_backend_t) -> ();
+        fn ggml_backend_event_wait(ggml_backend_t, ggml_backend_event_t) -> ();
     }
 }

@@ -137,6 +137,10 @@ impl Upkeep {
         self.vram.slots_to_lend(self.lendable_bytes()).1
     }
 
+    pub fn ceiling(&self) -> u64 {
+        self.ceiling
+    }
+
     pub fn cache_bytes(&self) -> u64 {
         self.vram.cache_bytes()
     }
