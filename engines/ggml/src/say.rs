@@ -87,6 +87,8 @@ fn downgrade(it: &Warning) {
         WarningKind::OnFile => {
             "Free some RAM, raise HOSTPIN_RAM_BUDGET, or keep more experts in VRAM."
         }
+        // The plug-in chooses the ring and the layout, and has no settings for them.
+        WarningKind::VramShort if it.message.starts_with("The cache holds") => return,
         _ => &it.remedy,
     };
     warning(format_args!("{} {remedy}", it.message));

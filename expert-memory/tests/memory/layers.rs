@@ -65,7 +65,8 @@ fn every_layer_arrives_in_order_from_every_tier_and_takes_no_more_vram() {
     let folder = tempfile::tempdir().unwrap();
     let model = write_model(&folder.path().join("model.safetensors"), &layers(), EXPERTS);
     type Setting = fn(&Sim, &mut Config);
-    let settings: [Setting; 7] = [
+    let settings: [Setting; 8] = [
+        |_, config| config.stride_multiple = 1000,
         |_, _| {},
         |sim, _| sim.set_mapping(false),
         |_, config| config.bank_layout = BankLayout::OneArray,

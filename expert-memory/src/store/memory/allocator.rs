@@ -294,7 +294,13 @@ impl Allocator {
             pieces.push((part.image.start, arrays[part.array].split_front(part.image.len())?));
         }
         slot.parts = Some(pieces.iter().map(|(_, piece)| piece.address()).collect());
-        Ok((DeviceBuffer::compose(pieces, self.classes.cell_size(class))?, slot))
+        // The rest of each stride follows the image, so that neighbouring slots can be lent as one range.
+        let mut len = self.classes.cell_size(class);
+        for rest in arrays.into_iter().filter(|rest| !rest.is_empty()) {
+            len += rest.len();
+            pieces.push((len - rest.len(), rest));
+        }
+        Ok((DeviceBuffer::compose(pieces, len)?, slot))
     }
 
     /// Writes the memory that the driver has granted, since under WDDM nothing is taken until then.
