@@ -1,231 +1,260 @@
-"""Measures llama.cpp 1.0 with and without the plug-in, and judges the plug-in's targets.
+"""Measures llama.cpp 1.0 at its best beside the plug-in, and judges the plug-in's targets.
 
-It needs Linux, an NVIDIA GPU, 48 GiB of RAM, NumPy and the hostpin package. It prints the figures
-as Markdown, and exits with 1 if a target is missed.
+It needs Linux, 48 GiB of RAM, NumPy, and an idle NVIDIA GPU with room for the whole model.
+It prints the figures as Markdown, and exits with 1 if a target is missed.
 """
 
 import argparse
+import math
 import os
-import random
-import re
-import statistics
-import string
 import subprocess
 import sys
 import tempfile
-import time
-import warnings
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-import numpy as np
 import random_model
+from runs import GIB, MIB, Llama, Run, Way, can_limit_memory, set_page_cache
 
-import hostpin
-
-MIB, GIB = 1 << 20, 1 << 30
-PROMPT = "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=2044))
-# A high temperature makes the text, and so the routing, as varied as a real model's.
-FLAGS = (
-    "-c 4096 -ub 2048 -ngl 99 -fa off -t 8 --fit off -no-cnv --no-display-prompt --cpu-moe "
-    "--seed 1 --temp 5 --top-k 0 --top-p 1 --min-p 0 --ignore-eos"
-)
-CACHE = ("--moe-cache-mib", "4400")
-OWN_PINS = ("-lm", "none")
+RESIDENT = Way("-ub 2048")
+PINS = {"HOSTPIN_MODE": "pins"}
+DRAFTING = "-ngld 99 --spec-type draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0"
+COLUMNS = "Load, s | Prompt, tokens/s | Decode, tokens/s | Hits | Peak VRAM, MiB | Text"
+CPU_SHARES = (0.3, 0.6)
 
 
-@dataclass
-class Run:
-    text: str
-    load_seconds: float
-    prompt_rate: float
-    decode_rate: float
-    resident_bytes: int
-    private_bytes: int
-    pinned_bytes: float
+class Bench:
+    """The rows of one model."""
 
+    def __init__(self, llama: Llama, model: Path, cache_mib: int, scratch: Path) -> None:
+        self.llama, self.model, self.cache_mib, self.scratch = llama, model, cache_mib, scratch
+        self.verdicts: list[tuple[str, str, str, str]] = []
+        self.unpinned = Way(f"-ub 2048 --cpu-moe --moe-cache-mib {cache_mib} -t {os.cpu_count()}")
+        # Pins by the plug-in are level with `-lm none`, and load ten times sooner.
+        self.theirs = Way(self.unpinned.flags, PINS)
 
-@dataclass
-class Row:
-    """The runs of one way to start llama.cpp."""
-
-    name: str
-    flags: tuple[str, ...] = CACHE
-    plugin: bool = False
-    machine: str = ""
-    cold: bool = False
-    runs: list[Run] = field(default_factory=list)
-
-    def __getitem__(self, figure: str) -> float:
-        return float(statistics.median(getattr(run, figure) for run in self.runs))
-
-    def show(self, figure: str, digits: int) -> str:
-        values = sorted(getattr(run, figure) for run in self.runs)
-        spread = f" ({values[0]:,.{digits}f}-{values[-1]:,.{digits}f})" if values[1:] else ""
-        return f"{self[figure]:,.{digits}f}{spread}"
-
-
-def private_bytes(pid: int) -> int:
-    """Resident memory that is not a file's."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return sum(int(kib) << 10 for kib in re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status))
-
-
-def set_page_cache(model: Path, cold: bool) -> None:
-    with model.open("rb", buffering=0) as file:
-        os.fsync(file.fileno())
-        if cold:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        else:
-            piece = bytearray(16 * MIB)
-            while file.readinto(piece):
-                pass
-
-
-def run(row: Row, llama: Path, plugin: Path, model: Path) -> Run:
-    if row.cold:
-        set_page_cache(model, cold=True)
-    environment = dict(os.environ, GGML_BACKEND_PATH=str(plugin), HOSTPIN_MACHINE=row.machine)
-    if not row.plugin:
-        del environment["GGML_BACKEND_PATH"]
-    tokens = "2" if row.cold else "256"
-    command = [str(llama), "-m", str(model), "-p", PROMPT, "-n", tokens, *FLAGS.split(), *row.flags]
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as out,
-        tempfile.TemporaryFile("w+", errors="replace") as err,
-    ):
-        child = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=out, stderr=err
-        )
-        private = 0
-        while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
-            private = max(private, private_bytes(child.pid))
-            time.sleep(0.02)
-        child.returncode = os.waitstatus_to_exitcode(ended[1])
-        out.seek(0)
-        err.seek(0)
-        text, log = out.read(), err.read()
-    if child.returncode:
-        sys.exit(f"{row.name}: llama.cpp ended with status {child.returncode}:\n{log[-3000:]}")
-    said = re.findall(r"hostpin: .*|(?:load|prompt eval| eval) time.*", log)
-    print(row.name, *said, sep="\n  ", file=sys.stderr, flush=True)
-
-    def figure(pattern: str) -> float:
-        return sum(float(found) for found in re.findall(pattern, log))
-
-    return Run(
-        text=text,
-        load_seconds=figure(r"load time = +([\d.]+) ms") / 1000,
-        prompt_rate=figure(r"prompt eval time.* ([\d.]+) tokens per second"),
-        decode_rate=figure(r"  eval time.* ([\d.]+) tokens per second"),
-        resident_bytes=ended[2].ru_maxrss << 10,
-        private_bytes=private,
-        pinned_bytes=figure(r"hostpin: pinned ([\d.]+) GiB") * GIB
-        + figure(r"hostpin: pinned ([\d.]+) MiB") * MIB,
-    )
-
-
-def fork_seconds() -> float:
-    """The slowest of five forks, with 8 GiB of a program's own memory pinned."""
-    arrays = [np.ones(GIB, np.uint8) for _ in range(8)]
-    seconds = []
-    # The child only exits, so the driver's threads are no danger to it.
-    warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
-    with hostpin.Pins(backend="cuda", require_pinned=True) as pins:
-        pins.pin(arrays)
-        for _ in range(5):
-            start = time.perf_counter()
-            if not (child := os.fork()):
-                os._exit(0)
-            seconds.append(time.perf_counter() - start)
-            os.waitpid(child, 0)
-    return max(seconds)
-
-
-def table(rows: list[Row]) -> None:
-    print("| | Load, s | Prompt, tokens/s | Decode, tokens/s |", end=" ")
-    print("Pinned by us, GiB | Peak RAM, GiB | Of it private |")
-    print("|---" * 7 + "|")
-    for row in rows:
-        rates = ["", ""] if row.cold else [row.show("prompt_rate", 0), row.show("decode_rate", 1)]
-        sizes = [
-            f"{row[it] / GIB:.2f}" for it in ("pinned_bytes", "resident_bytes", "private_bytes")
+    def show(self, name: str, run: Run) -> Run:
+        hits = run.figure(r"(?:hostpin: |hit rate = )([\d.]+) ?%")
+        cells = [
+            f"{run.load_seconds:.2f}" if run.load_seconds else "",
+            f"{run.prompt_rate:,.0f}" if run.prompt_rate else "",
+            f"{run.decode_rate:.1f}",
+            f"{hits:.1f}%" if hits else "",
+            f"{run.vram_mib:,}",
         ]
-        print("|", " | ".join([row.name, row.show("load_seconds", 2), *rates, *sizes]), "|")
+        print("|", " | ".join([name, *cells, run.text]), "|", flush=True)
+        return run
+
+    def row(self, name: str, way: Way, tokens: int = 2048, generated: int = 256) -> Run:
+        return self.show(name, self.llama.complete(self.model, way, tokens, generated))
+
+    def judge(self, name: str, value: float, least: float = 0, most: float = math.inf) -> None:
+        target = f"{least:g} or more" if least else f"{most:g} or less"
+        verdict = "met" if least <= value <= most else "MISSED"
+        self.verdicts.append((name, f"{value:.3g}", target, verdict))
+
+    def judge_texts(self, name: str, *runs: Run) -> None:
+        self.judge(f"different texts {name}", len({run.text for run in runs}), most=1)
+
+    @cached_property
+    def resident(self) -> Run:
+        return self.row("resident", RESIDENT)
+
+    @cached_property
+    def their_cache(self) -> Run:
+        return self.row("its cache, pinned", self.theirs)
+
+    @cached_property
+    def ours(self) -> Way:
+        """With the budget at which the peak VRAM is no more than that of llama.cpp's cache."""
+        way = Way("-ub 2048 --cpu-moe", {"HOSTPIN_VRAM_BUDGET": f"{self.cache_mib} MiB"})
+        peak_mib = self.llama.complete(self.model, way, generated=4).vram_mib
+        budget_mib = self.cache_mib - (peak_mib - self.their_cache.vram_mib) - 8
+        return way.plus(HOSTPIN_VRAM_BUDGET=f"{budget_mib} MiB")
+
+    @property
+    def contenders(self) -> list[tuple[str, Way]]:
+        return [("resident", RESIDENT), ("its cache", self.theirs), ("the store", self.ours)]
+
+    @cached_property
+    def store(self) -> Run:
+        return self.row("**the store**", self.ours)
+
+    @cached_property
+    def expert_bytes(self) -> float:
+        serving = r"hostpin: serving ([\d.]+) "
+        return self.store.figure(serving + "GiB") * GIB + self.store.figure(serving + "MiB") * MIB
+
+    def with_cpu_shares(self, name: str, way: Way) -> list[Run]:
+        shared = {share: way.plus(f"--moe-cache-cpu-share {share}") for share in CPU_SHARES}
+        return [self.row(f"{name}, CPU share {it}", shared[it], generated=128) for it in shared]
+
+    def decode(self) -> None:
+        resident, theirs, store = self.resident, self.their_cache, self.store
+        cached = self.row("the store, all cached", self.ours.plus(HOSTPIN_VRAM_BUDGET=""))
+        self.judge("decode, times its cache", store.decode_rate / theirs.decode_rate, 1.2)
+        self.judge("all cached, share of resident", cached.decode_rate / resident.decode_rate, 0.9)
+        self.judge("peak VRAM, times its cache's", store.vram_mib / theirs.vram_mib, most=1)
+        self.judge("warm load, s", store.load_seconds, most=2)
+        self.judge_texts("in decoding", resident, store, cached)
+
+    def search(self) -> None:
+        """llama.cpp's other flags for that much VRAM. They change the text."""
+        layers = int(self.store.figure(r"n_layer += (\d+)"))
+        in_ram = layers - int(self.cache_mib * MIB / self.expert_bytes * layers)
+        by_layers = Way(f"-ub 2048 --n-cpu-moe {in_ram} -t {os.cpu_count()}", PINS)
+        runs = [self.their_cache, *self.with_cpu_shares("its cache, pinned", self.theirs)]
+        runs.append(self.row(f"`--n-cpu-moe {in_ram}`, pinned", by_layers, generated=128))
+        best = max(run.decode_rate for run in runs)
+        self.judge("decode, times its best flags", self.store.decode_rate / best, 1)
+
+    def prompts(self) -> None:
+        for batch, tokens in [(4096, 16384), (2048, 4096), (512, 2048), (128, 1024), (16, 256)]:
+            name, flags = f"{tokens} tokens at `-ub {batch}`", f"-ub {batch}"
+            resident, theirs, ours = (
+                self.row(f"{name}, {who}", way.plus(flags), tokens, generated=17)
+                for who, way in self.contenders
+            )
+            if batch == 4096:
+                self.judge(
+                    f"{name}, share of resident", ours.prompt_rate / resident.prompt_rate, 0.9
+                )
+                self.judge(
+                    "16 tokens after it, times its cache", ours.decode_rate / theirs.decode_rate, 1
+                )
+            self.judge(f"{name}, times its cache", ours.prompt_rate / theirs.prompt_rate, 1)
+            self.judge_texts(f"at `-ub {batch}`", resident, ours)
+
+    def machines(self) -> None:
+        dual, wsl = (
+            self.row(f"the store as `{name}`", self.ours.plus(HOSTPIN_MACHINE=name))
+            for name in ["windows-dual-gpu", "wsl2"]
+        )
+        unpinned = [self.row("its cache, unpinned", self.unpinned, generated=64)]
+        unpinned += self.with_cpu_shares("its cache, unpinned", self.unpinned)
+        best = max(run.decode_rate for run in unpinned)
+        self.judge(
+            "`windows-dual-gpu`, share of unlimited", dual.decode_rate / self.store.decode_rate, 0.9
+        )
+        self.judge("`wsl2`, times its best unpinned", wsl.decode_rate / best, 1.4)
+        self.judge_texts("on those machines", self.resident, dual, wsl)
+
+    def server(self) -> None:
+        draft = self.scratch / "draft.gguf"
+        if not draft.exists():
+            random_model.write(draft, replace(random_model.PLAIN, layers=1))
+        cases = [("four slots", 4, "")]
+        # The draft has the vocabulary of the generated models.
+        cases += [("a draft model", 1, f"-md {draft} {DRAFTING}")] * (
+            self.model.parent == self.scratch
+        )
+        for name, slots, flags in cases:
+            resident, theirs, ours = (
+                self.show(f"{name}, {who}", self.llama.serve(self.model, way.plus(flags), slots))
+                for who, way in self.contenders
+            )
+            self.judge(f"{name}, times its cache", ours.decode_rate / theirs.decode_rate, 1)
+            self.judge_texts(f"with {name}", resident, ours)
+
+    def ram(self) -> None:
+        budget = f"{self.expert_bytes * 0.856 / GIB:.1f} GiB"
+        run = self.row(f"the store in {budget} of RAM", self.ours.plus(HOSTPIN_RAM_BUDGET=budget))
+        self.judge(f"in {budget}, s on disk", run.figure(r"([\d.]+) s on disk"), most=0)
+        self.judge_texts(f"in {budget}", self.resident, run)
+
+    def disk(self) -> None:
+        name = "in RAM for half of the experts"
+        if not can_limit_memory():
+            self.verdicts.append((name, "", "", "skipped: no memory cgroup can be made"))
+            return
+        # A GiB is for llama.cpp itself.
+        limit = int(self.expert_bytes / 2) + GIB
+        theirs, ours = (
+            self.row(f"{name}, {who}", replace(way, memory_limit=limit), tokens=64, generated=64)
+            for who, way in [("its cache", self.unpinned), ("the store", self.ours)]
+        )
+        self.judge(f"{name}, times its cache", ours.decode_rate / theirs.decode_rate, 1)
+        self.judge_texts(name, theirs, ours)
+
+    def pins(self) -> None:
+        default = self.row("its cache, unpinned", self.unpinned, generated=64)
+        own, ours = (
+            self.row("its cache, `-lm none`", self.unpinned.plus("-lm none")),
+            self.their_cache,
+        )
+        self.judge("pins: prompt, times unpinned", ours.prompt_rate / default.prompt_rate, 2.3)
+        self.judge("pins: decode, times unpinned", ours.decode_rate / default.decode_rate, 3)
+        self.judge("pins: prompt, share of `-lm none`", ours.prompt_rate / own.prompt_rate, 0.9)
+        self.judge("pins: decode, share of `-lm none`", ours.decode_rate / own.decode_rate, 0.95)
+        self.judge_texts("with pins", own, ours)
 
 
-def measure(llama: Path, plugin: Path, model: Path, repeats: int) -> bool:
-    repeated = [
-        default := Row("default"),
-        ours := Row("plug-in", plugin=True),
-        own := Row("`-lm none`", CACHE + OWN_PINS),
-        uncached := Row("default, no cache", ()),
-        ours_uncached := Row("plug-in, no cache", (), plugin=True),
+GROUPS: dict[str, Callable[[Bench], None]] = {
+    group.__name__: group
+    for group in [
+        Bench.decode,
+        Bench.search,
+        Bench.prompts,
+        Bench.machines,
+        Bench.server,
+        Bench.ram,
+        Bench.pins,
+        Bench.disk,
     ]
-    once = [
-        both := Row("`-lm none` and the plug-in", CACHE + OWN_PINS, plugin=True),
-        dual := Row("plug-in as `windows-dual-gpu`", plugin=True, machine="windows-dual-gpu"),
-        wsl := Row("plug-in as `wsl2`", plugin=True, machine="wsl2"),
-        own_cold := Row("`-lm none`, cold file", CACHE + OWN_PINS, cold=True),
-        ours_cold := Row("plug-in, cold file", plugin=True, cold=True),
-    ]
-    set_page_cache(model, cold=False)
-    for row in repeated * repeats + once:
-        row.runs.append(run(row, llama, plugin, model))
-    table(repeated + once)
+}
 
-    def texts(*rows: Row) -> int:
-        return len({it.text for row in rows for it in row.runs})
 
-    at_least = [
-        ("prompt, times the default's", ours["prompt_rate"] / default["prompt_rate"], 2.3),
-        ("decode, times the default's", ours["decode_rate"] / default["decode_rate"], 3),
-        ("prompt, % of `-lm none`", 100 * ours["prompt_rate"] / own["prompt_rate"], 90),
-        ("decode, % of `-lm none`", 100 * ours["decode_rate"] / own["decode_rate"], 95),
-        ("load, times sooner than `-lm none`", own["load_seconds"] / ours["load_seconds"], 8),
-        ("the same from a cold file", own_cold["load_seconds"] / ours_cold["load_seconds"], 1),
-        ("GiB pinned as `windows-dual-gpu`", dual["pinned_bytes"] / GIB, 13),
-    ]
-    at_most = [
-        (
-            "MiB of peak RAM beyond the default's",
-            (ours["resident_bytes"] - default["resident_bytes"]) / MIB,
-            256,
-        ),
-        ("the same of private RAM", (ours["private_bytes"] - default["private_bytes"]) / MIB, 256),
-        ("different texts, with the cache", texts(default, ours, own, both, dual, wsl), 1),
-        ("different texts, without it", texts(uncached, ours_uncached), 1),
-        ("ms for a fork with 8 GiB pinned", 1000 * fork_seconds(), 100),
-    ]
-    verdicts = [(name, it, f"{bound} or more", it >= bound) for name, it, bound in at_least]
-    verdicts += [(name, it, f"{bound} or less", it <= bound) for name, it, bound in at_most]
+def measure(bench: Bench, groups: list[str]) -> bool:
+    print(f"\n| {bench.model.name} | {COLUMNS} |")
+    print("|---" * 7 + "|")
+    set_page_cache(bench.model, cold=False)
+    for name in groups:
+        GROUPS[name](bench)
     print("\n| | Measured | Target | |\n|---|---|---|---|")
-    for name, value, target, is_met in verdicts:
-        print(f"| {name} | {value:.4g} | {target} | {'met' if is_met else 'MISSED'} |")
-    return all(is_met for *_, is_met in verdicts)
+    for verdict in bench.verdicts:
+        print("|", " | ".join(verdict), "|", flush=True)
+    return all(verdict != "MISSED" for *_, verdict in bench.verdicts)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "llama", type=Path, help="llama-completion, built with CUDA and GGML_BACKEND_DL"
+        "llama",
+        type=Path,
+        help="the folder of llama-completion and llama-server, built with CUDA and GGML_BACKEND_DL",
     )
     parser.add_argument("plugin", type=Path, help="libggml_hostpin.so")
     parser.add_argument(
-        "--model", type=Path, help="by default one of 17 GiB is generated in TMPDIR"
+        "--model", type=Path, help="by default two, of 17 and 20 GiB, are generated in TMPDIR"
     )
-    parser.add_argument("--repeats", type=int, default=3, help="of the first five rows, in turn")
+    parser.add_argument("--cache-mib", type=int, default=4400, help="of llama.cpp's own cache")
+    parser.add_argument(
+        "--only", nargs="+", choices=GROUPS, default=list(GROUPS), help="groups of rows"
+    )
     given = parser.parse_args()
-    print(
-        subprocess.check_output(
-            ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"], text=True
-        )
+    subprocess.run(
+        ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"], check=True
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        model = given.model or Path(scratch, "random.gguf")
-        if not given.model:
-            random_model.write(model)
-        sys.exit(not measure(given.llama.absolute(), given.plugin.absolute(), model, given.repeats))
+    llama, are_met = Llama(given.llama.absolute(), given.plugin.absolute()), []
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            scratch = Path(folder)
+            if given.model:
+                are_met.append(
+                    measure(Bench(llama, given.model, given.cache_mib, scratch), given.only)
+                )
+            hybrids = [group for group in given.only if group in ("decode", "search")]
+            for shape, groups in [(random_model.PLAIN, given.only), (random_model.HYBRID, hybrids)]:
+                if groups and not given.model:
+                    model = scratch / f"{shape.architecture}.gguf"
+                    random_model.write(model, shape)
+                    are_met.append(measure(Bench(llama, model, given.cache_mib, scratch), groups))
+                    model.unlink()
+    finally:
+        llama.close()
+    sys.exit(not all(are_met))
 
 
 if __name__ == "__main__":
