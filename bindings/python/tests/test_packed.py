@@ -107,6 +107,7 @@ def test_every_code_has_its_value(is_compiled, dtype, device):
         ("o_proj", (8, 2), r"o_proj\.weight: \[8, 2\] scales do not .* into blocks of \[16, 16\]"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*may be only part of a model")
 def test_scales_that_cannot_be_right_are_refused(where, scales, message, tmp_path):
     file = write("qwen3_moe", tmp_path)[1] / "model.safetensors"
     tensors = {name: it.clone() for name, it in load_file(file).items()}

@@ -399,7 +399,7 @@ def test_the_model_is_for_inference_and_frees_its_store(folder, tmp_path):
         ({"num_hidden_layers": 4}, "no weights for model.layers.3.mlp.experts"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*may be only part of a model")
+@pytest.mark.filterwarnings("ignore:.*may (be only part of a model|mix files of two models)")
 def test_a_configuration_that_cannot_be_served_is_refused_by_name(folder, change, message):
     change_config(folder, **change)
     with pytest.raises(hostpin.FormatError, match=message):

@@ -1,69 +1,26 @@
-"""The plug-in in real builds of llama.cpp, with the real Granite, over the emulated drivers.
+"""Pins in real builds of llama.cpp, with the real Granite, over the emulated drivers."""
 
-`.ci/llama` makes the builds and the model, and names their folder in HOSTPIN_TEST_LLAMA.
-"""
-
-import functools
-import os
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
-
-HERE = Path(__file__).parent
-TOOLS = Path(os.environ["HOSTPIN_TEST_LLAMA"])
-BUILT = Path(os.environ["HOSTPIN_TEST_LIBRARIES"])
-PLUGIN = BUILT / "libggml_hostpin.so"
-MODEL = TOOLS / "granite.gguf"
-EXPERTS_MIB = 697.5
-# Repacked weights round differently, and the plug-in keeps the experts from being repacked.
-FLAGS = "-n 8 -c 256 -t 1 --temp 0 -no-cnv --no-warmup --no-repack --fit off"
-# The build of version 2 has no GGML_BACKEND_DL, so only an override makes it load plug-ins.
-EXPERTS_IN_RAM = {2: "-ot exps=CPU", 3: "--cpu-moe"}
-NO_MAPPING = {2: "--no-mmap", 3: "-lm none"}
-
-needs_model = pytest.mark.skipif(not MODEL.exists(), reason="the real model was not downloaded")
-each_version = pytest.mark.parametrize("version", [2, 3])
-
-
-@pytest.fixture(scope="session", autouse=True)
-def drivers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("drivers")
-    for name in ["libcuda.so.1", "libamdhip64.so.7", "libze_loader.so.1"]:
-        (folder / name).symlink_to(BUILT / "libhostpin_emulated.so")
-    os.environ["LD_LIBRARY_PATH"] = str(folder)
-
-
-def run(command, **variables):
-    """The output, and the plug-in's lines."""
-    environment = os.environ | {name: str(value) for name, value in variables.items()}
-    done = subprocess.run(
-        command,
-        check=False,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert "emulated driver:" not in done.stderr
-    assert "panicked" not in done.stderr
-    return done.stdout, re.findall(r"hostpin: (.*)", done.stderr)
-
-
-def complete(version, flags, model=MODEL, **variables):
-    program = TOOLS / str(version) / "bin/llama-completion"
-    words = f"{FLAGS} {flags}".split()
-    return run([program, "-m", model, "-p", "The capital of France is", *words], **variables)
-
-
-@functools.cache
-def text_alone(version, flags=""):
-    text, lines = complete(version, flags)
-    assert ("Paris" in text, lines) == (True, [])
-    return text
+from support import (
+    EXPERTS_IN_RAM,
+    EXPERTS_MIB,
+    MODEL,
+    NO_MAPPING,
+    PLUGIN,
+    TOOLS,
+    adapter_flags,
+    compiled,
+    complete,
+    each_version,
+    machine,
+    needs_model,
+    run,
+    split_model,
+    text_alone,
+    with_llama,
+)
 
 
 def lines_with_plugin(version, flags="", **variables):
@@ -77,20 +34,6 @@ def lines_with_plugin(version, flags="", **variables):
 def pinned_mib(line):
     number, unit = re.match(r"pinned ([\d.]+) (B|MiB) of ", line).groups()
     return float(number) if unit == "MiB" else float(number) / 2**20
-
-
-def machine(folder, text, name="machine"):
-    path = folder / f"{name}.toml"
-    path.write_text(text)
-    return path
-
-
-def compiled(folder, source, *flags):
-    program = folder / Path(source).stem
-    subprocess.run(
-        ["cc", "-Wno-deprecated-declarations", HERE / source, "-o", program, *flags], check=True
-    )
-    return program
 
 
 @needs_model
@@ -148,11 +91,7 @@ def test_every_way_to_place_experts_finds_the_plugin(version, flags):
 @needs_model
 @each_version
 def test_split_files_are_pinned_as_one_model(tmp_path_factory, version):
-    first = tmp_path_factory.getbasetemp() / "split-00001-of-00003.gguf"
-    if not first.exists():
-        split = TOOLS / "2/bin/llama-gguf-split"
-        run([split, "--split-max-tensors", "100", MODEL, first.with_name("split")])
-    [summary] = lines_with_plugin(version, model=first)
+    [summary] = lines_with_plugin(version, model=split_model(tmp_path_factory))
     assert pinned_mib(summary) == EXPERTS_MIB
 
 
@@ -243,17 +182,7 @@ def test_a_budget_is_not_blamed_for_what_the_driver_refused(tmp_path):
 
 @needs_model
 def test_an_adapter_for_the_experts_is_computed_as_without_the_plugin(tmp_path):
-    gguf, numpy = pytest.importorskip("gguf"), pytest.importorskip("numpy")
-    writer = gguf.GGUFWriter(tmp_path / "adapter.gguf", "granitemoe")
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    for part, shape in [("a", (32, 4, 1024)), ("b", (32, 512, 4))]:
-        weights = numpy.random.default_rng(1).normal(0, 0.3, shape).astype("float32")
-        writer.add_tensor(f"blk.3.ffn_up_exps.weight.lora_{part}", weights)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    flags = f"--lora {tmp_path / 'adapter.gguf'}"
+    flags = adapter_flags(tmp_path)
     text, lines = complete(3, flags, GGML_BACKEND_PATH=PLUGIN, HOSTPIN_BACKEND="cuda")
     assert text == complete(3, flags)[0] != text_alone(3)
     assert [pinned_mib(line) for line in lines] == [EXPERTS_MIB]
@@ -261,12 +190,7 @@ def test_an_adapter_for_the_experts_is_computed_as_without_the_plugin(tmp_path):
 
 @needs_model
 def test_models_share_the_budget_and_unloading_releases_everything(tmp_path):
-    source, libraries = TOOLS / "source-3", TOOLS / "3/bin"
-    includes = [f"-I{source}/include", f"-I{source}/ggml/include"]
-    program = compiled(
-        tmp_path, "models.c", *includes, f"-L{libraries}", "-lllama", f"-Wl,-rpath,{libraries}"
-    )
-    (tmp_path / "libggml-cpu.so").symlink_to(libraries / "libggml-cpu.so")
+    program = with_llama(tmp_path, "models.c")
     alone, _ = run([program, MODEL])
     output, lines = run(
         [program, MODEL],
