@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, mem::ManuallyDrop, sync::Arc};
 
-use crate::{DeviceBuffer, Hold, Result, Timeline};
+use crate::{DeviceBuffer, DevicePool, Hold, Result, Shape, Timeline};
 
 /// The destination of copies, out of reach until they are over.
 ///
@@ -125,6 +125,42 @@ impl Transfer<DeviceBuffer> {
     /// Where the buffer is, for work that is [ordered](Self::order_before) after the copies.
     pub fn address(&self) -> u64 {
         self.in_flight().address()
+    }
+}
+
+/// A pool whose memory is cut anew while copies are still writing it.
+impl Transfer<DevicePool> {
+    /// Empties `buffers` into the pool, and makes `timeline` wait for their copies so that the host
+    /// need not. After an error both are as they were.
+    pub fn put(
+        &mut self,
+        buffers: &mut Vec<Transfer<DeviceBuffer>>,
+        timeline: &Arc<dyn Timeline>,
+    ) -> Result<()> {
+        if buffers.is_empty() {
+            return Ok(());
+        }
+        self.poll()?;
+        let writes = buffers.iter().filter_map(Transfer::last_write).chain(self.last_write());
+        let mut writes = Vec::from_iter(writes);
+        writes.dedup();
+        writes.iter().try_for_each(|write| write.order_before(timeline))?;
+        // The new hold has the earlier ones, of which the last clone would wait when dropped.
+        let mut earlier = Vec::new();
+        for mut transfer in buffers.drain(..) {
+            earlier.extend(transfer.writes.drain(..));
+            let buffer = ManuallyDrop::into_inner(transfer.buffer.take().expect(PRESENT));
+            self.buffer.as_deref_mut().expect(PRESENT).put(buffer);
+        }
+        self.push(Hold::new(timeline.clone(), vec![Arc::new(earlier)]));
+        Ok(())
+    }
+
+    /// Takes the buffer of this `shape`, whose copies will follow all earlier ones to the pool's memory.
+    pub fn take(&mut self, shape: &Shape) -> Result<Transfer<DeviceBuffer>> {
+        let mut taken = Transfer::new(self.buffer.as_deref_mut().expect(PRESENT).take(shape)?);
+        taken.writes.extend(self.last_write().cloned());
+        Ok(taken)
     }
 }
 

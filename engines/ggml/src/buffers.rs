@@ -120,8 +120,9 @@ impl Buffers {
             let share = shares.entry((load, gpu.raw)).or_insert((gpu, routed, Vec::new()));
             share.2.push((layer, key, tensor));
         }
-        if let Some((_, tensor)) = others.first().filter(|_| store::can_run()) {
-            let name = tensor.header().name();
+        // The experts' scales and biases are too small to mention.
+        let mut names = others.iter().map(|(_, tensor)| tensor.header().name());
+        if let Some(name) = names.find(|name| name.ends_with(".weight") && store::can_run()) {
             say::only_pins(&format_args!(
                 "the store serves only routed experts of layers on a GPU, and so not {name}"
             ));

@@ -37,8 +37,8 @@ STORE = {
     "HOSTPIN_MODE": "store",
     "HOSTPIN_VRAM_BUDGET": "200M",
 }
-# Of 32 experts, 8 take a token. So whole layers begin at 96 tokens, and routed ones at 25.
-LONG_PROMPT = f"-p {'1234567890' * 13}Paris -ub 100"
+# Of 32 experts, 8 take a token. So whole layers begin at 192 tokens, and routed ones at 25.
+LONG_PROMPT = f"-p {'1234567890' * 23}Paris -ub 200 -t 2"
 
 
 @functools.cache

@@ -6,7 +6,7 @@ use expert_memory::{
     BankLayout, Config, LayerRequest, LayerStream, Result, Store, Tier,
     hal::{DeviceInfo, DeviceKind, Route},
 };
-use hostpin_backends::sim::Sim;
+use hostpin_backends::sim::{Call, Sim};
 
 use crate::support::*;
 
@@ -110,12 +110,14 @@ fn cached_experts_do_not_cross_the_link_and_a_prefetched_layer_crosses_once() {
     let mut stream = store.stream_layers(&engine.timeline).unwrap();
     let outside = (LAYERS * EXPERTS) as usize - store.report().tiers.vram.experts;
     assert!((32..=34).contains(&outside), "{outside}");
+    let waits = sim.calls_of(Call::Wait);
     for layer in 0..LAYERS {
         multiply(&engine, &mut stream, (layer, EXPERTS), None, None).unwrap();
         if layer + 1 < LAYERS {
             stream.prefetch(&LayerRequest::new(layer + 1)).unwrap();
         }
     }
+    assert_eq!(sim.calls_of(Call::Wait), waits, "the host has waited");
     assert_eq!(engine.finish(), 3 * (LAYERS * EXPERTS) as usize);
     assert_eq!(store.stats().uploaded_bytes / SIZE as u64, outside as u64);
     assert_eq!(store.stats().lookups, 0);

@@ -54,7 +54,8 @@ pub fn whole_layers(rig: &mut Rig) -> Result<()> {
     let backend = Machine::open(machine)?.lay_over(backend);
     for layout in [BankLayout::OneArray, BankLayout::ByPart] {
         let mut config = config(all_bytes / 2);
-        config.bank_layout = layout;
+        // The staging buffers of many threads would take all of those pins.
+        (config.bank_layout, config.threads) = (layout, 2.try_into().ok());
         let store = Store::load(backend.clone(), model.clone(), &config)?;
         let tiers = store.report().tiers;
         ensure!(tiers.pinned.experts > 0 && tiers.pageable.experts > 0, "{tiers:?}");

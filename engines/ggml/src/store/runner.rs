@@ -103,6 +103,14 @@ impl Runner {
         }
     }
 
+    /// Waits for the work on our stream, by way of ggml's.
+    pub fn wait(&self, graph: Graph) -> Result<()> {
+        self.lead_ggml(graph)?;
+        // SAFETY: the backend is live.
+        unsafe { (self.gpu.compute.api.ggml_backend_synchronize)(graph.backend) };
+        Ok(())
+    }
+
     /// Runs `piece` between the work so far on our stream and all later work there.
     pub fn run(
         &mut self,

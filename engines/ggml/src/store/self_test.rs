@@ -19,7 +19,7 @@ const EXPERTS: usize = 8;
 const ROUTED: usize = 2;
 const MAX_ROWS: usize = 128;
 /// A step three times, so that it is captured and launched again, and then whole layers.
-const BATCHES: [usize; 4] = [2, 2, 2, 96];
+const BATCHES: [usize; 4] = [2, 2, 2, 192];
 /// Of the largest result. Another expert's weights would be off by far more.
 const TOLERANCE: f32 = 0.02;
 

@@ -10,7 +10,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{Context, Result};
-use expert_memory::{Bank, Config, Error, ExpertId, LayerRequest, LayerStream, Store};
+use expert_memory::{Bank, Config, Error, ExpertId, LayerRequest, LayerStream, Step, Store};
 use hostpin_backends::BackendKind;
 use hostpin_hal::{Backend, resolve::MAX_MISSES};
 
@@ -27,7 +27,7 @@ use crate::{choice::CommandLine, ggml::sys::ggml_backend_t};
 const BANK_TOKENS: usize = 24;
 /// With so many ids for each expert, a batch uses so much of a layer that sending the rest too costs
 /// less than waiting for the ids.
-const WHOLE_LAYER_IDS: usize = 24;
+const WHOLE_LAYER_IDS: usize = 48;
 
 pub struct Server {
     captures: Captures,
@@ -160,7 +160,7 @@ impl Server {
         }
         let step = store.begin_step(&runner.timeline)?;
         resolve_pieces(runner, store, graph, pieces, is_for_capture)?;
-        Ok(step.finish()?)
+        self.finish(graph, step)
     }
 
     fn launch(&self, graph: Graph) -> Result<()> {
@@ -168,6 +168,13 @@ impl Server {
         let step = self.store.begin_step(&self.runner.timeline)?;
         // SAFETY: the graph has the contents of ggml's, whose memory is allocated, and the store lives.
         unsafe { captured.launch() }?;
+        self.finish(graph, step)
+    }
+
+    fn finish(&self, graph: Graph, step: Step) -> Result<()> {
+        // ggml's wait spins, as llama.cpp's would. The store's naps, and would wake a tenth of a
+        // millisecond late.
+        self.runner.wait(graph)?;
         Ok(step.finish()?)
     }
 

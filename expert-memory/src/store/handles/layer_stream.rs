@@ -41,7 +41,7 @@ impl LayerStream {
     /// stay there for the work that is enqueued before the next call.
     ///
     /// The copies overlap the work on the layer before, if the host is ahead of the device. The host
-    /// waits for the copies of the layer before last, and until unpinned experts are staged.
+    /// waits only as it does in a [fetch](crate::Store::fetch).
     pub fn load(&mut self, request: &LayerRequest) -> Result<Vec<BankPart>> {
         self.store.checked(|cache| {
             self.timeline.check_not_capturing()?;

@@ -13,7 +13,7 @@ use self::room::Room;
 use super::{
     cache::Cache,
     memory::{BankPart, regions},
-    transfer::Engine,
+    transfer::{Engine, Priority},
 };
 use crate::{Error, ExpertId, Result};
 
@@ -112,8 +112,8 @@ impl LayerBuffers {
     /// If the copies cannot be waited for, their memory is never used again.
     pub fn give_back(mut self, cache: &Cache, timeline: &Arc<dyn Timeline>) -> Result<()> {
         for buffer in &mut self.buffers {
-            // One failed wait says little about the work behind it, so ask twice.
-            buffer.empty(&mut self.room).or_else(|_| buffer.empty(&mut self.room))?;
+            let mut empty = || buffer.empty(&cache.engine, &mut self.room);
+            empty().or_else(|_| empty())?;
         }
         self.room.give_back(cache, timeline)
     }
@@ -124,9 +124,9 @@ impl LayerBuffers {
             return Ok(());
         }
         let layout = Layout::new(engine, request, &buffer.regions)?;
-        buffer.empty(&mut self.room)?;
+        buffer.empty(engine, &mut self.room)?;
         for &position in &layout.positions {
-            buffer.targets.push(Transfer::new(self.room.pool.take(&layout.shape(position))?));
+            buffer.targets.push(self.room.pool.take(&layout.shape(position))?);
         }
         let _upkeep = cache.upkeep_between_steps()?;
         let arrivals =
@@ -138,17 +138,9 @@ impl LayerBuffers {
 }
 
 impl Buffer {
-    /// Waits for the last copies into the buffer, which keeps the host at most two layers ahead.
-    fn empty(&mut self, room: &mut Room) -> Result<()> {
+    fn empty(&mut self, engine: &Engine, room: &mut Room) -> Result<()> {
         self.contents = None;
-        while let Some(mut target) = self.targets.pop() {
-            if let Err(error) = target.wait() {
-                self.targets.push(target);
-                return Err(error.into());
-            }
-            room.pool.put(target.finish()?);
-        }
-        Ok(())
+        Ok(room.pool.put(&mut self.targets, engine.queue(Priority::Fetch).timeline())?)
     }
 }
 

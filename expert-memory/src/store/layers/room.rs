@@ -16,8 +16,8 @@ use crate::{
 };
 
 pub(super) struct Room {
-    /// All of the memory that no copy has.
-    pub pool: DevicePool,
+    /// All of the memory that holds no layer.
+    pub pool: Transfer<DevicePool>,
     /// By buffer: the address of each region.
     pub regions: Vec<Vec<u64>>,
     origin: Origin,
@@ -75,7 +75,7 @@ impl Room {
             shapes.push(buffer.shape());
             pool.put(buffer);
         }
-        Ok(Self { pool, regions, origin: Origin::Lent(lent, shapes) })
+        Ok(Self { pool: Transfer::new(pool), regions, origin: Origin::Lent(lent, shapes) })
     }
 
     /// One buffer, for which the cache shrinks if it must.
@@ -93,18 +93,21 @@ impl Room {
         for buffer in buffers {
             pool.put(buffer);
         }
-        Ok(Self { pool, regions, origin: Origin::Allocated(before) })
+        Ok(Self { pool: Transfer::new(pool), regions, origin: Origin::Allocated(before) })
     }
 
     /// Gives the memory back, after the work on `timeline`. The pool has all of it again.
     pub fn give_back(mut self, cache: &Cache, timeline: &Arc<dyn Timeline>) -> Result<()> {
+        // One failed wait says little about the work behind it, so ask twice.
+        let _ = self.pool.wait();
+        let mut pool = self.pool.finish()?;
         match self.origin {
             Origin::Lent(lent, shapes) => {
-                let slots = shapes.iter().map(|shape| self.pool.take(shape).map(Transfer::new));
+                let slots = shapes.iter().map(|shape| pool.take(shape).map(Transfer::new));
                 end_loan(&cache.engine, &lent, slots.collect::<Result<_, _>>()?, timeline);
             }
             Origin::Allocated(before) => {
-                Hold::new(timeline.clone(), vec![Arc::new(self.pool)]).wait()?;
+                Hold::new(timeline.clone(), vec![Arc::new(pool)]).wait()?;
                 if before.is_some() {
                     regrow(&mut *cache.upkeep_between_steps()?, before);
                 }
