@@ -76,6 +76,12 @@ impl CommandLine {
         modes.is_some_and(|modes| modes.split(',').any(|mode| mode == "tensor"))
     }
 
+    /// Whether an override, as in `-ot exps=HOSTPIN`, needs our buffer type by its name.
+    pub fn names_our_buffers(&self) -> bool {
+        let values = self.arguments.iter().map(String::as_str);
+        values.chain(self.variable("LLAMA_ARG_OVERRIDE_TENSOR")).any(|it| it.contains("=HOSTPIN"))
+    }
+
     /// Why one of llama.cpp's settings is better off without pins.
     fn objection(&self) -> Option<&'static str> {
         if self.is_on(&["--no-host"], "LLAMA_ARG_NO_HOST") {

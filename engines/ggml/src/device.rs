@@ -5,6 +5,7 @@
 //! our buffers as it does the CPU's.
 
 use std::{
+    cell::Cell,
     ffi::{CStr, c_char, c_int, c_uint, c_void},
     ptr::{self, NonNull},
     sync::OnceLock,
@@ -31,6 +32,7 @@ struct Plugin {
     ggml: Ggml,
     device: ggml_backend_dev_t,
     buffer_type: ggml_backend_buffer_type_t,
+    cpu_buffer_type: Option<ggml_backend_buffer_type_t>,
     /// Made at the first expert, by when all of ggml's backends are loaded.
     buffers: OnceLock<Mutex<Buffers>>,
     /// Why no store can run, if the user should hear that.
@@ -43,6 +45,11 @@ unsafe impl Send for Plugin {}
 unsafe impl Sync for Plugin {}
 
 static PLUGIN: OnceLock<Plugin> = OnceLock::new();
+
+thread_local! {
+    /// Whether this thread's last question to the device was for its type or its properties.
+    static WAS_EXAMINED: Cell<bool> = const { Cell::new(false) };
+}
 
 fn plugin() -> &'static Plugin {
     PLUGIN.get().expect("ggml learns of the callbacks from `register`")
@@ -84,9 +91,15 @@ pub fn register(ggml: Ggml) -> ggml_backend_reg_t {
     };
     let device = leak(ggml_backend_device { iface, reg, context: 0 });
     let (buffer_type, buffers) = (make_buffer_type(&ggml, device), OnceLock::new());
-    let objection_to_store = OnceLock::new();
-    let plugin =
-        PLUGIN.get_or_init(|| Plugin { ggml, device, buffer_type, buffers, objection_to_store });
+    let (cpu_buffer_type, objection_to_store) = (ggml.cpu_buffer_type(), OnceLock::new());
+    let plugin = PLUGIN.get_or_init(|| Plugin {
+        ggml,
+        device,
+        buffer_type,
+        cpu_buffer_type,
+        buffers,
+        objection_to_store,
+    });
     if let Err(reason) = store::install(&plugin.ggml) {
         plugin.objection_to_store.get_or_init(|| reason);
     }
@@ -139,6 +152,7 @@ fn leak<T>(value: T) -> *mut T {
 }
 
 extern "C" fn name<T>(_: *mut T) -> *const c_char {
+    WAS_EXAMINED.set(false);
     NAME.as_ptr()
 }
 
@@ -161,10 +175,12 @@ unsafe extern "C" fn memory(_: ggml_backend_dev_t, free: *mut usize, total: *mut
 }
 
 extern "C" fn device_type(_: ggml_backend_dev_t) -> c_uint {
+    WAS_EXAMINED.set(true);
     GGML_BACKEND_DEVICE_TYPE_ACCEL
 }
 
 unsafe extern "C" fn properties(_: ggml_backend_dev_t, to: *mut ggml_backend_dev_props) {
+    WAS_EXAMINED.set(true);
     // SAFETY: ggml passes a zeroed struct.
     let to = unsafe { &mut *to };
     (to.name, to.description) = (NAME.as_ptr(), DESCRIPTION.as_ptr());
@@ -175,12 +191,15 @@ unsafe extern "C" fn properties(_: ggml_backend_dev_t, to: *mut ggml_backend_dev
     (to.caps.r#async, to.caps.events) = (true, true);
 }
 
+/// llama.cpp's loader asks for the device's type or properties just before it asks this. A tensor split
+/// does not: it takes every device whose buffer type is not the CPU's, and would abort on ours.
 extern "C" fn buffer_type(_: ggml_backend_dev_t) -> ggml_backend_buffer_type_t {
-    plugin().buffer_type
+    let is_ours = WAS_EXAMINED.replace(false) || CommandLine::of_process().names_our_buffers();
+    plugin().cpu_buffer_type.filter(|_| !is_ours).unwrap_or(plugin().buffer_type)
 }
 
 extern "C" fn supports_buffer_type(_: ggml_backend_dev_t, it: ggml_backend_buffer_type_t) -> bool {
-    it == plugin().buffer_type
+    it == plugin().buffer_type || Some(it) == plugin().cpu_buffer_type
 }
 
 unsafe extern "C" fn supports_op(_: ggml_backend_dev_t, op: *const ggml_tensor) -> bool {

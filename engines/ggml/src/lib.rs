@@ -41,7 +41,6 @@ use std::{
 #[unsafe(no_mangle)]
 extern "C" fn ggml_backend_init() -> *mut c_void {
     static REGISTRY: LazyLock<Option<usize>> = LazyLock::new(|| {
-        // llama.cpp would give our device a share of each tensor, and abort.
         if choice::CommandLine::of_process().splits_tensors() {
             say::aside(&"--split-mode tensor needs every device to compute");
             return None;

@@ -1,6 +1,7 @@
 """Pins in real builds of llama.cpp, with the real Granite, over the emulated drivers."""
 
 import re
+import subprocess
 
 import pytest
 from support import (
@@ -14,6 +15,7 @@ from support import (
     compiled,
     complete,
     each_version,
+    environment_with,
     machine,
     needs_model,
     run,
@@ -161,6 +163,21 @@ def test_a_tensor_split_is_offered_no_device(version):
     assert "HOSTPIN" not in output
     assert "--split-mode tensor" in lines[0]
     assert "HOSTPIN" in run([program, "--list-devices"], GGML_BACKEND_PATH=PLUGIN)[0]
+
+
+@needs_model
+def test_a_tensor_split_from_the_config_file_does_not_take_the_plugins_device(tmp_path):
+    (tmp_path / "llama.cpp").mkdir()
+    (tmp_path / "llama.cpp/config.ini").write_text("[*]\nsplit-mode = tensor\n")
+    command = [TOOLS / "3/bin/llama-completion", "-m", MODEL, "-n", "1", "--fit", "off", "-lv", "4"]
+    variables = {"XDG_CONFIG_HOME": tmp_path, "GGML_BACKEND_PATH": PLUGIN}
+    done = subprocess.run(
+        command, env=environment_with(variables), check=False, capture_output=True, text=True
+    )
+    # With no GPU there is nothing to split over, and that is an error and no abort.
+    assert "skipping HOSTPIN" in done.stderr
+    assert "needs >= 1 devices" in done.stderr
+    assert done.returncode == 1
 
 
 @needs_model

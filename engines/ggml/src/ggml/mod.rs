@@ -117,6 +117,12 @@ impl Ggml {
         }
     }
 
+    pub fn cpu_buffer_type(&self) -> Option<ggml_backend_buffer_type_t> {
+        let (cpu, _) = self.devices().find(|&(_, kind)| kind == GGML_BACKEND_DEVICE_TYPE_CPU)?;
+        // SAFETY: the device is live, and this is its own function.
+        unsafe { (*cpu).iface.get_buffer_type.map(|buffer_type| buffer_type(cpu)) }
+    }
+
     /// The type of the buffer in which the loader tries `weight` out, if `weight` is in a trial.
     ///
     /// # Safety
