@@ -121,14 +121,15 @@ impl Buffers {
             share.2.push((layer, key, tensor));
         }
         // The experts' scales and biases are too small to mention.
-        let mut names = others.iter().map(|(_, tensor)| tensor.header().name());
-        if let Some(name) = names.find(|name| name.ends_with(".weight") && store::can_run()) {
+        let matrix =
+            others.iter().map(|(_, tensor)| tensor.header()).find(|it| store::is_matrix(it));
+        if let Some(name) = matrix.filter(|_| store::can_run()).map(ggml_tensor::name) {
             say::only_pins(&format_args!(
                 "the store serves only routed experts of layers on a GPU, and so not {name}"
             ));
         }
         for (gpu, routed, tensors) in shares.into_values() {
-            Share::offer(gpu, routed, tensors);
+            others.extend(Share::offer(gpu, routed, tensors));
         }
         self.pin(others);
     }

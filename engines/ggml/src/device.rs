@@ -205,16 +205,19 @@ extern "C" fn supports_buffer_type(_: ggml_backend_dev_t, it: ggml_backend_buffe
 unsafe extern "C" fn supports_op(_: ggml_backend_dev_t, op: *const ggml_tensor) -> bool {
     let Plugin { ggml, buffer_type, .. } = plugin();
     // SAFETY: ggml passes a live operation, whose sources and their buffers are null or live.
-    let routed = unsafe {
-        if ggml.tried_in((*op).src[0]) != Some(*buffer_type) {
+    let (weight, routed) = unsafe {
+        // A bias is the second source of its operation.
+        let mut weights = (&(*op).src)[..2].iter().copied();
+        let Some(weight) = weights.find(|&it| ggml.tried_in(it) == Some(*buffer_type)) else {
             return false;
-        }
+        };
         // By name, because the operations have been renumbered within an API version.
         let is_an_expert = CStr::from_ptr((ggml.api.ggml_op_desc)(op)) == c"MUL_MAT_ID";
-        is_an_expert.then(|| (*op).dim(1))
+        (&*weight, is_an_expert.then(|| (*op).dim(1)))
     };
     loading::note_trial(routed);
-    routed.is_some() && with_buffers(|buffers| buffers.backend().is_some()) == Some(true)
+    let is_wanted = routed.is_some() || loading::home_of(weight).is_some();
+    is_wanted && with_buffers(|buffers| buffers.backend().is_some()) == Some(true)
 }
 
 /// Every context makes a backend, after its model has loaded and before it builds a graph.

@@ -70,9 +70,9 @@ pub fn is_reading_weights() -> bool {
     LOAD.with_borrow(|load| !load.is_placed)
 }
 
-/// `None` for a tensor that only pins can help: one that is no expert's, or whose layer is on no GPU.
+/// `None` for a tensor that only pins can help: one that is not the experts', or whose layer is on no GPU.
 pub fn home_of(tensor: &ggml_tensor) -> Option<Home> {
-    let (layer, _) = tensor.in_layer().filter(|(_, name)| store::is_expert(name))?;
+    let (layer, _) = tensor.in_layer().filter(|(_, name)| store::is_of_experts(name))?;
     LOAD.with_borrow(|load| {
         let gpu = *load.gpus.get(&layer)?;
         Some(Home { load: load.number, gpu, layer, routed: load.routed.max(1) })

@@ -84,6 +84,23 @@ impl Tensor {
         unsafe { (*self.raw.as_ptr()).buffer = buffer };
     }
 
+    /// Makes the tensor lie at `address` of `buffer`, and returns ggml's pointer to it.
+    ///
+    /// # Safety
+    ///
+    /// Its bytes are there before anything reads them. While that is not host memory, only the header
+    /// is used.
+    pub unsafe fn move_to(
+        &mut self,
+        buffer: ggml_backend_buffer_t,
+        address: usize,
+    ) -> *mut ggml_tensor {
+        self.name_buffer(buffer);
+        // SAFETY: the tensor is alive, and no graph has run with it yet.
+        unsafe { (*self.raw.as_ptr()).data = std::ptr::with_exposed_provenance_mut(address) };
+        self.raw.as_ptr()
+    }
+
     /// The caller drops the result before the tensor.
     pub fn shared_bytes(&self) -> Bytes {
         Bytes { bytes: self.bytes().into(), remapped: self.remapped.clone() }

@@ -81,7 +81,7 @@ pub fn summary(store: &Store) {
     ));
 }
 
-fn downgrade(it: &Warning) {
+pub fn downgrade(it: &Warning) {
     let remedy = match it.kind {
         WarningKind::RouteChanged => "Only loading is slower.",
         WarningKind::OnFile => {

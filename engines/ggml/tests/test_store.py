@@ -93,10 +93,11 @@ def test_experts_that_the_driver_does_not_pin_are_staged(tmp_path):
     assert warning.startswith("warning: The driver pinned")
 
 
-def test_a_card_with_room_for_one_part_at_a_time_still_reads_a_prompt(tmp_path):
+@pytest.mark.parametrize("flags", [LONG_PROMPT, "-p def_f(x):return[42];Paris-est-belle"])
+def test_a_card_with_room_for_one_part_at_a_time_still_reads_a_prompt(tmp_path, flags):
     settings = {"HOSTPIN_MACHINE": machine(tmp_path, 'ram = "32 MiB"'), "HOSTPIN_VRAM_BUDGET": "0"}
-    expected = any_text_alone(3, LONG_PROMPT)
-    lines_with_store(3, LONG_PROMPT, expected, HOSTPIN_RAM_BUDGET="0", **settings)
+    expected = any_text_alone(3, flags)
+    lines_with_store(3, flags, expected, HOSTPIN_RAM_BUDGET="0", **settings)
 
 
 @each_version

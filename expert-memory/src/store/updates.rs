@@ -16,6 +16,7 @@ pub(super) struct ReportUpdates {
 pub(super) struct Sizes {
     pub cache_bytes: u64,
     pub segments: usize,
+    pub ring_slots: usize,
     pub added_ram: u64,
 }
 
@@ -41,6 +42,7 @@ impl ReportUpdates {
             report.ram.complement_bytes += sizes.added_ram;
             vram.cache_bytes = sizes.cache_bytes;
             vram.segments = sizes.segments;
+            vram.ring_slots = sizes.ring_slots;
         }
     }
 }

@@ -184,6 +184,7 @@ declare! {
             alloc_buffer: Option<unsafe extern "C" fn(ggml_backend_buffer_type_t, usize) -> ggml_backend_buffer_t>,
         }
         ggml_backend_event { device: ggml_backend_dev_t, context: *mut c_void }
+        ggml_backend_feature { name: *const c_char, value: *const c_char }
         ggml_init_params { mem_size: usize, mem_buffer: *mut c_void, no_alloc: bool }
         ggml_hash_set { size: usize, used: Unused, keys: Unused }
         ggml_cgraph {
@@ -231,6 +232,8 @@ declare! {
         fn ggml_is_quantized(c_uint) -> bool;
         fn ggml_type_name(c_uint) -> *const c_char;
         fn ggml_row_size(c_uint, i64) -> usize;
+        fn ggml_backend_reg_get_proc_address(ggml_backend_reg_t, *const c_char) -> *mut c_void;
+        fn ggml_backend_tensor_set(*mut ggml_tensor, *const c_void, usize, usize) -> ();
         fn ggml_backend_dev_buffer_type(ggml_backend_dev_t) -> ggml_backend_buffer_type_t;
         fn ggml_backend_buffer_get_base(ggml_backend_buffer_t) -> *mut c_void;
         fn ggml_backend_buffer_set_usage(ggml_backend_buffer_t, c_uint) -> ();

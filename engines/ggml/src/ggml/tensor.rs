@@ -42,6 +42,10 @@ impl ggml_tensor {
         String::from_utf8_lossy(&Vec::from_iter(bytes)).into_owned()
     }
 
+    pub fn name_starts_with(&self, start: &str) -> bool {
+        self.name.iter().map(|&it| it as u8).take(start.len()).eq(start.bytes())
+    }
+
     /// The number in a name such as `blk.7.attn_norm.weight`, and the rest of the name.
     pub fn in_layer(&self) -> Option<(u32, String)> {
         let name = self.name();

@@ -1,13 +1,17 @@
 //! One of ggml's devices, as it was before the hooks. In tests without a GPU it is the CPU.
 
-use std::{ffi::c_void, sync::OnceLock};
+use std::{
+    ffi::{CStr, c_void},
+    mem,
+    sync::OnceLock,
+};
 
 use anyhow::{Result, ensure};
 use hostpin_backends::DeviceSelector;
 
 use crate::{
     choice::Target,
-    ggml::{self, Compute, Ggml, GraphCompute, sys::*},
+    ggml::{self, Compute, Context, Ggml, GraphCompute, sys::*},
 };
 
 pub struct Gpu {
@@ -68,6 +72,32 @@ impl Gpu {
         *self.backend.get().expect("the hook has seen the backend being made")
     }
 
+    /// Whether the device has a kernel for experts like these.
+    pub fn can_multiply_by(&self, experts: &ggml_tensor) -> bool {
+        let context = Context::new(&self.compute.api);
+        let shape = [experts.ne[0], experts.ne[1], experts.ne[2]];
+        let (_, [.., product]) = context.product(experts.r#type, shape, [1, 1]);
+        // SAFETY: the device and the operation are live.
+        self.original.supports_op.is_some_and(|supports| unsafe { supports(self.raw, product) })
+    }
+
+    /// Whether the backend was built with this feature, as llama.cpp lists them at its start.
+    pub fn has_feature(&self, name: &CStr) -> bool {
+        type Features = unsafe extern "C" fn(ggml_backend_reg_t) -> *const ggml_backend_feature;
+        // SAFETY: a backend's function of that name has this type, and its list ends with a null name.
+        unsafe {
+            let (registry, find) =
+                ((*self.raw).reg, self.compute.api.ggml_backend_reg_get_proc_address);
+            let address = find(registry, c"ggml_backend_get_features".as_ptr());
+            let Some(features) = mem::transmute::<*mut c_void, Option<Features>>(address) else {
+                return false;
+            };
+            let first = features(registry);
+            let names = (0..).map(|position| (*first.add(position)).name);
+            names.take_while(|it| !it.is_null()).any(|it| CStr::from_ptr(it) == name)
+        }
+    }
+
     pub fn scratch(&'static self, len: usize) -> Result<Scratch> {
         let api = &self.compute.api;
         // SAFETY: this is the type's own function, and the buffer is used only if there is one.
@@ -83,6 +113,9 @@ impl Gpu {
         }
     }
 }
+
+// SAFETY: ggml's buffers belong to no thread.
+unsafe impl Send for Scratch {}
 
 impl Drop for Scratch {
     fn drop(&mut self) {

@@ -124,6 +124,11 @@ unsafe extern "C" fn supports_op(raw: ggml_backend_dev_t, op: *const ggml_tensor
                 catch_panic(|| loading::note_layer(weight, gpu));
             } else if buffer_type(gpu, weight) == Some(gpu.stored_type) {
                 shares::of_buffer(weight.buffer).inspect(|share| share.note_scheduled());
+            } else if weight.name_starts_with("moe_cache.") {
+                // It was asked for in `config.ini` or in code.
+                for share in shares::on(gpu) {
+                    catch_panic(|| share.decline("llama.cpp has a cache of its own"));
+                }
             }
         }
         gpu.original.supports_op.expect(HOOKED)(raw, op)
@@ -136,31 +141,19 @@ unsafe extern "C" fn allocate_buffer(
     len: usize,
 ) -> ggml_backend_buffer_t {
     let gpu = gpu(|gpu| gpu.buffer_type == it);
-    let warn = |error: anyhow::Error| say::warning(format_args!("{error:#}."));
-    let mut shrunk = shares::on(gpu);
-    shrunk.retain(|share| {
-        let made_room = catch_panic(|| share.with_server(|server| server.make_room(len as u64)));
-        made_room.flatten().is_some_and(|outcome| outcome.map_err(warn) != Ok(false))
-    });
+    let allocate = gpu.allocator.alloc_buffer.expect(HOOKED);
     // SAFETY: ggml's own arguments.
-    let buffer = unsafe { gpu.allocator.alloc_buffer.expect(HOOKED)(it, len) };
-    catch_panic(|| {
-        for share in shrunk {
-            share.with_server(|server| server.regrow().unwrap_or_else(warn));
-        }
-        for share in shares::on(gpu).iter().filter(|_| !buffer.is_null()) {
-            share.load_if_scheduled();
-        }
-    });
+    let buffer = shares::with_room(gpu, len as u64, || unsafe { allocate(it, len) });
+    for share in shares::on(gpu).iter().filter(|_| !buffer.is_null()) {
+        catch_panic(|| share.load_if_scheduled());
+    }
     buffer
 }
 
 /// What the caches would give up counts as free, so that `--fit` finds room for a second model.
 unsafe extern "C" fn memory(raw: ggml_backend_dev_t, free: *mut usize, total: *mut usize) {
     let gpu = gpu(|gpu| gpu.raw == raw);
-    let caches = || {
-        shares::on(gpu).iter().filter_map(|it| it.with_server(|it| it.cache_bytes())).sum::<u64>()
-    };
+    let caches = || shares::cache_bytes(gpu);
     // SAFETY: ggml passes places for both answers.
     unsafe {
         gpu.original.get_memory.expect(HOOKED)(raw, free, total);

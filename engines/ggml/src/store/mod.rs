@@ -10,13 +10,15 @@
 //! | `shares` | each model's experts on each GPU: when their store is loaded, or pins take over |
 //! | `self_test` | proves all of the path below on a small product |
 //! | `server` | one store, and the way by which each graph gets its experts |
-//! | `sizing` | the store's settings |
+//! | `sizing`, `cache` | the store's settings, and its size from then on |
 //! | `captures` | the captured graphs of decode steps |
 //! | `runner` | runs pieces of a graph, in order with the store's stream |
 //! | `pieces` | where a graph is cut |
 //! | `weights` | a model's tensors as a source of experts |
+//! | `vectors` | the experts' biases and scales, which go to VRAM whole |
 //! | `gpu` | one of ggml's devices, as it was before the hooks |
 
+mod cache;
 mod captures;
 mod gpu;
 mod hooks;
@@ -26,11 +28,12 @@ mod self_test;
 mod server;
 mod shares;
 mod sizing;
+mod vectors;
 mod weights;
 
 pub use self::{
     gpu::Gpu,
     hooks::{can_run, install},
     shares::{Share, ram_bytes, release},
-    weights::is_expert,
+    weights::{is_matrix, is_of_experts},
 };

@@ -30,8 +30,15 @@ pub struct Products {
     pub tokens: usize,
     /// The experts in the layer.
     pub experts: usize,
-    /// Each product's node, and the part by which it multiplies.
-    pub nodes: Vec<(*mut ggml_tensor, usize)>,
+    pub nodes: Vec<Product>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Product {
+    /// Among the graph's nodes.
+    pub position: usize,
+    /// The part by which it multiplies.
+    pub part: usize,
 }
 
 impl<'a> Graph<'a> {
@@ -55,8 +62,7 @@ impl<'a> Graph<'a> {
         nodes.enumerate().filter(|(_, node)| node.is_computed())
     }
 
-    /// With `by_part`, each product starts a piece of its own.
-    pub fn cut(&self, gpu: &Gpu, weights: &Weights, by_part: bool) -> Result<Vec<Piece>> {
+    pub fn cut(&self, gpu: &Gpu, weights: &Weights) -> Result<Vec<Piece>> {
         let mut pieces = vec![Piece { nodes: 0..0, experts: None }];
         for (position, node) in self.computed() {
             let place = weights.place_of(node.src[0]).filter(|_| node.op == gpu.compute.mul_mat_id);
@@ -65,11 +71,10 @@ impl<'a> Graph<'a> {
             ensure!(!others.any(is_stored), "{} uses experts in an unknown way", node.name());
             let Some((layer, part)) = place else { continue };
 
-            let (ids, product) = (node.src[2], (self.node_pointers()[position], part));
+            let (ids, product) = (node.src[2], Product { position, part });
             let last = pieces.last_mut().expect("there is a first piece");
             if let Some(products) = &mut last.experts
                 && (products.layer, products.ids) == (layer, ids)
-                && !by_part
             {
                 products.nodes.push(product);
                 continue;
@@ -83,6 +88,18 @@ impl<'a> Graph<'a> {
         }
         pieces.last_mut().expect("there is a first piece").nodes.end = self.node_pointers().len();
         Ok(pieces)
+    }
+}
+
+impl Piece {
+    /// The same nodes, with each product at the start of a piece of its own.
+    pub fn by_part(&self, products: &Products) -> Vec<Self> {
+        let ends = products.nodes.iter().skip(1).map(|next| next.position).chain([self.nodes.end]);
+        let piece = |(&product, end): (&Product, usize)| Self {
+            nodes: product.position..end,
+            experts: Some(Products { nodes: vec![product], ..*products }),
+        };
+        products.nodes.iter().zip(ends).map(piece).collect()
     }
 }
 

@@ -12,7 +12,7 @@ use hostpin_hal::{Backend, DeviceKind, HostTimeline, Queue, Timeline};
 use super::{
     Gpu,
     gpu::Scratch,
-    pieces::{Graph, Piece, Products},
+    pieces::{Graph, Piece, Product, Products},
     weights::Weights,
 };
 use crate::ggml::sys::*;
@@ -139,8 +139,11 @@ impl Runner {
         };
 
         self.lead_ggml(graph)?;
-        let originals =
-            piece.experts.iter().zip(placed).flat_map(|(it, placed)| self.redirect(it, placed));
+        let originals = piece
+            .experts
+            .iter()
+            .zip(placed)
+            .flat_map(|(it, placed)| self.redirect(graph, it, placed));
         let originals = Vec::from_iter(originals);
         // SAFETY: the view has nodes of the graph, whose sources are allocated, and nodes of ours. A
         // backend is done with the nodes themselves when it returns.
@@ -231,6 +234,7 @@ impl Runner {
     /// Biases, scales and adapters keep the original ids.
     fn redirect(
         &mut self,
+        graph: Graph,
         products: &Products,
         placed: &Placed,
     ) -> Vec<(*mut ggml_tensor, [*mut ggml_tensor; 10])> {
@@ -239,7 +243,8 @@ impl Runner {
         }
         let (own, buffer) = (&mut *self.own, self.scratch.buffer);
         // SAFETY: the nodes and their weights are live, and nothing else uses the graph.
-        let redirect = |&(node, part): &(*mut ggml_tensor, usize)| unsafe {
+        let redirect = |&Product { position, part }: &Product| unsafe {
+            let node = graph.node_pointers()[position];
             let (sources, weights) = ((*node).src, &mut own.weights[part]);
             let BankPart { address, stride, .. } = placed.parts[part - placed.first_part];
             let count = placed.slots.unwrap_or(products.experts);

@@ -12,12 +12,13 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::{Context, Result};
 use expert_memory::{Bank, Config, Error, ExpertId, LayerRequest, LayerStream, Step, Store};
 use hostpin_backends::BackendKind;
-use hostpin_hal::{Backend, resolve::MAX_MISSES};
+use hostpin_hal::Backend;
 
 use super::{
     Gpu,
+    cache::Cache,
     captures::{Captures, can_be_captured},
-    pieces::{Graph, Piece, Products},
+    pieces::{Graph, Piece, Product, Products},
     runner::{AREA_TOKENS, Area, Extras, Placed, Runner, has_gaps},
     weights::Weights,
 };
@@ -34,17 +35,12 @@ pub struct Server {
     /// From a prompt's first batch until decoding begins.
     prompt: Option<Prompt>,
     runner: Runner,
-    pub store: Store,
+    pub cache: Cache,
     gpu: &'static Gpu,
-    backend: Arc<dyn Backend>,
     weights: Arc<Weights>,
-    /// The most distinct misses of one resolve. It is zero if a step could time out on the disk.
-    step_misses: usize,
     can_capture: bool,
     /// The layers that were served outside steps since the last token ended.
     layers_served: usize,
-    max_cache_bytes: u64,
-    reserve: u64,
 }
 
 struct Prompt {
@@ -64,79 +60,62 @@ impl Server {
     ) -> Result<Self> {
         let runner = Runner::new(gpu, &backend, &weights)?;
         let store = Store::load(backend.clone(), weights.clone(), config)?;
-        // Whether a capture of ggml's HIP kernels is sound depends on how they were built.
+        // Whether a capture of ggml's HIP kernels is sound depends on how they were built. Without
+        // VMM, ggml's pool frees memory that a captured graph still uses.
         let can_capture = store.can_capture()
             && gpu.target.kind == BackendKind::Cuda
             && backend.device_page_size().is_ok()
+            && !gpu.has_feature(c"NO_VMM")
             && CommandLine::of_process().allows_graphs();
-        let mut server = Self {
-            captures: Captures::default(),
+        let (captures, cache) = (Captures::default(), Cache::new(store, backend, config));
+        Ok(Self {
+            captures,
             prompt: None,
             runner,
-            store,
+            cache,
             gpu,
-            backend,
             weights,
-            step_misses: 0,
             can_capture,
             layers_served: 0,
-            max_cache_bytes: config.vram_budget.unwrap_or(u64::MAX),
-            reserve: config.vram_reserve,
-        };
-        server.note_tiers();
-        Ok(server)
+        })
     }
 
     pub fn compute(&mut self, graph: Graph) -> Result<()> {
         self.runner.follow_ggml(graph)?;
-        if self.step_misses > 0 && self.captures.of_same_graph(graph).is_some() {
+        // During a prompt, the experts of the borrowed slots may count as on disk.
+        if self.prompt.is_none() {
+            self.cache.count_graph();
+        }
+        let step_misses = self.cache.step_misses();
+        if step_misses > 0 && self.captures.of_same_graph(graph).is_some() {
             self.end_prompt(graph)?;
             return self.launch(graph);
         }
-        let pieces = graph.cut(self.gpu, &self.weights, false)?;
-        let fits_ring = |it: &Products| {
-            it.tokens <= BANK_TOKENS && it.count().min(it.experts) <= self.step_misses
-        };
+        let pieces = graph.cut(self.gpu, &self.weights)?;
+        let fits_ring =
+            |it: &Products| it.tokens <= BANK_TOKENS && it.count().min(it.experts) <= step_misses;
         let mut products = pieces.iter().filter_map(|piece| piece.experts.as_ref());
         // Each step counts as a token, so a few layers alone do not get one.
         if pieces.len() > self.layers_of_a_token() && products.all(fits_ring) {
             self.end_prompt(graph)?;
             return self.step(graph, &pieces);
         }
-        self.by_host(graph, pieces)
+        self.by_host(graph, &pieces)
     }
 
-    /// Makes the cache so small that ggml can take `bytes` and leave the reserve free. True if it shrank.
-    pub fn make_room(&mut self, bytes: u64) -> Result<bool> {
-        let missing =
-            (bytes + self.reserve).saturating_sub(self.backend.free_vram()?.usable_bytes());
-        if missing == 0 {
-            return Ok(false);
+    /// Makes the cache so small that ggml can take `bytes` and leave the reserve free.
+    pub fn make_room(&mut self, bytes: u64) -> Result<()> {
+        match self.cache.in_the_way_of(bytes)? {
+            0 => Ok(()),
+            missing => {
+                self.prompt = None;
+                self.cache.shrink_by(missing)
+            }
         }
-        self.prompt = None;
-        let resized = self.store.resize(self.cache_bytes().saturating_sub(missing));
-        self.note_tiers();
-        resized.map(|_| true).context("shrinking the cache")
-    }
-
-    /// Lets the cache have what is free again.
-    pub fn regrow(&mut self) -> Result<()> {
-        self.store.resize(self.max_cache_bytes).map(drop).context("growing the cache")
-    }
-
-    pub fn cache_bytes(&self) -> u64 {
-        self.store.report().vram.map_or(0, |vram| vram.cache_bytes)
     }
 
     pub fn forget(&mut self, backend: ggml_backend_t) {
         self.captures.forget(backend);
-    }
-
-    fn note_tiers(&mut self) {
-        let report = self.store.report();
-        let ring_slots = report.vram.map_or(0, |vram| vram.ring_slots);
-        self.step_misses =
-            if report.tiers.file.experts > 0 { 0 } else { ring_slots.min(MAX_MISSES) };
     }
 
     /// So many layers count as a whole token. A model's draft layers are in another graph.
@@ -148,7 +127,7 @@ impl Server {
 
     fn step(&mut self, graph: Graph, pieces: &[Piece]) -> Result<()> {
         let is_for_capture = self.can_capture && can_be_captured(self.gpu, graph);
-        let Self { captures, runner, store, .. } = self;
+        let Self { captures, runner, cache: Cache { store, .. }, .. } = self;
         if let Some(capture) = is_for_capture.then(|| captures.of_contents(graph)).flatten() {
             if capture.graph.is_none() {
                 runner.timeline.begin_capture()?;
@@ -165,7 +144,7 @@ impl Server {
 
     fn launch(&self, graph: Graph) -> Result<()> {
         let captured = self.captures.of_same_graph(graph).context("the graph was not captured")?;
-        let step = self.store.begin_step(&self.runner.timeline)?;
+        let step = self.cache.store.begin_step(&self.runner.timeline)?;
         // SAFETY: the graph has the contents of ggml's, whose memory is allocated, and the store lives.
         unsafe { captured.launch() }?;
         self.finish(graph, step)
@@ -180,15 +159,17 @@ impl Server {
 
     // By the host
 
-    fn by_host(&mut self, graph: Graph, mut pieces: Vec<Piece>) -> Result<()> {
-        let is_prompt = pieces.iter().flat_map(|it| &it.experts).any(|it| it.tokens > BANK_TOKENS);
+    fn by_host(&mut self, graph: Graph, pieces: &[Piece]) -> Result<()> {
+        let ids = pieces.iter().flat_map(|it| &it.experts).map(Products::count).max().unwrap_or(0);
+        if let Some(growth) =
+            self.cache.growth_of_pool((ids * self.weights.pool_bytes_per_id) as u64)
+        {
+            self.make_room(growth)?;
+        }
         if let Some(prompt) = &mut self.prompt {
             prompt.is_used = false;
         }
-        if is_prompt && !self.prompt()?.stream.holds_whole_layers() {
-            pieces = graph.cut(self.gpu, &self.weights, true)?;
-        }
-        for piece in &pieces {
+        for piece in pieces {
             match &piece.experts {
                 None => self.runner.run(graph, piece, None, Extras::default())?,
                 Some(products) => self.serve(graph, piece, products)?,
@@ -200,7 +181,7 @@ impl Server {
         self.layers_served += pieces.len() - 1;
         if self.layers_served >= self.layers_of_a_token() {
             self.layers_served = 0;
-            self.store.end_token()?;
+            self.cache.store.end_token()?;
         }
         Ok(())
     }
@@ -224,19 +205,21 @@ impl Server {
 
         let ids = expert_ids(layer, &self.runner.read_ids(graph, products))?;
         if products.tokens <= BANK_TOKENS {
-            match self.store.fetch(&ids, &self.runner.timeline) {
+            match self.cache.store.fetch(&ids, &self.runner.timeline) {
                 Err(Error::RingTooSmall { .. }) => {}
                 lease => {
-                    let (lease, bank) = (lease?, self.store.bank(layer)?);
+                    let (lease, bank) = (lease?, self.cache.store.bank(layer)?);
                     let slots = lease.slots().flatten().map(|slot| slot as i32).collect();
                     self.runner.write_slots(graph, slots);
                     self.runner.run(graph, piece, Some(&in_bank(&bank)), Extras::default())?;
                     drop(lease);
-                    return Ok(self.store.advance()?);
+                    return Ok(self.cache.store.advance()?);
                 }
             }
         }
-        self.store.count_uses(&ids[ids.len().saturating_sub(AREA_TOKENS * products.routed)..])?;
+        self.cache
+            .store
+            .count_uses(&ids[ids.len().saturating_sub(AREA_TOKENS * products.routed)..])?;
         let request = LayerRequest::new(layer).experts(ids.iter().map(|id| id.expert));
         self.run_from_buffer(graph, piece, products, request)
     }
@@ -246,21 +229,26 @@ impl Server {
         graph: Graph,
         piece: &Piece,
         products: &Products,
-        mut request: LayerRequest,
+        request: LayerRequest,
     ) -> Result<()> {
-        let (stream, mut first_part) = (&mut self.prompt()?.stream, 0);
-        if let [(_, part)] = products.nodes[..] {
-            (request, first_part) = (request.part(part), part);
+        let stream = &mut self.prompt()?.stream;
+        if products.nodes.len() > 1 && stream.holds_whole_layers() {
+            let placed = Placed { first_part: 0, parts: stream.load(&request)?, slots: None };
+            return self.runner.run(graph, piece, Some(&placed), Extras::default());
         }
-        let placed = Placed { first_part, parts: stream.load(&request)?, slots: None };
-        self.runner.run(graph, piece, Some(&placed), Extras::default())
+        for (piece, &Product { part, .. }) in piece.by_part(products).iter().zip(&products.nodes) {
+            let parts = self.prompt()?.stream.load(&request.clone().part(part))?;
+            let placed = Placed { first_part: part, parts, slots: None };
+            self.runner.run(graph, piece, Some(&placed), Extras::default())?;
+        }
+        Ok(())
     }
 
     fn prompt(&mut self) -> Result<&mut Prompt> {
         let prompt = match self.prompt.take() {
             Some(prompt) => prompt,
             None => {
-                let stream = self.store.stream_layers(&self.runner.timeline)?;
+                let stream = self.cache.store.stream_layers(&self.runner.timeline)?;
                 Prompt { stream, last_ids: BTreeMap::new(), is_used: true }
             }
         };
@@ -274,11 +262,13 @@ impl Server {
         self.runner.timeline.record()?.wait()?;
         for (&layer, &shape) in &prompt.last_ids {
             let area = Area::LastIds(self.weights.position_of(layer));
-            self.store
+            self.cache
+                .store
                 .count_uses(&expert_ids(layer, &self.runner.read_area(graph, area, shape))?)?;
         }
         drop(prompt);
-        Ok(self.store.end_token()?)
+        self.cache.regrow()?;
+        Ok(self.cache.store.end_token()?)
     }
 }
 

@@ -6,6 +6,8 @@
 
 use std::{
     collections::BTreeSet,
+    ffi::{c_int, c_void},
+    fmt::Display,
     mem,
     sync::{
         Arc, Once,
@@ -13,8 +15,7 @@ use std::{
     },
 };
 
-use anyhow::{Result, bail};
-use expert_memory::ExpertSource;
+use anyhow::{Context, Result, bail};
 use parking_lot::{Mutex, RwLock};
 
 use super::{
@@ -23,7 +24,8 @@ use super::{
     self_test,
     server::Server,
     sizing::{self, Neighbours},
-    weights::Weights,
+    vectors::{Vectors, buffer_of},
+    weights::{Weights, is_matrix},
 };
 use crate::{
     buffers::Key,
@@ -39,14 +41,15 @@ static SHARES: RwLock<Vec<Arc<Share>>> = RwLock::new(Vec::new());
 pub struct Share {
     pub(super) gpu: &'static Gpu,
     /// The buffer that the tensors name. It has no memory, and its type is the GPU's `stored_type`.
-    marker: Ptr<std::ffi::c_void>,
+    marker: Ptr<c_void>,
     /// The buffers in which the tensors lie.
     keys: BTreeSet<Key>,
     /// The experts of one token in one layer.
     routed: usize,
+    bytes: u64,
     is_scheduled: AtomicBool,
-    /// The experts' bytes until their store is loaded, and the store's RAM from then on.
-    waiting_bytes: AtomicU64,
+    /// True until the store is loaded, or pins have taken over.
+    is_waiting: AtomicBool,
     ram_bytes: AtomicU64,
     state: Mutex<State>,
 }
@@ -57,6 +60,8 @@ struct State {
     server: Option<Server>,
     /// Each with its layer. There are none once pins have taken over.
     tensors: Vec<(u32, Key, Tensor)>,
+    vectors: Vectors,
+    has_computed: bool,
 }
 
 /// The RAM that all stores have taken.
@@ -69,7 +74,7 @@ pub fn release(key: Key) {
     let ended = Vec::from_iter(SHARES.write().extract_if(.., |share| share.keys.contains(&key)));
     for share in ended {
         let state = mem::take(&mut *share.state.lock());
-        state.server.inspect(|server| say::summary(&server.store));
+        state.server.inspect(|server| say::summary(&server.cache.store));
     }
 }
 
@@ -82,26 +87,61 @@ pub(super) fn of_buffer(buffer: ggml_backend_buffer_t) -> Option<Arc<Share>> {
     SHARES.read().iter().find(|share| share.marker.0 == buffer).cloned()
 }
 
-/// Prints the summaries of the models that a program never unloads.
-extern "C" fn at_exit() {
-    catch_panic(|| {
-        for share in SHARES.try_read().iter().flat_map(|shares| shares.iter()) {
-            if let Some(State { server: Some(server), .. }) = share.state.try_lock().as_deref() {
-                say::summary(&server.store);
+/// Runs `allocate` while the caches on `gpu` leave room for `bytes`.
+pub(super) fn with_room<T>(gpu: &Gpu, bytes: u64, allocate: impl FnOnce() -> T) -> T {
+    let on_each = |work: &dyn Fn(&mut Server) -> Result<()>| {
+        for share in on(gpu) {
+            if let Some(Err(error)) = catch_panic(|| share.with_server(work)).flatten() {
+                say::warning(format_args!("{error:#}."));
             }
         }
-    });
+    };
+    on_each(&|server| server.make_room(bytes));
+    let allocated = allocate();
+    on_each(&|server| server.cache.regrow());
+    allocated
+}
+
+/// The VRAM of the caches on `gpu`.
+pub(super) fn cache_bytes(gpu: &Gpu) -> u64 {
+    on(gpu).iter().filter_map(|share| share.with_server(|server| server.cache.bytes())).sum()
+}
+
+/// Has the summaries printed of the models that a program never unloads. Windows kills the other
+/// threads first, one of which might hold a store's lock.
+fn summarise_at_exit() {
+    extern "C" fn summarise() {
+        catch_panic(|| {
+            for share in SHARES.try_read().iter().flat_map(|shares| shares.iter()) {
+                if let Some(State { server: Some(it), .. }) = share.state.try_lock().as_deref() {
+                    say::summary(&it.cache.store);
+                }
+            }
+        });
+    }
+    unsafe extern "C" {
+        safe fn atexit(function: extern "C" fn()) -> c_int;
+    }
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| _ = cfg!(unix).then(|| atexit(summarise)));
 }
 
 impl Share {
-    /// Shows `tensors` to the scheduler as the GPU's. No graph has used them yet.
-    pub fn offer(gpu: &'static Gpu, routed: usize, mut tensors: Vec<(u32, Key, Tensor)>) {
-        unsafe extern "C" {
-            safe fn atexit(function: extern "C" fn()) -> std::ffi::c_int;
+    /// Shows `tensors` to the scheduler as the GPU's, and returns those that are left to pins. No graph
+    /// has used them yet.
+    pub fn offer(
+        gpu: &'static Gpu,
+        routed: usize,
+        tensors: Vec<(u32, Key, Tensor)>,
+    ) -> Vec<(Key, Tensor)> {
+        let keys = tensors.iter().map(|&(_, key, _)| key).collect();
+        let (mut tensors, vectors): (Vec<_>, Vec<_>) =
+            tensors.into_iter().partition(|(.., tensor)| is_matrix(tensor.header()));
+        let vectors = Vec::from_iter(vectors.into_iter().map(|(_, key, tensor)| (key, tensor)));
+        if tensors.is_empty() {
+            return vectors;
         }
-        static AT_EXIT: Once = Once::new();
-        AT_EXIT.call_once(|| _ = atexit(at_exit));
-
+        summarise_at_exit();
         let marker = device::empty_buffer(gpu.stored_type);
         // SAFETY: the buffer is new.
         unsafe {
@@ -113,20 +153,20 @@ impl Share {
         for (_, _, tensor) in &mut tensors {
             tensor.name_buffer(marker);
         }
+        let bytes = tensors.iter().map(|(.., tensor)| tensor.bytes().len() as u64).sum();
+        let state = State { tensors, vectors: Vectors::new(gpu, vectors), ..State::default() };
         SHARES.write().push(Arc::new(Self {
             gpu,
             marker: Ptr(marker),
-            keys: tensors.iter().map(|&(_, key, _)| key).collect(),
+            keys,
             routed,
+            bytes,
             is_scheduled: false.into(),
-            waiting_bytes: tensors
-                .iter()
-                .map(|(.., it)| it.bytes().len() as u64)
-                .sum::<u64>()
-                .into(),
+            is_waiting: true.into(),
             ram_bytes: 0.into(),
-            state: Mutex::new(State { server: None, tensors }),
+            state: Mutex::new(state),
         }));
+        Vec::new()
     }
 
     pub(super) fn note_scheduled(&self) {
@@ -135,33 +175,57 @@ impl Share {
 
     /// Loads the store if its time has come. If that fails, the experts are pinned.
     pub(super) fn load_if_scheduled(&self) {
-        if !self.is_scheduled.load(Relaxed) || self.waiting_bytes.load(Relaxed) == 0 {
+        if !self.is_scheduled.load(Relaxed) || !self.is_waiting.load(Relaxed) {
             return;
         }
-        let mut state = self.state.lock();
-        if self.waiting_bytes.load(Relaxed) == 0 {
-            return;
-        }
-        let loaded = catch_panic(|| self.load(&state.tensors));
-        self.waiting_bytes.store(0, Relaxed);
-        match loaded.unwrap_or_else(|| bail!("the plug-in has a fault")) {
-            Ok(server) => state.server = Some(server),
-            Err(cause) => {
-                say::only_pins(&format_args!("{cause:#}"));
-                let tensors = state.tensors.drain(..).map(|(_, key, mut tensor)| {
-                    tensor.name_buffer(std::ptr::with_exposed_provenance_mut(key));
-                    (key, tensor)
-                });
-                device::pin(tensors.collect());
+        // The models on one GPU divide its caches by their sizes.
+        let all_bytes: u64 = on(self.gpu).iter().map(|share| share.bytes).sum();
+        let due = cache_bytes(self.gpu) as f64 * self.bytes as f64 / all_bytes as f64;
+        let due = (due as u64).min(self.gpu.target.vram_budget.unwrap_or(self.bytes));
+        with_room(self.gpu, due, || {
+            let mut state = self.state.lock();
+            if !self.is_waiting.load(Relaxed) {
+                return;
             }
+            match catch_panic(|| self.load(&state.tensors)) {
+                Some(Ok(server)) => state.server = Some(server),
+                Some(Err(cause)) => self.leave_to_pins(&mut state, &format_args!("{cause:#}")),
+                None => self.leave_to_pins(&mut state, &"the plug-in has a fault"),
+            }
+            self.is_waiting.store(false, Relaxed);
+        });
+    }
+
+    /// Hands the experts back, unless a graph has run with them.
+    pub(super) fn decline(&self, cause: &str) {
+        // The lock is held while a graph runs, and by the load, whose own test asks the device too.
+        if let Some(mut state) = self.state.try_lock()
+            && !state.has_computed
+            && !state.tensors.is_empty()
+        {
+            self.leave_to_pins(&mut state, &cause);
         }
+    }
+
+    fn leave_to_pins(&self, state: &mut State, cause: &dyn Display) {
+        say::only_pins(cause);
+        let State { server, tensors, vectors, .. } = mem::take(state);
+        drop(server);
+        self.is_waiting.store(false, Relaxed);
+        self.ram_bytes.store(0, Relaxed);
+        let back = |(_, key, mut tensor): (u32, Key, Tensor)| {
+            tensor.name_buffer(buffer_of(key));
+            (key, tensor)
+        };
+        device::pin(tensors.into_iter().map(back).chain(vectors.into_ram()).collect());
     }
 
     pub(super) fn compute(&self, graph: Graph) -> Result<()> {
         self.note_scheduled();
         self.load_if_scheduled();
-        self.with_server(|server| server.compute(graph))
-            .unwrap_or_else(|| bail!("the store did not load"))
+        let mut state = self.state.lock();
+        state.has_computed = true;
+        state.server.as_mut().context("the store did not load")?.compute(graph)
     }
 
     pub(super) fn with_server<T>(&self, work: impl FnOnce(&mut Server) -> T) -> Option<T> {
@@ -170,12 +234,16 @@ impl Share {
 
     fn load(&self, tensors: &[(u32, Key, Tensor)]) -> Result<Server> {
         let (gpu, target) = (self.gpu, self.gpu.target());
+        if let Some((.., it)) = tensors.iter().find(|(.., it)| !gpu.can_multiply_by(it.header())) {
+            bail!("the GPU has no kernel for the type of {}", it.header().name());
+        }
         let backend = target.open()?;
         let parts = tensors
             .iter()
             .map(|(layer, _, tensor)| (*layer, tensor.header(), tensor.shared_bytes()));
         let weights = Arc::new(Weights::new(gpu, parts)?);
-        let waiting_bytes = SHARES.read().iter().map(|it| it.waiting_bytes.load(Relaxed)).sum();
+        let if_waiting = |it: &Arc<Self>| it.is_waiting.load(Relaxed).then_some(it.bytes);
+        let waiting_bytes = SHARES.read().iter().filter_map(if_waiting).sum();
         let neighbours =
             Neighbours { ram_bytes: ram_bytes() + device::pinned_bytes(), waiting_bytes };
         let config = sizing::for_model(&backend, &target, (&weights, self.routed), neighbours)?;
@@ -188,12 +256,12 @@ impl Share {
         tested
             .map_or(Ok(()), |it| self_test::run(gpu, &backend, it.header(), &it.shared_bytes()))?;
 
-        let (name, bytes) = (backend.info().name.clone(), weights.catalog().bytes());
+        let name = backend.info().name.clone();
         let server = Server::load(gpu, backend, weights, &config)?;
-        let report = server.store.report();
+        let report = server.cache.store.report();
         let ram = report.ram;
         self.ram_bytes.store(ram.complement_bytes + ram.duplicate_bytes + ram.spare_bytes, Relaxed);
-        say::placement(&report, bytes, &name);
+        say::placement(&report, self.bytes, &name);
         Ok(server)
     }
 }

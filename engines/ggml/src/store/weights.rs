@@ -28,14 +28,21 @@ pub struct Weights {
     /// By the address of ggml's tensor: its layer and part.
     places: HashMap<usize, (u32, usize)>,
     pub tail_padding: usize,
+    /// The most that ggml's pool takes for each id of a batch, for copies of a product's input and result.
+    pub pool_bytes_per_id: usize,
     /// The largest cache in which no array has more blocks than ggml's kernels can count.
     pub max_cache_bytes: u64,
 }
 
-/// Whether a tensor of this name in its layer is one of the matrices of routed experts.
-pub fn is_expert(name: &str) -> bool {
-    let matrix = name.strip_prefix("ffn_").and_then(|rest| rest.strip_suffix("_exps.weight"));
-    matches!(matrix, Some("gate" | "up" | "gate_up" | "down"))
+/// Whether a tensor of this name in its layer belongs to the routed experts: one of their matrices, or
+/// that matrix's biases or scales.
+pub fn is_of_experts(name: &str) -> bool {
+    let matrix = name.strip_prefix("ffn_").and_then(|rest| rest.split_once("_exps."));
+    matches!(matrix, Some(("gate" | "up" | "gate_up" | "down", _)))
+}
+
+pub fn is_matrix(tensor: &ggml_tensor) -> bool {
+    tensor.name().ends_with(".weight")
 }
 
 impl Weights {
@@ -55,6 +62,7 @@ impl Weights {
         }
 
         let (mut experts, mut tail_padding, mut max_cache_bytes) = (Vec::new(), 0, u64::MAX);
+        let mut pool_bytes_per_id = 0;
         for (&layer, tensors) in &layers {
             let (count, mut of_expert) = (tensors[0].ne[2], Vec::new());
             let expert_bytes: usize = tensors.iter().map(|tensor| tensor.nb[2]).sum();
@@ -66,23 +74,35 @@ impl Weights {
                 );
                 let (kind, rest) = (tensor.r#type, tensor.ne[0] % ROW_PADDING);
                 // SAFETY: the type is one that ggml has accepted.
-                let dtype = unsafe {
-                    if rest > 0 && (api.ggml_is_quantized)(kind) {
-                        tail_padding =
-                            (api.ggml_row_size)(kind, ROW_PADDING - rest).max(tail_padding);
-                    }
-                    ggml::text((api.ggml_type_name)(kind)).to_ascii_uppercase()
+                let (dtype, is_quantised) = unsafe {
+                    (ggml::text((api.ggml_type_name)(kind)), (api.ggml_is_quantized)(kind))
                 };
+                if rest > 0 && is_quantised {
+                    // SAFETY: as above, and both numbers are whole blocks.
+                    let padding = unsafe { (api.ggml_row_size)(kind, ROW_PADDING - rest) };
+                    tail_padding = tail_padding.max(padding);
+                }
+                let (columns, rows) = (tensor.dim(0), tensor.dim(1));
+                let per_id = if is_quantised { columns * 9 / 8 } else { (columns + rows) * 4 };
+                pool_bytes_per_id = pool_bytes_per_id.max(per_id);
                 // A tenth is left for the ring, and for padding.
                 let slots = i32::MAX as u64 / 10 * 9 / (tensor.nb[2] / tensor.nb[0]) as u64;
                 max_cache_bytes = max_cache_bytes.min(slots * expert_bytes as u64);
-                let shape = vec![tensor.ne[1] as u64, tensor.ne[0] as u64];
-                of_expert.push(Part::new(name, tensor.nb[2]).typed(dtype, shape));
+                let shape = vec![rows as u64, columns as u64];
+                of_expert
+                    .push(Part::new(name, tensor.nb[2]).typed(dtype.to_ascii_uppercase(), shape));
             }
             let expert = |number| Expert::new(ExpertId::new(layer, number), of_expert.clone());
             experts.extend((0..count as u32).map(expert));
         }
-        Ok(Self { catalog: Catalog::new(experts)?, parts, places, tail_padding, max_cache_bytes })
+        Ok(Self {
+            catalog: Catalog::new(experts)?,
+            parts,
+            places,
+            tail_padding,
+            pool_bytes_per_id,
+            max_cache_bytes,
+        })
     }
 
     /// The layer and the part that `tensor` is, if it is one of these.

@@ -250,6 +250,7 @@ impl Upkeep {
         self.engine.updates.set_sizes(Sizes {
             cache_bytes,
             segments,
+            ring_slots: self.vram.ring_slots(),
             added_ram: self.cells.taken(),
         });
     }
