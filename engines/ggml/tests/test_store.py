@@ -137,7 +137,7 @@ def test_where_no_store_can_run_it_pins_and_says_why(flags, variables, reason):
 def test_a_store_that_fails_to_load_leaves_the_experts_to_pins(tmp_path):
     tiny_card = machine(tmp_path, '[vram]\nlargest_allocation = "64 KiB"')
     first, last = lines_with_store(3, HOSTPIN_MACHINE=tiny_card)
-    assert first.startswith("pinning without the store, because the device has no room")
+    assert first.startswith("pinning without the store, because the machine's VRAM limit")
     assert last.startswith(f"pinned {EXPERTS_MIB:.2f} MiB")
 
 
