@@ -276,9 +276,9 @@ impl Model {
     }
 
     /// Probes for missing content the catalog's experts at `indexes`, which only a device will read.
-    pub(crate) fn check_in_place(&self, indexes: &[usize]) -> Result<()> {
+    pub(crate) fn check_in_place(&self, indexes: &[usize], threads: usize) -> Result<()> {
         let stride = (self.catalog.bytes() / IN_PLACE_PROBES).clamp(zeros::PAGE, MAX_PROBE_STRIDE);
-        for &index in indexes {
+        let probe = |&index: &usize| {
             let expert = self.catalog.experts()[index].id;
             for extent in &self.extents[index] {
                 let probed = extent.offset.next_multiple_of(stride)..extent.range().end;
@@ -287,8 +287,11 @@ impl Model {
                     checked.map_err(|cause| Error::Read { expert, cause })?;
                 }
             }
-        }
-        Ok(())
+            Ok(())
+        };
+        // Each probe is a system call, and on one thread they would add a fifth to the load.
+        let shares = indexes.chunks(indexes.len().div_ceil(threads).max(1));
+        hostpin_hal::threads::try_map(threads, shares, |it| it.iter().try_for_each(probe)).map(drop)
     }
 
     fn find_to_read(

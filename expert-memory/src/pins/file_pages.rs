@@ -140,7 +140,7 @@ impl Placer {
         self.pinner.policy.route = Route::InPlace;
         // The check comes after the pinning, so that it covers the very pages that were pinned.
         inventory.check_unchanged(chosen)?;
-        model.check_in_place(chosen)?;
+        model.check_in_place(chosen, config.threads())?;
         Ok(Ok(InPlace { images, bytes: self.spent, copied_bytes }))
     }
 
