@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use expert_memory::Part;
 use pyo3::{prelude::*, types::PyTuple};
 
 use crate::{
-    buffer::{self, Buffer},
+    buffer::{Buffer, Parts},
     grant::{Grant, Place},
     slot::Slot,
 };
@@ -17,8 +16,7 @@ use crate::{
 /// those slots hold. The other slots can be read too, and hold other experts or zeros.
 #[pyclass(module = "hostpin", frozen, mapping)]
 pub struct Bank {
-    grant: Arc<Slot<Grant>>,
-    parts: Vec<(Part, Place)>,
+    parts: Parts,
     /// The device address of slot 0 in the first array. Layers whose experts are alike may share it.
     #[pyo3(get)]
     address: u64,
@@ -42,8 +40,10 @@ impl Bank {
             count: bank.slots(),
         });
         Self {
-            grant: Arc::new(Slot::new(grant, "the bank was released")),
-            parts: bank.parts().iter().cloned().zip(places).collect(),
+            parts: Parts {
+                grant: Arc::new(Slot::new(grant, "the bank was released")),
+                places: bank.parts().iter().cloned().zip(places).collect(),
+            },
             address: bank.address(),
             stride: bank.stride(),
             slots: bank.slots(),
@@ -56,25 +56,23 @@ impl Bank {
 impl Bank {
     /// The parts as PyTorch tensors, in the order of their names.
     fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let grant = self.grant.get()?;
-        let tensor = grant.torch(py)?;
-        self.parts.iter().map(|(part, place)| tensor(part, *place)).collect()
+        self.parts.tensors(py)
     }
 
     /// The parts for any framework. Each has the figures of one slot, and makes a tensor of all.
     #[getter]
     fn parts(&self) -> Vec<Buffer> {
-        self.parts.iter().map(|part| Buffer::of(&self.grant, part)).collect()
+        self.parts.buffers()
     }
 
     /// The one part whose dotted name contains `name`, such as `"down_proj"` or `"w2.weight"`.
     fn __getitem__(&self, name: &str) -> PyResult<Buffer> {
-        Ok(Buffer::of(&self.grant, buffer::named(&self.parts, name)?))
+        self.parts.named(name)
     }
 
     /// Gives up the handle. Tensors made from it stay valid.
     fn release(&self, py: Python<'_>) {
-        self.grant.clear(py);
+        self.parts.grant.clear(py);
     }
 
     fn __enter__(this: Py<Self>) -> Py<Self> {

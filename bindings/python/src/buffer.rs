@@ -29,12 +29,6 @@ pub struct Buffer {
     pub place: Place,
 }
 
-impl Buffer {
-    pub fn of(grant: &Arc<Slot<Grant>>, (part, place): &(Part, Place)) -> Self {
-        Self { grant: grant.clone(), part: part.clone(), place: *place }
-    }
-}
-
 #[pymethods]
 impl Buffer {
     /// The tensor's name in the model's file.
@@ -124,15 +118,37 @@ impl Buffer {
     }
 }
 
-/// The one of `parts` whose dotted name contains `name`.
-pub fn named<'a>(parts: &'a [(Part, Place)], name: &str) -> PyResult<&'a (Part, Place)> {
-    let steps = format!(".{name}.");
-    let mut found = parts.iter().filter(|it| format!(".{}.", it.0.name).contains(&steps));
-    if let (Some(part), None) = (found.next(), found.next()) {
-        return Ok(part);
+/// The parts of an expert, a bank or a whole layer, and the grant that keeps them in place.
+pub struct Parts {
+    pub grant: Arc<Slot<Grant>>,
+    pub places: Vec<(Part, Place)>,
+}
+
+impl Parts {
+    pub fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let grant = self.grant.get()?;
+        let tensor = grant.torch(py)?;
+        self.places.iter().map(|(part, place)| tensor(part, *place)).collect()
     }
-    let names: Vec<_> = parts.iter().map(|(part, _)| part.name.as_str()).collect();
-    Err(PyKeyError::new_err(format!("{name} is not exactly one of {}", names.join(", "))))
+
+    pub fn buffers(&self) -> Vec<Buffer> {
+        self.places.iter().map(|part| self.buffer(part)).collect()
+    }
+
+    /// The one part whose dotted name contains `name`.
+    pub fn named(&self, name: &str) -> PyResult<Buffer> {
+        let steps = format!(".{name}.");
+        let mut found = self.places.iter().filter(|it| format!(".{}.", it.0.name).contains(&steps));
+        if let (Some(part), None) = (found.next(), found.next()) {
+            return Ok(self.buffer(part));
+        }
+        let names: Vec<_> = self.places.iter().map(|(part, _)| part.name.as_str()).collect();
+        Err(PyKeyError::new_err(format!("{name} is not exactly one of {}", names.join(", "))))
+    }
+
+    fn buffer(&self, (part, place): &(Part, Place)) -> Buffer {
+        Buffer { grant: self.grant.clone(), part: part.clone(), place: *place }
+    }
 }
 
 pub fn untyped(name: &str, bytes: usize) -> Part {

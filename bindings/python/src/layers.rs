@@ -9,7 +9,7 @@ use expert_memory::{Catalog, Config, LayerRequest, Part};
 use pyo3::{prelude::*, types::PyTuple};
 
 use crate::{
-    buffer::{self, Buffer},
+    buffer::{Buffer, Parts},
     events,
     grant::{Grant, Place},
     model::{self, Number},
@@ -98,8 +98,8 @@ impl LayerStream {
             stride: view.stride,
             count: *experts,
         });
-        let parts = parts.iter().skip(part.unwrap_or(0)).cloned().zip(places).collect();
-        Ok(Layer { grant: self.grant.clone(), parts })
+        let places = parts.iter().skip(part.unwrap_or(0)).cloned().zip(places).collect();
+        Ok(Layer { parts: Parts { grant: self.grant.clone(), places } })
     }
 
     /// Starts the copies of the next `load`, for an engine whose host waits for each layer. With
@@ -156,27 +156,24 @@ fn request(
 /// next `load` they can still be read, and hold any bytes.
 #[pyclass(module = "hostpin", frozen, mapping)]
 pub struct Layer {
-    grant: Arc<Slot<Grant>>,
-    parts: Vec<(Part, Place)>,
+    parts: Parts,
 }
 
 #[pymethods]
 impl Layer {
     /// The parts as PyTorch tensors, in the order of their names.
     fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let grant = self.grant.get()?;
-        let tensor = grant.torch(py)?;
-        self.parts.iter().map(|(part, place)| tensor(part, *place)).collect()
+        self.parts.tensors(py)
     }
 
     /// The parts for any framework. Each has the figures of one expert, and makes a tensor of all.
     #[getter]
     fn parts(&self) -> Vec<Buffer> {
-        self.parts.iter().map(|part| Buffer::of(&self.grant, part)).collect()
+        self.parts.buffers()
     }
 
     /// The one part whose dotted name contains `name`, such as `"down_proj"` or `"w2.weight"`.
     fn __getitem__(&self, name: &str) -> PyResult<Buffer> {
-        Ok(Buffer::of(&self.grant, buffer::named(&self.parts, name)?))
+        self.parts.named(name)
     }
 }

@@ -5,7 +5,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use expert_memory::{ExpertId, ExpertView, Part, Tier};
+use expert_memory::{ExpertId, ExpertView, Tier};
 use pyo3::{
     exceptions::PyIndexError,
     prelude::*,
@@ -14,7 +14,7 @@ use pyo3::{
 use pythonize::pythonize;
 
 use crate::{
-    buffer::{self, Buffer, untyped},
+    buffer::{Buffer, Parts, untyped},
     grant::{Grant, Place},
     slot::Slot,
 };
@@ -36,8 +36,9 @@ impl Lease {
     }
 
     fn expert(&self, view: ExpertView<'_>) -> Expert {
-        let parts = Place::of_parts(view).map(|(part, place)| (part.clone(), place)).collect();
-        Expert { grant: self.grant.clone(), id: view.expert().id, tier: view.tier(), parts }
+        let places = Place::of_parts(view).map(|(part, place)| (part.clone(), place)).collect();
+        let parts = Parts { grant: self.grant.clone(), places };
+        Expert { id: view.expert().id, tier: view.tier(), parts }
     }
 }
 
@@ -94,10 +95,9 @@ impl Lease {
 /// One expert of a lease.
 #[pyclass(module = "hostpin", frozen, mapping)]
 pub struct Expert {
-    grant: Arc<Slot<Grant>>,
     id: ExpertId,
     tier: Tier,
-    parts: Vec<(Part, Place)>,
+    parts: Parts,
 }
 
 #[pymethods]
@@ -123,12 +123,12 @@ impl Expert {
     /// Its tensors, in the order of their names.
     #[getter]
     fn parts(&self) -> Vec<Buffer> {
-        self.parts.iter().map(|part| Buffer::of(&self.grant, part)).collect()
+        self.parts.buffers()
     }
 
     /// The one part whose dotted name contains `name`, such as `"down_proj"` or `"w2.weight"`.
     fn __getitem__(&self, name: &str) -> PyResult<Buffer> {
-        Ok(Buffer::of(&self.grant, buffer::named(&self.parts, name)?))
+        self.parts.named(name)
     }
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
