@@ -137,6 +137,29 @@ fn embedding_tables_take_ram_and_only_a_tied_one_takes_vram_too() {
 }
 
 #[test]
+fn an_ngram_table_in_safetensors_takes_ram_and_stays_in_fp8_if_it_has_one_scale() {
+    const TABLE: &str = "model.layers.1.ple.ple_embedding.ngram_embedding";
+    for (scale, table_bytes) in
+        [("weight_scale", 2048 * MIB), ("shard_0.weight_scale_inv", 4096 * MIB)]
+    {
+        let tensor = |dtype, shape: &[u64], start: u64, bytes: u64| json!({"dtype": dtype, "shape": shape, "data_offsets": [start, start + bytes]});
+        let header = json!({
+            "model.layers.0.mlp.experts.up_proj": tensor("BF16", &[4, 8, 8], 0, 512),
+            "model.norm.weight": tensor("BF16", &[8], 512, 16),
+            format!("{TABLE}.{scale}"): tensor("BF16", &[1], 528, 2),
+            format!("{TABLE}.shard_0.weight"): tensor("F8_E4M3", &[MIB, 2048], 530, 2048 * MIB),
+        })
+        .to_string();
+        let (folder, length) = (Folder::new(), (header.len() as u64).to_le_bytes());
+        folder.write("ngram.safetensors.part", [&length[..], header.as_bytes()].concat());
+        let plan = folder.json("plan ngram.safetensors.part --vram 1GiB --ram 8GiB");
+        assert_eq!(plan["fits"], true);
+        assert_eq!(plan["room"]["other_weights_bytes"], 16);
+        assert_eq!(plan["room"]["ram_weights_bytes"], table_bytes + 2);
+    }
+}
+
+#[test]
 fn an_unknown_architecture_is_never_refused_for_its_context() {
     let folder = Folder::new();
     folder.write("m.gguf.part", gguf_with("next-year", &[]));

@@ -9,7 +9,7 @@ use super::weights::Weights;
 #[derive(Serialize)]
 pub struct Room {
     pub other_weights_bytes: u64,
-    /// The other weights that llama.cpp keeps in RAM: above all, embedding tables.
+    /// The other weights that the engine keeps in RAM: above all, embedding tables.
     pub ram_weights_bytes: u64,
     /// Those of them that it reads from the file as it needs them.
     #[serde(skip)]

@@ -7,6 +7,8 @@ const INPUT_TABLES: [&str; 5] =
     ["token_embd", "per_layer_token_embd", "position_embd", "token_types", "value_embd"];
 /// llama.cpp reads the rows of a longer `per_layer_token_embd` from the file as it needs them.
 const LONGEST_LOADED_TABLE: u64 = 4 << 30;
+/// In the names of the tensors that transformers keeps on the CPU.
+const NGRAM_TABLE: &str = ".ple_embedding.ngram_embedding.";
 
 #[derive(Default)]
 pub struct Weights {
@@ -26,16 +28,26 @@ impl Weights {
         if outline.format() == Format::Gguf {
             return Self::in_llama(outline, &tensors);
         }
-        // transformers unpacks FP8 and packed weights to 16 bits.
-        let loaded = |it: &&OtherTensor| match it {
-            _ if it.dtype.starts_with("F8_") => it.bytes.saturating_mul(2),
-            _ if is_packed(it) => it.bytes.saturating_mul(4),
-            _ => it.bytes,
-        };
-        Self {
-            vram_bytes: tensors.iter().map(loaded).fold(0, u64::saturating_add),
-            ..Self::default()
+        Self::in_transformers(&tensors)
+    }
+
+    fn in_transformers(tensors: &[&OtherTensor]) -> Self {
+        let shared_scale = format!("{NGRAM_TABLE}weight_scale");
+        let has_shared_scale = tensors.iter().any(|it| it.name.ends_with(&shared_scale));
+        let mut weights = Self::default();
+        for tensor in tensors {
+            let is_table = tensor.name.contains(NGRAM_TABLE);
+            // FP8 and packed weights are unpacked to 16 bits, but for a table with one scale.
+            let growth = match tensor {
+                _ if is_table && has_shared_scale => 1,
+                _ if tensor.dtype.starts_with("F8_") => 2,
+                _ if is_packed(tensor) => 4,
+                _ => 1,
+            };
+            let sum = if is_table { &mut weights.ram_bytes } else { &mut weights.vram_bytes };
+            *sum = sum.saturating_add(tensor.bytes.saturating_mul(growth));
         }
+        weights
     }
 
     fn in_llama(outline: &Outline, tensors: &[&OtherTensor]) -> Self {
