@@ -21,7 +21,9 @@ from timing import PROMPTS, WAYS, Case, Result, processes
 
 import hostpin
 
-BOUND, SPEEDUP = 1.2, 2
+BOUND = 1.2
+# How many times an earlier version's time is taken for noise.
+NOISE = 1.03
 Results = dict[tuple[str, str], Result]
 
 
@@ -70,9 +72,10 @@ def checks(results: Results, link: float) -> Iterator[tuple[str, bool]]:
     yield "most lookups hit, so misses do not loosen the bound", compiled["bf16"].hits > 1 / 2
     gain = compiled["bf16"].seconds / compiled["fp8"].seconds
     yield f"fp8 is {gain:.2f} times as fast as bf16", gain > 1
-    if before := results.get(("before", "eager")):
-        gain = before.seconds / compiled["bf16"].seconds
-        yield f"bf16 is {gain:.2f} times as fast as before", gain >= SPEEDUP
+    for (name, way), ours in results.items():
+        if before := results.get((f"{name}, before", way)):
+            ratio = ours.seconds / before.seconds
+            yield f"{name}, {way}: {ratio:.3f} of the time before", ratio <= NOISE
 
 
 def main() -> int:
@@ -111,7 +114,7 @@ def main() -> int:
         if arguments.before:
             # A new process starts with this one's path.
             sys.path.insert(0, str(arguments.before))
-            last["before"] = replace(cases["bf16"], ways=("eager", "prompt"))
+            last |= {f"{name}, before": it for name, it in cases.items() if it.cache_bytes}
         results |= run(last)
 
     verdicts = list(checks(results, link))

@@ -105,7 +105,8 @@ class Runner:
         self.case = case
         if case.cache_bytes:
             settings: dict[str, Any] = {"vram_budget": case.cache_bytes, "require_pinned": True}
-            settings["whole_layers"] = case.whole_layers
+            if case.whole_layers:
+                settings["whole_layers"] = True
             self.model = from_pretrained(case.folder, device="cuda", **settings)
         else:
             self.model = _resident(case.folder)
