@@ -19,6 +19,11 @@ use crate::{
 
 /// Less memory than this is not worth a thread to copy it.
 const MIN_SHARE: usize = 4 << 20;
+/// Tensors are copied in about so many batches. A batch shares its chunks, since a driver may round each
+/// up to 2 MiB. But on Vulkan and SYCL the first refusal is final, and costs the pins of its whole batch.
+const BATCHES: usize = 24;
+/// So that the page cache evicts tensors that are copied already, and not those still to copy.
+const MAX_BATCH_BYTES: usize = 1 << 30;
 
 /// One tensor of a mapped file.
 pub struct Tensor {
@@ -201,10 +206,15 @@ fn by_copying(
     tensors: &mut [&mut Tensor],
 ) -> Result<Report> {
     let mut pins = Pins::new(allocator.clone(), config)?;
-    // One tensor at a time, so that the page cache evicts tensors that are copied already, and not
-    // those still to copy.
-    for tensor in tensors {
-        for mut block in pins.allocate(&[tensor.len])? {
+    let total: usize = tensors.iter().map(|tensor| tensor.len).sum();
+    let batch_bytes = (total / BATCHES).min(MAX_BATCH_BYTES);
+    let mut rest = tensors;
+    while !rest.is_empty() {
+        let count = first_batch(rest, batch_bytes);
+        let batch;
+        (batch, rest) = rest.split_at_mut(count);
+        let blocks = pins.allocate(&Vec::from_iter(batch.iter().map(|tensor| tensor.len)))?;
+        for (tensor, mut block) in batch.iter_mut().zip(blocks) {
             let is_pinned = block.tier() == Tier::Pinned;
             if let Some(copy) = block.bytes_mut().filter(|_| is_pinned) {
                 copy_on_all_cores(&tensor.shared_bytes(), copy)?;
@@ -220,6 +230,16 @@ fn by_copying(
         report.warnings.retain(|warning| warning.kind != WarningKind::OnFile);
     }
     Ok(report)
+}
+
+/// How many of the first `tensors` fit `batch_bytes`, or else one.
+fn first_batch(tensors: &[&mut Tensor], batch_bytes: usize) -> usize {
+    let mut bytes = 0;
+    let fitting = tensors.iter().take_while(|tensor| {
+        bytes += tensor.len;
+        bytes <= batch_bytes
+    });
+    fitting.count().max(1)
 }
 
 fn keep(tensor: &mut Tensor, block: Block) {
