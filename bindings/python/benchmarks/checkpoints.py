@@ -46,6 +46,18 @@ def configuration(form: str, layers: int) -> Any:
     )
 
 
+def expert_bytes(form: str, layers: int) -> int:
+    """Of the form `bf16`, or of `mxfp4` with its scales and biases."""
+    config = configuration(form, layers)
+    hidden: int = config.hidden_size
+    if form == "mxfp4":
+        count, inner = config.num_local_experts, config.intermediate_size
+        size = 3 * hidden * inner * 17 // 32 + 2 * (2 * inner + hidden)
+    else:
+        count, size = config.num_experts, 3 * hidden * config.moe_intermediate_size * 2
+    return int(layers * count * size)
+
+
 def write(folder: Path, form: str, layers: int, workers: Executor, device: str) -> None:
     """The forms `bf16`, `fp8` and `w4a16` are made from the same weights."""
     config = configuration(form, layers)
@@ -74,6 +86,7 @@ def _write_shard(
     with torch.device(device):
         made = (it for name, shape in shapes.items() for it in _tensors(name, shape, form))
         tensors = {name: it.to("cpu", copy=True) for name, it in made}
+    torch.cuda.empty_cache()
     save_file(tensors, file)
     return list(tensors)
 

@@ -1,14 +1,14 @@
 """A model in transformers with a quarter of its experts cached, beside the resident model.
 
-In FP8 the same VRAM holds half of them. The models have random weights, and are written to the
-temporary folder. With 24 layers the run takes 50 GiB there, 65 GiB of RAM besides, and 120 GiB of
-VRAM. It fails if a target is missed.
+In FP8 the same VRAM holds half of them, and in W4A16 nearly all. The models have random weights,
+and are written to the temporary folder. With all models of 24 layers the run takes 59 GiB there,
+70 GiB of RAM besides, and 130 GiB of VRAM. It fails if a target is missed.
 """
 
 import argparse
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,33 +19,65 @@ import torch
 import transformers
 from timing import PROMPTS, WAYS, Case, Result, processes
 
-import hostpin
-
-BOUND = 1.2
-# How many times an earlier version's time is taken for noise.
+MODELS = ("w4a16", "fp8", "gpt-oss", "bf16", "batch of 8")
+# How many times its bound a pass may take, and how many times the resident prompt a packed one may.
+BOUND, PACKED_PROMPT = 1.2, 1.5
+# A row is slower than in an earlier version if it takes more than so many times as long.
 NOISE = 1.03
 Results = dict[tuple[str, str], Result]
 
 
-def cases_in(folder: Path, tokens: int, prompt: int) -> dict[str, Case]:
-    def quarter(form: str) -> int:
-        return hostpin.Model(folder / form).expert_bytes // 4
+def cases_in(folder: Path, arguments: argparse.Namespace) -> dict[str, Case]:
+    layers, tokens = arguments.layers, arguments.tokens
+    quarter = checkpoints.expert_bytes("bf16", layers) // 4
+    one = Case(folder / "bf16", layers, quarter, 1, WAYS, tokens, arguments.prompt)
+    oss = replace(one, folder=folder / "mxfp4", layers=max(2, layers // 4), ways=("compiled",))
+    cases = {
+        "w4a16": replace(one, folder=folder / "w4a16", ways=("compiled", "prompt")),
+        "fp8": replace(one, folder=folder / "fp8", ways=("compiled", "eager", "prompt")),
+        "gpt-oss": replace(oss, cache_bytes=checkpoints.expert_bytes("mxfp4", oss.layers) // 4),
+        "bf16": one,
+        "batch of 8": replace(one, batch=8, ways=("compiled",), tokens=tokens // 2),
+    }
+    return {name: case for name, case in cases.items() if name in arguments.models}
 
-    one = Case(folder / "bf16", quarter("bf16"), 1, WAYS, tokens, prompt)
-    eight = replace(one, batch=8, ways=("compiled",), tokens=tokens // 2)
-    oss = replace(one, folder=folder / "mxfp4", cache_bytes=quarter("mxfp4"), ways=("compiled",))
-    cases = {"bf16": one, "batch of 8": eight, "gpt-oss": oss}
-    resident = {f"{name}, resident": replace(it, cache_bytes=None) for name, it in cases.items()}
-    fp8 = replace(one, folder=folder / "fp8", ways=("compiled", "eager", "prompt"))
-    return resident | cases | {"fp8": fp8}
+
+def rounds(cases: Mapping[str, Case]) -> tuple[dict[str, Case], dict[str, Case]]:
+    """`cases` and what they are compared with, which would not all fit at once."""
+    first, second = dict(cases), {}
+    for name, case in cases.items():
+        if name == "w4a16":
+            second["w4a16, whole layers"] = replace(case, ways=("prompt",), whole_layers=True)
+        elif name == "fp8":
+            second["fp8, resident"] = replace(case, cache_bytes=None, ways=("eager", "prompt"))
+        else:
+            first[f"{name}, resident"] = replace(case, cache_bytes=None)
+    return first, second
 
 
-def run(cases: dict[str, Case]) -> Results:
+def run(cases: Mapping[str, Case]) -> Results:
     """Prepares all at once, and then times one at a time."""
     results = {}
     with ExitStack() as stack:
         workers = {name: stack.enter_context(processes(1)) for name in cases}
-        for job in [workers[name].submit(timing.prepare, it) for name, it in cases.items()]:
+        for worker in workers.values():
+            # It imports while the files are written.
+            worker.submit(timing.start)
+        # The resident models load last, since hostpin unpacks by the VRAM that is free at its load.
+        served = [name for name, case in cases.items() if case.cache_bytes]
+        loads, warm_ups = [], []
+        with processes(8) as writers:
+            for name in served:
+                if not (folder := cases[name].folder).exists():
+                    checkpoints.write(folder, folder.name, cases[name].layers, writers, "cuda")
+                loads.append(workers[name].submit(timing.load, cases[name]))
+                warm_ups.append(workers[name].submit(timing.warm_up))
+        for job in loads:
+            job.result()
+        for name in cases.keys() - served:
+            warm_ups.append(workers[name].submit(timing.load, cases[name]))
+            warm_ups.append(workers[name].submit(timing.warm_up))
+        for job in warm_ups:
             job.result()
         for name, case in cases.items():
             for way in case.ways:
@@ -54,7 +86,7 @@ def run(cases: dict[str, Case]) -> Results:
     return results
 
 
-def checks(results: Results, link: float) -> Iterator[tuple[str, bool]]:
+def beside_resident(results: Results, link: float) -> Iterator[tuple[str, bool]]:
     """Each target, and whether it is met."""
     for (name, way), ours in results.items():
         if (resident := results.get((f"{name}, resident", way))) is None:
@@ -67,11 +99,23 @@ def checks(results: Results, link: float) -> Iterator[tuple[str, bool]]:
         ratio = ours.seconds / bound
         if name in ("bf16", "batch of 8") and way in ("compiled", *PROMPTS):
             yield f"{name}, {way}: {ratio:.3f} of its bound, {bound * 1e3:.2f} ms", ratio <= BOUND
-    compiled = {name: it for (name, way), it in results.items() if way == "compiled"}
-    yield "a compiled step is one graph", all(it.graphs == 1 for it in compiled.values())
-    yield "most lookups hit, so misses do not loosen the bound", compiled["bf16"].hits > 1 / 2
-    gain = compiled["bf16"].seconds / compiled["fp8"].seconds
-    yield f"fp8 is {gain:.2f} times as fast as bf16", gain > 1
+
+
+def beside_each_other(results: Results) -> Iterator[tuple[str, bool]]:
+    steps = {name: it for (name, way), it in results.items() if way == "compiled"}
+    yield "a compiled step is one graph", all(it.graphs == 1 for it in steps.values())
+    if "bf16" in steps:
+        yield "most lookups hit, so misses do not loosen the bound", steps["bf16"].hits > 1 / 2
+    for packed, larger in [("fp8", "bf16"), ("w4a16", "fp8")]:
+        if {packed, larger} <= steps.keys():
+            gain = steps[larger].seconds / steps[packed].seconds
+            yield f"{packed} is {gain:.2f} times as fast as {larger}", gain > 1
+    if prompt := results.get(("w4a16", "prompt")):
+        whole = results["w4a16, whole layers", "prompt"]
+        yield "w4a16: whole layers give the same tokens", whole.tokens == prompt.tokens
+        if resident := results.get(("bf16, resident", "prompt")):
+            ratio = prompt.seconds / resident.seconds
+            yield f"w4a16, prompt: {ratio:.2f} of the resident bf16 one", ratio <= PACKED_PROMPT
     for (name, way), ours in results.items():
         if before := results.get((f"{name}, before", way)):
             ratio = ours.seconds / before.seconds
@@ -80,6 +124,7 @@ def checks(results: Results, link: float) -> Iterator[tuple[str, bool]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--layers", type=int, default=24, help="each has 1.125 GiB of experts")
     parser.add_argument("--prompt", type=int, default=4096, help="tokens in the long prompt")
     parser.add_argument("--tokens", type=int, default=128, help="steps to time")
@@ -92,32 +137,23 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
 
-    with tempfile.TemporaryDirectory() as temporary:
-        folder, layers = Path(temporary), arguments.layers
-        with processes(8) as workers:
-            for form, count in {
-                "bf16": layers,
-                "fp8": layers,
-                "mxfp4": max(2, layers // 4),
-            }.items():
-                checkpoints.write(folder / form, form, count, workers, "cuda")
-            link = workers.submit(timing.link_speed).result()
-        print(
-            f"{torch.cuda.get_device_name()}, a link of {link / 1e9:.1f} GB/s, "
-            f"PyTorch {torch.__version__}, transformers {transformers.__version__}",
-            flush=True,
-        )
-        cases = cases_in(folder, arguments.tokens, arguments.prompt)
-        results = run(cases)
-        # These would not fit beside the others.
-        last = {"fp8, resident": replace(cases["fp8"], cache_bytes=None, ways=("eager", "prompt"))}
+    with tempfile.TemporaryDirectory() as folder:
+        cases = cases_in(Path(folder), arguments)
+        first, second = rounds(cases)
+        results = run(first)
         if arguments.before:
-            # A new process starts with this one's path.
+            # A new process starts with this one's path. Version 0.1.0 has no W4A16.
             sys.path.insert(0, str(arguments.before))
-            last |= {f"{name}, before": it for name, it in cases.items() if it.cache_bytes}
-        results |= run(last)
+            results |= run({f"{name}, before": it for name, it in cases.items() if name != "w4a16"})
+            del sys.path[0]
+        results |= run(second)
+    link = timing.link_speed()
+    print(
+        f"{torch.cuda.get_device_name()}, a link of {link / 1e9:.1f} GB/s, "
+        f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
+    )
 
-    verdicts = list(checks(results, link))
+    verdicts = [*beside_resident(results, link), *beside_each_other(results)]
     for text, is_met in verdicts:
         print(f"{'met   ' if is_met else 'MISSED'} {text}")
     return 0 if all(is_met for _, is_met in verdicts) else 1

@@ -32,6 +32,8 @@ class Case:
     """A model, and the ways in which to run it."""
 
     folder: Path
+    """Its name is the checkpoint's form."""
+    layers: int
     cache_bytes: int | None
     """None for a resident model."""
     batch: int
@@ -208,13 +210,7 @@ def _never(*_arguments: object) -> bool:
 
 
 def _resident(folder: Path) -> Any:
-    """A quantised one is dequantised, and one with only a configuration gets random weights."""
-    if not any(folder.glob("*.safetensors")):
-        with torch.device("cuda"):
-            config = transformers.AutoConfig.from_pretrained(folder)
-            model = transformers.AutoModelForCausalLM.from_config(config).eval()
-        torch.nn.init.normal_(model.get_input_embeddings().weight)
-        return model
+    """A quantised one is dequantised."""
     forms = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
     options = {}
     if folder.name in forms:
@@ -229,17 +225,20 @@ def processes(count: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
-def prepare(case: Case) -> None:
-    """Loads, and warms up each of the case's ways."""
+def start() -> None:
+    """Makes a worker import this module, and open the GPU."""
+    torch.cuda.init()
+
+
+def load(case: Case) -> None:
     _runners.append(Runner(case))
-    for way in case.ways:
-        warm_up(way)
 
 
-def warm_up(way: str) -> None:
-    """Runs on another prompt. That run is as long as the one to be timed, because cuDNN's attention
-    makes a plan for each new length."""
-    _runners[-1].run(way, is_warm_up=True)
+def warm_up() -> None:
+    """Runs each way on another prompt. That run is as long as the one to be timed, because cuDNN's
+    attention makes a plan for each new length."""
+    for way in _runners[-1].case.ways:
+        _runners[-1].run(way, is_warm_up=True)
 
 
 def measure(way: str) -> Result:
