@@ -308,6 +308,18 @@ impl Store {
         Ok(LayerStream::new(grant, self.layer_shapes.clone(), self.turn.clone()))
     }
 
+    /// Those of `experts` that are in the cache or on their way there, and so take no slot of the
+    /// ring. It counts no use and holds nothing, so an expert may leave before it is leased.
+    fn cached(
+        &self,
+        py: Python<'_>,
+        layer: Number,
+        experts: &Bound<'_, PyAny>,
+    ) -> PyResult<Vec<u32>> {
+        let ids = model::ids(layer.0, experts)?;
+        Ok(self.call(py, |store| store.cached(&ids))?.iter().map(|id| id.expert).collect())
+    }
+
     /// Counts a use of each of `experts`, which may repeat. Give it the routing of the last tokens
     /// of a prompt that went by whole layers, so that decoding does not start cold.
     fn count_uses(

@@ -20,7 +20,7 @@ from conftest import run
 from safetensors.torch import load_file, save_file
 
 import hostpin
-from hostpin.transformers import _checkpoint, from_pretrained, get_store, record_trace
+from hostpin.transformers import _arithmetic, _checkpoint, from_pretrained, get_store, record_trace
 
 
 def change_config(folder, **changes):
@@ -67,6 +67,26 @@ def test_a_prompt_copies_the_next_experts_before_it_multiplies_these(folder):
     # Two at a time, from one layer into the next, and none of them twice.
     assert sent == [*range(4, 25, 2), 24]
     assert store.stats()["lookups"] == 24
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_stale", [False, True], ids=["cached", "evicted meanwhile"])
+def test_cached_experts_take_no_room_in_the_parts_of_a_prompt(
+    is_stale, device, tmp_path, monkeypatch
+):
+    tiny.model("mixtral").save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, device=device, vram_budget=0 if is_stale else "64 MiB")
+    server, parts = model.model.layers[0].mlp.experts.hostpin.server, []
+    server.ring_slots = 4
+    if is_stale:
+        monkeypatch.setattr(hostpin.Store, "cached", lambda _store, _layer, experts: experts)
+    grouped = _arithmetic.grouped
+    monkeypatch.setattr(
+        _arithmetic, "grouped", lambda *given: parts.append(len(given[-1])) or grouped(*given)
+    )
+    prompt = torch.arange(60, device=device)[None]
+    torch.testing.assert_close(model(prompt).logits, plain(tmp_path, device)(prompt).logits)
+    assert parts == ([2] * 12 if is_stale else [8] * 3)
 
 
 def test_a_prompt_copies_ahead_only_what_the_next_router_is_likely_to_choose(tmp_path):

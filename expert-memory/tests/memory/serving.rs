@@ -46,6 +46,15 @@ fn a_lease_tells_where_each_expert_is_and_copies_nothing() {
 }
 
 #[test]
+fn asking_which_experts_are_cached_counts_no_use() {
+    let (_, _, store) = four_tiers();
+    let asked = [12, 3, 8, 0, 4].map(|expert| id(0, expert));
+    assert_eq!(store.cached(&asked).unwrap(), [id(0, 3), id(0, 0)]);
+    assert_eq!(store.stats().lookups, 0);
+    assert!(matches!(store.cached(&[id(1, 0)]), Err(Error::UnknownExpert(_))));
+}
+
+#[test]
 fn pinned_misses_go_in_one_batch_and_the_host_does_not_wait() {
     let (sim, _, store) = four_tiers();
     let engine = Engine::new(&sim);

@@ -4,7 +4,8 @@ The experts come in parts, and half of the ring is filled while the other half i
 pass that has a layer stream they come with their whole layer, and the next layer crosses meanwhile.
 """
 
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from ._weights import as_stored
 SMALL_BATCH = 16
 # The tokens that a guess is made from. Few, so that it names only experts that many tokens use.
 SAMPLE = 128
+Parts = Generator[tuple[slice, dict[str, Tensor]], None, None]
+"""Runs of a layer's routed experts, each with its experts' parameters."""
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -42,39 +45,81 @@ def _in_parts(layer: Layer, module: Any, hidden: Tensor, routes: Tensor) -> Tens
     server, layout, count = layer.server, layer.layout, len(layer.layout.experts)
     stream = server.layer_streams.get(layer.position)
     whole = _whole_layer(layer, stream) if stream else None
-    size = server.width if stream else max(1, min(server.width, server.ring_slots // 2))
     # A part has experts from all over the layer, since a cold cache holds one run of them.
-    stride = -(-count // size)
+    stride = -(-count // _most_misses(layer))
     likely = torch.empty(0) if stream else _likely(layer, hidden, routes.shape[1])
     keys, foreign = routes % stride * count + routes, stride * count
     if server.ranks:
         keys = keys.where(layer.holds(routes), foreign)
     ordered, order = keys.flatten().int().sort()
     tokens, experts = order // routes.shape[1], ordered % count
+    rows_of_routes = torch.empty_like(order)
+    rows_of_routes.scatter_(0, order, torch.arange(len(order), device=order.device))
     used, lengths = torch.stack(ordered.unique_consecutive(return_counts=True)).tolist()
     numbers = [layout.experts[it % count] for it in used if it != foreign]
-    del lengths[len(numbers) :]
-    guesses = sorted(set(likely.flatten().tolist()), key=lambda it: (it % stride, it))
-    if stream:
+    if whole:
         _count_last_tokens(layer, routes)
+        parts = _from_whole_layer(layer, whole, numbers, hidden)
+    else:
+        guesses = sorted(set(likely.flatten().tolist()), key=lambda it: (it % stride, it))
+        parts = _from_bank(layer, numbers, guesses, hidden)
 
     new = hidden.new_zeros if server.ranks else hidden.new_empty
     results, end = new(len(order), hidden.shape[1]), 0
-    for at in range(0, len(numbers), size):
-        some, part = numbers[at : at + size], lengths[at : at + size]
-        rows = slice(end, end := end + sum(part))
-        if whole:
-            first = layout.experts[layer.own.start]
-            stacks = _stacks(layer, whole, [it - first for it in some], hidden)
-        else:
-            with layer.store.fetch(layout.layer, some) as lease:
-                if server.ring_slots > 1:
-                    _prefetch(layer, numbers[at + size : at + 2 * size], guesses, size)
-                stacks = _stacks(layer, layer.bank, lease.slots, hidden)
-        products = _arithmetic.grouped(module, stacks, hidden[tokens[rows]], experts[rows], part)
-        results[order[rows]] = products
-        del stacks, products
-    return results
+    with closing(parts):
+        for part, stacks in parts:
+            rows = slice(end, end := end + sum(lengths[part]))
+            inputs = hidden[tokens[rows]]
+            results[rows] = _arithmetic.grouped(
+                module, stacks, inputs, experts[rows], lengths[part]
+            )
+            del stacks, inputs
+    return results[rows_of_routes]
+
+
+def _most_misses(layer: Layer) -> int:
+    """In one part."""
+    return max(1, min(layer.server.width, layer.server.ring_slots // 2))
+
+
+def _from_whole_layer(
+    layer: Layer, whole: Sequence[Tensor], numbers: list[int], hidden: Tensor
+) -> Parts:
+    first = layer.layout.experts[layer.own.start]
+    for part in _cut(numbers, set(), layer.server.prompt_width, 0):
+        yield part, _stacks(layer, whole, [it - first for it in numbers[part]], hidden)
+
+
+def _from_bank(layer: Layer, numbers: list[int], guesses: list[int], hidden: Tensor) -> Parts:
+    """Only misses take room in the ring, so a layer that is mostly cached has few parts. That
+    matters because Python takes longer to enqueue a small part than the GPU to run it."""
+    store, number, most_misses = layer.store, layer.layout.layer, _most_misses(layer)
+    cached = store.cached(number, numbers)
+    with store.lease(number, cached) as hits:
+        slots = {it: slot for it, slot in zip(cached, hits.slots, strict=True) if slot is not None}
+        coming = [it for it in numbers if it not in slots]
+        for part in _cut(numbers, set(coming), layer.server.prompt_width, most_misses):
+            misses = [it for it in numbers[part] if it not in slots]
+            del coming[: len(misses)]
+            with store.fetch(number, misses) as fetched:
+                if layer.server.ring_slots > 1:
+                    _prefetch(layer, coming[:most_misses], guesses, most_misses)
+                places = slots | dict(zip(misses, fetched.slots, strict=True))
+                stacks = _stacks(layer, layer.bank, [places[it] for it in numbers[part]], hidden)
+            yield part, stacks
+            del stacks
+
+
+def _cut(numbers: list[int], misses: set[int], width: int, most_misses: int) -> Iterator[slice]:
+    """Runs of at most `width` of `numbers`, with at most `most_misses` of `misses` in each."""
+    start = missed = 0
+    for at, number in enumerate(numbers):
+        if at - start == width or (number in misses and missed == most_misses):
+            yield slice(start, at)
+            start, missed = at, 0
+        missed += number in misses
+    if numbers:
+        yield slice(start, len(numbers))
 
 
 def _stacks(
@@ -115,10 +160,11 @@ def _likely(layer: Layer, hidden: Tensor, top_k: int) -> Tensor:
 
 
 def _prefetch(layer: Layer, coming: list[int], guesses: list[int], room: int) -> None:
-    """This layer's next part, and in the room that it leaves, guesses for the next layer."""
+    """This layer's next misses, and in the room that they leave, guesses for the next layer."""
     if coming:
         layer.store.prefetch(layer.layout.layer, coming)
-    if ahead := layer.following:
+    if guesses and len(coming) < room and (ahead := layer.following):
         numbers = [ahead.layout.experts[it] for it in guesses if it in ahead.own]
-        if numbers := numbers[: room - len(coming)]:
-            ahead.store.prefetch(ahead.layout.layer, numbers)
+        cached = set(ahead.store.cached(ahead.layout.layer, numbers))
+        if misses := [it for it in numbers if it not in cached]:
+            ahead.store.prefetch(ahead.layout.layer, misses[: room - len(coming)])

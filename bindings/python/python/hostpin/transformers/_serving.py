@@ -113,7 +113,7 @@ class Opener:
                 # Or it would grow into the room for the context.
                 store.resize(store.report()["vram"]["cache_bytes"])
         ring_slots = group.report()["vram"]["ring_slots"]
-        width = min(width, ring_slots)
+        prompt_width, width = width, min(width, ring_slots)
         return Server(
             group,
             group.stores,
@@ -122,6 +122,7 @@ class Opener:
             self.is_spread,
             ring_slots,
             width,
+            prompt_width,
             most_routes=max(width, experts),
             steps_uncompiled=all(store.can_capture for store in group.stores),
             follows_free_vram=bool(settings.get("follow_free_vram")),

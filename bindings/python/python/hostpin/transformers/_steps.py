@@ -47,7 +47,9 @@ class Server:
     """The model runs on several devices, not all of which may have experts."""
     ring_slots: int
     width: int
-    """The most experts to unpack at one time."""
+    """The most experts to unpack at one time, if all of them may miss."""
+    prompt_width: int
+    """The same if the misses among them fit the ring."""
     most_routes: int
     """In a layer of a step. The next tokens of a larger batch are served as a prompt is."""
     steps_uncompiled: bool
