@@ -330,20 +330,26 @@ impl Model {
     /// Probes for missing content the catalog's experts at `indexes`, which only a device will read.
     pub(crate) fn check_in_place(&self, indexes: &[usize], threads: usize) -> Result<()> {
         let stride = (self.catalog.bytes() / IN_PLACE_PROBES).clamp(zeros::PAGE, MAX_PROBE_STRIDE);
-        let probe = |&index: &usize| {
-            let expert = self.catalog.experts()[index].id;
+        let mut probes = Vec::new();
+        for &index in indexes {
             for extent in &self.extents[index] {
                 let probed = extent.offset.next_multiple_of(stride)..extent.range().end;
                 if !probed.is_empty() {
-                    let checked = self.shards[extent.shard].check_samples(probed, stride);
-                    checked.map_err(|cause| Error::Read { expert, cause })?;
+                    probes.push((extent.shard, self.catalog.experts()[index].id, probed));
                 }
             }
-            Ok(())
-        };
+        }
+        probes.sort_by_key(|&(shard, ..)| shard);
         // Each probe is a system call, and on one thread they would add a fifth to the load.
-        let shares = indexes.chunks(indexes.len().div_ceil(threads).max(1));
-        hostpin_hal::threads::try_map(threads, shares, |it| it.iter().try_for_each(probe)).map(drop)
+        let share_len = probes.len().div_ceil(threads).max(1);
+        let shares = probes.chunk_by(|a, b| a.0 == b.0).flat_map(|run| run.chunks(share_len));
+        let probe = |share: &[(usize, ExpertId, Range<u64>)]| {
+            let (shard, mut expert, _) = share[0];
+            let ranges = share.iter().inspect(|it| expert = it.1).map(|it| it.2.clone());
+            let checked = self.shards[shard].check_samples(ranges, stride);
+            checked.map_err(|cause| Error::Read { expert, cause })
+        };
+        hostpin_hal::threads::try_map(threads, shares, probe).map(drop)
     }
 
     fn find_to_read(

@@ -138,9 +138,19 @@ impl Shard {
         self.checked(offset, |file| self.zeros.check_read(file, offset, bytes))
     }
 
-    /// Fails if a probe at every `stride` bytes of `range` finds that content is missing.
-    pub fn check_samples(&self, range: Range<u64>, stride: u64) -> io::Result<()> {
-        self.checked(range.start, |file| self.zeros.check_samples(file, range, stride))
+    /// Fails if a probe at every `stride` bytes of `ranges` finds that content is missing. The check for
+    /// changes of the file takes as long as a probe, so it is made once for all of them.
+    pub fn check_samples(
+        &self,
+        mut ranges: impl Iterator<Item = Range<u64>>,
+        stride: u64,
+    ) -> io::Result<()> {
+        self.checked_reads(|file| {
+            ranges.try_for_each(|range| {
+                let start = range.start;
+                self.zeros.check_samples(file, range, stride).map_err(|error| (start, error))
+            })
+        })
     }
 
     pub fn map(&self, huge_pages: bool) -> io::Result<MappedFile> {
@@ -153,6 +163,14 @@ impl Shard {
         offset: u64,
         read: impl FnOnce(&DataFile) -> io::Result<T>,
     ) -> io::Result<T> {
+        self.checked_reads(|file| read(file).map_err(|error| (offset, error)))
+    }
+
+    /// The same for several reads. An error comes with the offset of its read.
+    fn checked_reads<T>(
+        &self,
+        read: impl FnOnce(&DataFile) -> Result<T, (u64, io::Error)>,
+    ) -> io::Result<T> {
         let explain = |error: io::Error, context: &str| {
             io::Error::new(error.kind(), format!("{}: {context}{error}", self.path.display()))
         };
@@ -164,7 +182,7 @@ impl Shard {
         };
         let outcome = read(file);
         self.watch.check(file).map_err(|error| explain(error, ""))?;
-        outcome.map_err(|error| explain(error, &format!("at byte {offset}: ")))
+        outcome.map_err(|(offset, error)| explain(error, &format!("at byte {offset}: ")))
     }
 
     fn seems_cold(&self, file: &DataFile, middle: u64) -> bool {
