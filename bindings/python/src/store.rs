@@ -308,8 +308,8 @@ impl Store {
         Ok(LayerStream::new(grant, self.layer_shapes.clone(), self.turn.clone()))
     }
 
-    /// Those of `experts` that are in the cache or on their way there, and so take no slot of the
-    /// ring. It counts no use and holds nothing, so an expert may leave before it is leased.
+    /// Those of `experts` that have arrived in the cache, and so take no slot of the ring. It
+    /// counts no use and holds nothing, so an expert may leave before it is leased.
     fn cached(
         &self,
         py: Python<'_>,

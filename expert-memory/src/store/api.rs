@@ -19,7 +19,7 @@ use super::{
 };
 #[cfg(doc)]
 use crate::Error;
-use crate::{Catalog, Config, ExpertId, ExpertSource, Profile, Progress, Report, Result, Tier};
+use crate::{Catalog, Config, ExpertId, ExpertSource, Profile, Progress, Report, Result};
 
 /// A model's experts in VRAM, RAM and the file, served to an engine a layer at a time.
 ///
@@ -78,7 +78,7 @@ impl Store {
     /// Tells where `experts` are and keeps them there. Nothing is copied, so this suits an engine
     /// that computes misses on the CPU. `timeline` is where the engine's work on them runs.
     ///
-    /// A miss that is pinned in place shows as [`Tier::File`]. Read it from the
+    /// A miss that is pinned in place shows as [`Tier::File`](crate::Tier::File). Read it from the
     /// source, which finds it in the page cache. The statistics count it as pinned. Finish reading
     /// host bytes before the lease is dropped.
     pub fn lease(&self, experts: &[ExpertId], timeline: &Arc<dyn Timeline>) -> Result<Lease> {
@@ -89,12 +89,12 @@ impl Store {
         })
     }
 
-    /// Those of `experts` that are in the cache or on their way there, and so take no slot of the ring.
-    /// It counts no use and holds nothing, so an expert may leave before it is leased.
+    /// Those of `experts` that have arrived in the cache, and so take no slot of the ring. It counts no
+    /// use and holds nothing, so an expert may leave before it is leased.
     pub fn cached(&self, experts: &[ExpertId]) -> Result<Vec<ExpertId>> {
         self.shared.checked(|cache| {
             let (indices, state) = (self.indices(experts)?, cache.engine.state());
-            let is_cached = |&(_, index): &(_, usize)| state.placement().tier(index) == Tier::Vram;
+            let is_cached = |&(_, index): &(_, usize)| state.placement().is_cached(index);
             Ok(experts.iter().zip(indices).filter(is_cached).map(|(&id, _)| id).collect())
         })
     }

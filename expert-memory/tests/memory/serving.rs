@@ -55,6 +55,21 @@ fn asking_which_experts_are_cached_counts_no_use() {
 }
 
 #[test]
+fn an_expert_that_is_still_arriving_is_not_cached() {
+    let (sim, _, store) = four_tiers();
+    let (engine, miss) = (Engine::new(&sim), [id(0, 4)]);
+    while store.stats().swaps == 0 {
+        assert!(store.stats().lookups < 100, "the miss never gets a slot");
+        store.end_token().unwrap();
+        store.settle().unwrap();
+        drop(store.fetch(&miss, &engine.timeline).unwrap());
+    }
+    assert_eq!(store.cached(&miss).unwrap(), []);
+    store.settle().unwrap();
+    assert_eq!(store.cached(&miss).unwrap(), miss);
+}
+
+#[test]
 fn pinned_misses_go_in_one_batch_and_the_host_does_not_wait() {
     let (sim, _, store) = four_tiers();
     let engine = Engine::new(&sim);

@@ -66,6 +66,11 @@ impl Placement {
         misses.find_map(|&expert| self.unwritten(&[expert]))
     }
 
+    /// Whether a [`lease`](Self::lease) would find the expert in a slot.
+    pub fn is_cached(&self, expert: usize) -> bool {
+        matches!(self.experts[expert].state, ExpertState::Cached(_))
+    }
+
     pub fn any_is_arriving(&self, experts: &[usize]) -> bool {
         experts.iter().any(|&expert| matches!(self.experts[expert].state, ExpertState::Arriving(_)))
     }
