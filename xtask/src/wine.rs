@@ -37,11 +37,12 @@ pub fn inside(command: &mut Command) -> &mut Command {
         .env("CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER", "wine")
 }
 
-/// Creates the prefix, once, and keeps Wine running between the programs that follow.
+/// Creates the prefix, once, and keeps Wine running between the programs that follow, and through their
+/// builds. A program that starts while Wine is ending fails with "Connection reset by peer".
 pub fn prepare() -> Result<()> {
     fs::create_dir_all(prefix())?;
     // This fails if a server is running already. Its processes must not inherit a pipe of ours.
-    works(inside(&mut command("wineserver")).arg("--persistent=20"));
+    works(inside(&mut command("wineserver")).arg("--persistent=300"));
     ensure!(works(inside(&mut command("wine")).arg("wineboot")), "Wine does not start");
     let dll = prefix().join("drive_c/windows/system32/bcryptprimitives.dll");
     if !dll.exists() {
