@@ -53,9 +53,8 @@ impl Placement {
     /// A cell that has to be waited for before `experts` can be leased.
     pub fn unwritten(&self, experts: &[usize]) -> Option<CellId> {
         experts.iter().find_map(|&expert| {
-            let expert = &self.experts[expert];
-            let is_cached = matches!(expert.state, ExpertState::Cached(_));
-            expert.cell.filter(|&cell| !is_cached && self.cells[cell].is_writing)
+            let cell = self.experts[expert].cell;
+            cell.filter(|&cell| !self.is_cached(expert) && self.cells[cell].is_writing)
         })
     }
 
