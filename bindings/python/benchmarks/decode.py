@@ -1,8 +1,8 @@
 """A model in transformers with a quarter of its experts cached, beside the resident model.
 
 In FP8 the same VRAM holds half of them, and in W4A16 nearly all. The models have random weights,
-and are written to the temporary folder. With all models of 24 layers the run takes 59 GiB there,
-70 GiB of RAM besides, and 130 GiB of VRAM. It fails if a target is missed.
+and are written to the temporary folder. With all models of 24 layers the run takes an estimated
+59 GiB there, 70 GiB of RAM besides, and 130 GiB of VRAM. It fails if a target is missed.
 """
 
 import argparse
@@ -63,7 +63,7 @@ def run(cases: Mapping[str, Case]) -> Results:
         for worker in workers.values():
             # It imports while the files are written.
             worker.submit(timing.start)
-        # The resident models load last, since hostpin unpacks by the VRAM that is free at its load.
+        # The resident models load last, since the free VRAM sets the size of a prompt's parts.
         served = [name for name, case in cases.items() if case.cache_bytes]
         loads, warm_ups = [], []
         with processes(8) as writers:

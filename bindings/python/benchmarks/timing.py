@@ -107,6 +107,7 @@ class Runner:
         self.case = case
         if case.cache_bytes:
             settings: dict[str, Any] = {"vram_budget": case.cache_bytes, "require_pinned": True}
+            # Version 0.1.0, which `--before` may name, has no such setting.
             if case.whole_layers:
                 settings["whole_layers"] = True
             self.model = from_pretrained(case.folder, device="cuda", **settings)
