@@ -15,6 +15,8 @@ mod real;
 mod replay;
 #[cfg(unix)]
 mod run;
+#[cfg(windows)]
+mod run_windows;
 mod stored;
 #[cfg(target_os = "linux")]
 mod thread_limit;
