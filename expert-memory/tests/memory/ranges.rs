@@ -412,6 +412,41 @@ fn the_cache_keeps_no_more_of_a_dropped_range_than_the_last_resize_allows() {
 }
 
 #[test]
+fn a_resize_that_cannot_pin_takes_no_effect_at_a_later_commit() {
+    // A budget of 100 has room for all 64 experts and the ranges.
+    for (budget, left) in [(32, 31), (100, 64)] {
+        let (sim, _, store) = half_cached(Layout::MappedBanks, |it| {
+            (it.require_pinned, it.vram_budget) = (true, Some(pages(budget)));
+        });
+        let mut range = reserve(&store, 2);
+        limit_pins(&sim, sim.live().pinned_bytes() + 4 * PAGE);
+        assert!(matches!(store.resize(pages(8)), Err(Error::NotPinned(_))));
+        range.commit(part(0..1)).unwrap();
+        assert_eq!((cached(&store), store.report().tiers.file.experts), (left, 0));
+    }
+}
+
+#[test]
+fn a_resize_that_a_lease_refuses_leaves_room_for_a_range() {
+    let (_, _, store) = half_cached(Layout::MappedBanks, |_| ());
+    let lease = store.fetch(&[id(0, 0)], &HostTimeline::shared()).unwrap();
+    assert!(matches!(store.resize(0), Err(Error::Busy(Busy::SlotsLeased))));
+    drop(lease);
+    reserve(&store, 8);
+    assert_eq!(cached(&store), 32);
+}
+
+#[test]
+fn a_resize_that_stops_at_a_promise_goes_no_further_when_the_range_ends() {
+    let (_, _, store) = half_cached(Layout::MappedBanks, |_| ());
+    let range = reserve(&store, 20);
+    assert!(matches!(store.resize(0), Err(Error::Busy(Busy::Promised))));
+    let reached = cached(&store);
+    drop(range);
+    assert_eq!((cached(&store), store.report().tiers.file.experts), (reached, 0));
+}
+
+#[test]
 fn the_cache_gets_a_range_back_whichever_call_fails_as_that_is_dropped() {
     for nth in 0.. {
         let (sim, _, store) = half_cached(Layout::MappedBanks, |_| ());

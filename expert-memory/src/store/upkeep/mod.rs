@@ -10,6 +10,7 @@ mod swaps;
 
 use std::{
     collections::BTreeSet,
+    mem,
     ops::Range,
     sync::{Arc, Weak},
     time::Duration,
@@ -162,7 +163,17 @@ impl Upkeep {
 
     /// Makes the cache as large as `bytes` and the reserve allow, and returns its size.
     pub fn resize(&mut self, bytes: u64) -> Result<u64> {
-        self.ceiling = bytes;
+        let old_ceiling = mem::replace(&mut self.ceiling, bytes);
+        self.resize_to_ceiling().inspect_err(|error| {
+            // A ceiling below the cache's size would shrink it later, with no RAM set aside for that.
+            self.ceiling = match error {
+                Error::Busy(Busy::Promised) => old_ceiling.min(self.least_ceiling()),
+                _ => old_ceiling,
+            };
+        })
+    }
+
+    fn resize_to_ceiling(&mut self) -> Result<u64> {
         let before = self.vram.cache_bytes();
         self.resize_to(self.allowance().min(self.holdings()?))?;
         // Memory can cost more than its size, and only once it is written.
@@ -178,13 +189,16 @@ impl Upkeep {
 
     /// The cache keeps what is promised to ranges, whatever the `budget`.
     pub fn resize_to(&mut self, budget: u64) -> Result<()> {
+        let (old_budget, old_bytes) = (self.vram.budget, self.vram.cache_bytes());
         self.vram.budget = budget.max(self.least_budget());
         self.free_ballast();
         let is_complete = self
             .set_ram_aside_for_ranges()
             .and_then(|()| self.rebuild(LEASE_TIMEOUT, self.slowest_allowed()));
         if !matches!(is_complete, Ok(true)) {
-            self.vram.budget = self.vram.cache_bytes();
+            let bytes = self.vram.cache_bytes();
+            // The RAM for ranges was set aside for the old budget, which may be more than the cache.
+            self.vram.budget = if bytes == old_bytes { old_budget } else { bytes };
         }
         self.hold_promises();
         self.may_rebalance = true;

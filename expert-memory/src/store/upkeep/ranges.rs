@@ -175,6 +175,11 @@ impl Upkeep {
         }
     }
 
+    /// The ceiling whose [`allowance`](Self::allowance) is the [`least_budget`](Self::least_budget).
+    pub(super) fn least_ceiling(&self) -> u64 {
+        (self.least_budget() + self.promises.committed).saturating_sub(self.promises.brought)
+    }
+
     /// Frees the ballast that a cache of its budget would not need.
     pub(super) fn free_ballast(&mut self) {
         let cache_bytes = self.vram.budget.min(self.engine.classes.max_bytes());
