@@ -78,7 +78,8 @@ pub(super) struct Upload<L = Load> {
     pub offset: usize,
     /// The memory of `load.page_in`.
     pub page_in: Option<HostBuffer>,
-    /// Dropped leases whose kernels must be over before a ring slot is written.
+    /// Dropped leases whose kernels must be over before a ring slot is written. Each may be the
+    /// last owner of an engine's timeline, so [`State::end_uploads`] must not get them.
     pub readers: Vec<Hold>,
 }
 

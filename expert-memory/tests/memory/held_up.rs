@@ -12,7 +12,7 @@ use expert_memory::{
     Lease, Store, Tier,
     hal::{self, Fence, HostTimeline, Timeline},
 };
-
+use hostpin_backends::sim::Sim;
 use parking_lot::Mutex;
 
 use crate::{serving::four_tiers, support::*};
@@ -42,13 +42,14 @@ unsafe impl Fence for Faulty {
     }
 }
 
-/// A timeline whose destructor calls the store, as an engine's keep-alive may.
-struct Reentrant(Store, Arc<AtomicU32>);
+/// A timeline whose destructor calls the store, as an engine's keep-alive may. It has the fences of
+/// another timeline.
+struct Reentrant(Store, Arc<AtomicU32>, Arc<dyn Timeline>);
 
 // SAFETY: nothing is ever pending on it.
 unsafe impl Timeline for Reentrant {
     fn record(&self) -> hal::Result<Arc<dyn Fence>> {
-        HostTimeline::shared().record()
+        self.2.record()
     }
 
     fn wait_for(&self, fence: &Arc<dyn Fence>) -> hal::Result<()> {
@@ -142,7 +143,8 @@ fn an_engines_timeline_is_dropped_under_no_lock() {
     let (_, source, store) = four_tiers();
     let dropped = Arc::new(AtomicU32::new(0));
     for (turn, &id) in source.ids().repeat(8).iter().enumerate() {
-        let timeline: Arc<dyn Timeline> = Arc::new(Reentrant(store.clone(), dropped.clone()));
+        let timeline = Reentrant(store.clone(), dropped.clone(), HostTimeline::shared());
+        let timeline: Arc<dyn Timeline> = Arc::new(timeline);
         store.fetch(&[id], &timeline).unwrap();
         if turn % 40 == 0 {
             store.lend(1, &timeline).unwrap();
@@ -156,8 +158,21 @@ fn an_engines_timeline_is_dropped_under_no_lock() {
     assert_eq!(dropped.load(Relaxed), 128);
 }
 
-/// A timeline whose destructor locks the upkeep, and whose fence drops leases when it is waited for.
-/// So its hold retires at that moment, as it may on another thread.
+#[test]
+fn a_range_that_ends_late_drops_its_timeline_under_no_lock() {
+    let source = Source::uniform(1, 16, 16 * KIB);
+    let store = Store::load(sim(16 * KIB), source, &cache_of(128 * KIB)).unwrap();
+    let (dropped, is_failing) = (Arc::new(AtomicU32::new(0)), Arc::new(AtomicBool::new(true)));
+    let timeline = Reentrant(store.clone(), dropped.clone(), Arc::new(Faulty(is_failing.clone())));
+    let range = store.reserve_range(1, 0, &(Arc::new(timeline) as _)).unwrap();
+    drop(range);
+    is_failing.store(false, Relaxed);
+    store.end_token().unwrap();
+    assert_eq!(dropped.load(Relaxed), 1);
+}
+
+/// A timeline whose destructor locks the upkeep and the state, and whose fence drops leases when it
+/// is waited for. So its hold retires at that moment, as it may on another thread.
 struct Retiring(Store, Arc<Leases>, Arc<AtomicU32>);
 
 struct Leases(Mutex<Vec<Lease>>);
@@ -189,19 +204,34 @@ unsafe impl Fence for Leases {
 impl Drop for Retiring {
     fn drop(&mut self) {
         self.0.bank(0).unwrap();
+        self.0.stats();
         self.2.fetch_add(1, Relaxed);
     }
 }
 
-#[test]
-fn a_step_that_begins_runs_no_destructor_of_an_engines_under_a_lock() {
-    let (sim, mut config) = (sim(KIB), cache_of(KIB));
-    (config.resolve, config.swaps.per_round) = (true, 0);
+/// A store whose one ring slot was last read on a [`Retiring`] timeline, and that timeline's drops.
+fn store_with_a_retiring_reader(sim: &Arc<Sim>) -> (Store, Arc<AtomicU32>) {
+    let mut config = cache_of(KIB);
+    (config.resolve, config.swaps.per_round, config.ring_slots) = (true, 0, 1.try_into().ok());
     let store = Store::load(sim.clone(), Source::uniform(1, 16, KIB), &config).unwrap();
     let leases = (0..40).map(|_| store.lease(&[id(0, 0)], &HostTimeline::shared()).unwrap());
     let (leases, dropped) = (Arc::new(Leases(Mutex::new(leases.collect()))), Arc::default());
     let timeline = Retiring(store.clone(), leases, Arc::clone(&dropped));
     store.fetch(&[id(0, 9)], &(Arc::new(timeline) as _)).unwrap();
+    (store, dropped)
+}
+
+#[test]
+fn a_step_that_begins_runs_no_destructor_of_an_engines_under_a_lock() {
+    let sim = sim(KIB);
+    let (store, dropped) = store_with_a_retiring_reader(&sim);
     let _step = store.begin_step(&Engine::new(&sim).timeline).unwrap();
+    assert_eq!(dropped.load(Relaxed), 1);
+}
+
+#[test]
+fn an_upload_to_the_ring_runs_no_destructor_of_an_engines_under_a_lock() {
+    let (store, dropped) = store_with_a_retiring_reader(&sim(KIB));
+    store.fetch(&[id(0, 10)], &HostTimeline::shared()).unwrap();
     assert_eq!(dropped.load(Relaxed), 1);
 }

@@ -155,6 +155,7 @@ impl Engine {
         if arrival.is_some() {
             self.page_in_from_slots(&mut uploads);
         }
+        self.fences.drop_later(uploads.iter_mut().flat_map(|upload| upload.readers.drain(..)));
         self.state().end_uploads(uploads, arrival, unreadable);
         self.fences.push(end, passed);
         outcome

@@ -7,6 +7,8 @@
 //! a mapping costs the same whatever its length. So to hand pages over as they are, the cache would
 //! have to be made of the smallest ones, and a commit would take four times as long.
 
+use std::iter;
+
 use hostpin_hal::{DeviceBuffer, Hold, Transfer};
 
 use super::Upkeep;
@@ -288,6 +290,7 @@ impl Upkeep {
                 self.vram.budget = self.vram.budget.saturating_sub(range.bytes);
             }
             self.promises.is_refit_due = true;
+            self.engine.fences.drop_later(iter::once(range.pages));
         }
     }
 
