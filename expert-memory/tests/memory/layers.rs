@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use expert_memory::{
     BankLayout, Config, LayerRequest, LayerStream, Result, Store, Tier,
-    hal::{DeviceInfo, DeviceKind, Route},
+    hal::{self, Backend, DeviceInfo, DeviceKind, Queue, Route},
 };
 use hostpin_backends::sim::{Call, Sim};
 
@@ -159,6 +159,67 @@ fn a_cache_that_cannot_lend_a_layer_shrinks_for_one_part_and_grows_back() {
     }
     drop(stream);
     assert_eq!((engine.finish(), cache_bytes()), (3 * EXPERTS as usize, before));
+}
+
+/// A store with no VRAM to spare and none to lend, so that a stream's buffer shrinks the cache.
+fn store_that_fills_the_card() -> (Arc<Sim>, Store) {
+    let (sim, mut config) = (sim(32 * MIB), config());
+    (config.resolve, config.ring_slots) = (true, 2.try_into().ok());
+    config.vram_reserve = sim.free_vram().unwrap().usable_bytes() - (440 << 20);
+    let store = Store::load(sim.clone(), Source::hollow(&[8 * MIB; 4], 16), &config).unwrap();
+    (sim, store)
+}
+
+fn cache_bytes(store: &Store) -> u64 {
+    store.report().vram.unwrap().cache_bytes
+}
+
+#[test]
+fn the_cache_grows_back_after_a_step_in_which_a_stream_was_dropped() {
+    let (sim, store) = store_that_fills_the_card();
+    let queue = Queue::for_kernels(&(sim as Arc<dyn Backend>)).unwrap();
+    let (before, stream) = (cache_bytes(&store), store.stream_layers(queue.timeline()).unwrap());
+    let step = store.begin_step(queue.timeline()).unwrap();
+    drop(stream);
+    assert!(cache_bytes(&store) < before);
+    step.finish().unwrap();
+    assert_eq!(cache_bytes(&store), before);
+}
+
+#[test]
+fn a_stream_that_cannot_wait_for_its_timeline_ends_with_a_later_token() {
+    let (sim, store) = store_that_fills_the_card();
+    let engine = Engine::new(&sim);
+    let (before, stream) = (cache_bytes(&store), store.stream_layers(&engine.timeline).unwrap());
+    sim.fail_all(Call::Record, hal::Error::capturing);
+    drop(stream);
+    sim.heal();
+    assert!(cache_bytes(&store) < before);
+    for _ in 0..2 {
+        store.end_token().unwrap();
+        engine.finish();
+    }
+    assert_eq!(cache_bytes(&store), before);
+    drop((store, engine));
+    assert_clean(&sim);
+}
+
+#[test]
+fn a_stream_that_fails_to_begin_leaves_the_cache_its_size() {
+    let (sim, store) = store_that_fills_the_card();
+    let (engine, before) = (Engine::new(&sim), cache_bytes(&store));
+    for nth in 0.. {
+        let calls = sim.calls();
+        sim.fail_nth(nth, driver_error());
+        let stream = store.stream_layers(&engine.timeline);
+        let has_failed = sim.calls() > calls + nth;
+        sim.heal();
+        drop(stream);
+        assert_eq!(cache_bytes(&store), before, "{nth}");
+        if !has_failed {
+            return assert!(nth > 4);
+        }
+    }
 }
 
 #[test]

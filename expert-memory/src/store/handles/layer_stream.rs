@@ -15,6 +15,9 @@ use crate::{
 ///
 /// Its buffers are a loan from the cache, so keep it for all batches of a prompt and drop it before
 /// decoding. Those slots then go to the hottest experts. It keeps its store alive.
+///
+/// If the cache shrank for a stream that is dropped during a step or a capture, the cache grows back
+/// at the end of a later token.
 pub struct LayerStream {
     /// Missing only while the stream is dropped.
     buffers: Option<LayerBuffers>,

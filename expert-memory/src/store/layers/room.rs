@@ -95,10 +95,11 @@ impl Room {
         let (regions_per_buffer, lengths) = (lengths.len(), lengths.repeat(count));
         let missing = lengths.iter().sum::<u64>().saturating_sub(upkeep.spare_bytes()?);
         let before = upkeep.cache_bytes();
-        if before > 0 && missing > 0 {
-            upkeep.resize_to(before.saturating_sub(missing))?;
-        }
+        let must_shrink = before > 0 && missing > 0;
+        let resized =
+            if must_shrink { upkeep.resize_to(before.saturating_sub(missing)) } else { Ok(()) };
         let shrunk = before.saturating_sub(upkeep.cache_bytes());
+        resized.inspect_err(|_| regrow(upkeep, shrunk))?;
         let allocate = |&length: &u64| DeviceBuffer::allocate(&engine.backend, length as usize);
         let buffers = lengths.iter().map(allocate).collect::<Result<Vec<_>, _>>();
         let buffers = buffers.inspect_err(|_| regrow(upkeep, shrunk))?;
@@ -123,10 +124,7 @@ impl Room {
                 end_loan(&cache.engine, &lent, slots.collect::<Result<_, _>>()?, timeline);
             }
             Origin::Allocated(shrunk) => {
-                Hold::new(timeline.clone(), vec![Arc::new(pool)]).wait()?;
-                if shrunk > 0 {
-                    regrow(&mut *cache.upkeep_between_steps()?, shrunk);
-                }
+                free(cache, Hold::new(timeline.clone(), vec![Arc::new(pool)]), shrunk);
             }
         }
         Ok(())
@@ -147,6 +145,19 @@ fn end_loan(
     drop(state);
     let passed = lent.slots.iter().map(|&slot| Passed::Left(Place::Slot(slot))).collect();
     engine.fences.push(Hold::new(timeline.clone(), Vec::new()), passed);
+}
+
+/// Frees allocated `buffers` and grows the cache by `shrunk`: now, or else at the end of a token.
+fn free(cache: &Cache, buffers: Hold, shrunk: u64) {
+    if let Err(error) = buffers.wait() {
+        tracing::debug!(%error, "a stream's buffers are freed later");
+        cache.lock_upkeep().regrow_later(buffers, shrunk);
+    } else if shrunk > 0 {
+        match cache.upkeep_between_steps() {
+            Ok(mut upkeep) => regrow(&mut upkeep, shrunk),
+            Err(_) => cache.lock_upkeep().regrow_later(buffers, shrunk),
+        }
+    }
 }
 
 /// Grows the cache from its present size, since ranges may have taken or returned pages meanwhile.

@@ -37,6 +37,8 @@ pub(super) struct Promises {
     ballast: Vec<DeviceBuffer>,
     /// These still count in the sums, until their pages are freed.
     dropped: Vec<DroppedRange>,
+    /// The layer buffers of dropped streams, each with the bytes by which the cache shrank for them.
+    dropped_buffers: Vec<(Hold, u64)>,
     /// The cache's size and its budget have parted, at a time when the cache could not follow.
     is_refit_due: bool,
 }
@@ -150,8 +152,14 @@ impl Upkeep {
         if is_between_steps { self.refit_if_due() } else { Ok(()) }
     }
 
+    /// Grows the cache by `bytes` at the end of a token, once the hold on layer `buffers` has passed.
+    pub fn regrow_later(&mut self, buffers: Hold, bytes: u64) {
+        self.promises.dropped_buffers.push((buffers, bytes));
+    }
+
     pub(super) fn refit_if_due(&mut self) -> Result<()> {
         self.forget_freed_ranges();
+        self.forget_freed_buffers();
         if self.promises.is_refit_due { self.refit_or_warn() } else { Ok(()) }
     }
 
@@ -291,6 +299,15 @@ impl Upkeep {
             }
             self.promises.is_refit_due = true;
             self.engine.fences.drop_later(iter::once(range.pages));
+        }
+    }
+
+    fn forget_freed_buffers(&mut self) {
+        let is_freed = |(buffers, _): &mut (Hold, u64)| buffers.poll().unwrap_or(false);
+        for (buffers, bytes) in self.promises.dropped_buffers.extract_if(.., is_freed) {
+            self.vram.budget = self.vram.budget.saturating_add(bytes);
+            self.promises.is_refit_due |= bytes > 0;
+            self.engine.fences.drop_later(iter::once(buffers));
         }
     }
 
