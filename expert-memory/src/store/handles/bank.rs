@@ -5,7 +5,7 @@ use std::{fmt, ops::Range, sync::Arc};
 use crate::{
     Error, Part, Result,
     store::{
-        memory::{BankPart, BankShape, SlotLayout},
+        memory::{BankPart, BankShape, PartPlace, SlotLayout},
         shared::Shared,
         transfer::Engine,
     },
@@ -51,11 +51,10 @@ impl Bank {
 
     /// Where each part lies, in the order of [`parts`](Self::parts).
     pub fn part_views(&self) -> impl ExactSizeIterator<Item = BankPart> {
-        let layout = self.layout();
-        self.part_ranges().enumerate().map(|(part, range)| {
-            let array = layout.parts.get(part).map_or(0, |place| place.array);
-            let address = self.shape.addresses[array] + range.start as u64;
-            BankPart { address, stride: layout.strides[array], bytes: range.len() }
+        self.places().map(|(place, part)| BankPart {
+            address: self.shape.addresses[place.array] + place.offset as u64,
+            stride: self.layout().strides[place.array],
+            bytes: part.bytes,
         })
     }
 
@@ -90,11 +89,12 @@ impl Bank {
 
     /// Where each part lies in a slot of its array.
     pub fn part_ranges(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
-        let in_image = self.store.cache.engine.inventory.parts(self.expert);
-        in_image.enumerate().map(|(part, range)| match self.layout().parts.get(part) {
-            Some(place) => place.offset..place.offset + range.len(),
-            None => range,
-        })
+        self.places().map(|(place, part)| place.offset..place.offset + part.bytes)
+    }
+
+    fn places(&self) -> impl ExactSizeIterator<Item = (PartPlace, &Part)> {
+        let places = self.layout().places(&self.store.cache.engine.inventory, self.expert);
+        places.into_iter().zip(self.parts())
     }
 
     fn layout(&self) -> &SlotLayout {

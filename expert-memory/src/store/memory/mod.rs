@@ -16,7 +16,7 @@ pub(super) use self::{
     buffers::{Buffers, HostCopy},
     cells::{CellSupply, pin_cells},
     classes::Classes,
-    layout::SlotLayout,
+    layout::{PartPlace, SlotLayout},
     range_pages::{Footprint, RangePages, RangeSize},
     vram::{NewSlot, SLACK, Vram, cache_room, deficit, room},
 };
