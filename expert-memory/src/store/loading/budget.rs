@@ -2,7 +2,7 @@
 
 use hostpin_hal::DeviceKind;
 
-use crate::{Config, store::memory::room};
+use crate::{Config, store::memory::room_on};
 
 /// What is free once the ring is made.
 pub(super) struct Budget<'a> {
@@ -16,14 +16,11 @@ pub(super) struct Budget<'a> {
 impl<'a> Budget<'a> {
     /// From what was free before the ring took `ring_bytes`.
     pub fn new(kind: DeviceKind, config: &'a Config, vram: u64, ram: u64, ring_bytes: u64) -> Self {
-        let free_ram =
-            if kind == DeviceKind::Discrete { ram } else { ram.saturating_sub(ring_bytes) };
+        let is_card = kind == DeviceKind::Discrete;
+        let free = if is_card { vram } else { ram }.saturating_sub(ring_bytes);
+        let free_ram = if is_card { ram } else { free };
         let ram_budget = config.ram_budget.unwrap_or(u64::MAX);
-        let cache_room = match kind {
-            DeviceKind::Host => free_ram,
-            DeviceKind::Integrated => free_ram.saturating_sub(config.vram_reserve).min(ram_budget),
-            _ => room(vram.saturating_sub(ring_bytes), config.vram_reserve),
-        };
+        let cache_room = room_on(kind, free, config.vram_reserve, ram_budget);
         Self { kind, config, cache_room, free_ram }
     }
 

@@ -18,5 +18,5 @@ pub(super) use self::{
     classes::Classes,
     layout::{PartPlace, SlotLayout},
     range_pages::{Footprint, RangePages, RangeSize},
-    vram::{NewSlot, SLACK, Vram, cache_room, deficit, room},
+    vram::{NewSlot, SLACK, Vram, cache_room, deficit, room, room_on},
 };

@@ -69,18 +69,27 @@ pub(in crate::store) fn room(free: u64, reserve: u64) -> u64 {
     free.saturating_sub(reserve).saturating_sub(SLACK)
 }
 
+/// The same for any `kind` of device. `free` is a card's VRAM, and RAM on other devices.
+pub(in crate::store) fn room_on(kind: DeviceKind, free: u64, reserve: u64, ram_left: u64) -> u64 {
+    match kind {
+        DeviceKind::Host => free,
+        DeviceKind::Integrated => free.saturating_sub(reserve).min(ram_left),
+        _ => room(free, reserve),
+    }
+}
+
 /// By how much a cache on `backend` could grow now, with `ram_left` of the RAM budget.
 pub(in crate::store) fn cache_room(
     backend: &Arc<dyn Backend>,
     config: &Config,
     ram_left: u64,
 ) -> Result<u64> {
-    let free_ram = || Ram::read(backend.clone(), config).map(|ram| ram.room);
-    Ok(match backend.info().kind {
-        DeviceKind::Host => free_ram()?,
-        DeviceKind::Integrated => free_ram()?.saturating_sub(config.vram_reserve).min(ram_left),
-        _ => room(backend.free_vram()?.usable_bytes(), config.vram_reserve),
-    })
+    let kind = backend.info().kind;
+    let free = match kind {
+        DeviceKind::Discrete => backend.free_vram()?.usable_bytes(),
+        _ => Ram::read(backend.clone(), config)?.room,
+    };
+    Ok(room_on(kind, free, config.vram_reserve, ram_left))
 }
 
 /// What the cache must give back for `reserve` to be free, if anything.
