@@ -227,6 +227,14 @@ impl Queue {
         self.submit(Vec::new(), &mut [target], || ranges.into_iter().try_for_each(zero))
     }
 
+    /// Allocates `len` bytes, and waits until they are zeroed. Under WDDM no VRAM is taken until it
+    /// is written.
+    pub fn allocate_zeroed(&self, len: usize) -> Result<DeviceBuffer> {
+        let mut buffer = Transfer::new(DeviceBuffer::allocate(&self.backend, len)?);
+        self.zero(&mut buffer)?;
+        buffer.finish()
+    }
+
     /// `describe` appends the raw copies of one copy.
     fn batch<'a, S: Send + Sync + 'static, D: 'a>(
         &self,

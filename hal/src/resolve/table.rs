@@ -107,14 +107,13 @@ impl Table {
         for (row, place) in (0..).zip(values_in(&mut image[layout.sections.places.clone()])) {
             *place = if layout.expert_in(row).is_some() { abi::MISS } else { abi::ABSENT };
         }
-        let mut on_device = Transfer::new(DeviceBuffer::allocate(stream.backend(), len)?);
-        stream.zero(&mut on_device)?;
+        let on_device = stream.allocate_zeroed(len)?;
 
         let layout = Arc::new(layout);
         let memory = Memory {
             image,
             image_alias,
-            on_device: on_device.finish()?,
+            on_device,
             doorbell: Doorbell::new(layout.clone(), &mut pinned, buffers, bounce_bytes)?,
             mailbox_alias: image_alias + len as u64,
             chunks: vec![None; layout.row_count()],

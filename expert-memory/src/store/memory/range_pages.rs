@@ -81,10 +81,7 @@ impl RangePages {
                 queue,
             });
         }
-        // Under WDDM nothing is taken until it is written.
-        let mut memory = Transfer::new(DeviceBuffer::allocate(backend, bytes)?);
-        queue.zero(&mut memory)?;
-        let mut memory = memory.finish()?;
+        let mut memory = queue.allocate_zeroed(bytes)?;
         let address = memory.address();
         for page in &mut pages {
             page.memory = Some(Transfer::new(memory.split_front(page_bytes)?));

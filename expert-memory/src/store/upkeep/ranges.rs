@@ -9,7 +9,7 @@
 
 use std::iter;
 
-use hostpin_hal::{DeviceBuffer, Hold, Transfer};
+use hostpin_hal::{DeviceBuffer, Hold};
 
 use super::Upkeep;
 use crate::{
@@ -206,7 +206,8 @@ impl Upkeep {
         self.report_sizes();
         let needed = self.least_budget().saturating_sub(self.vram.cache_bytes());
         while let missing @ 1.. = needed.saturating_sub(self.promises.ballast_bytes()) {
-            match self.ballast_piece(missing.min(BALLAST_PIECE)) {
+            let len = missing.min(BALLAST_PIECE) as usize;
+            match self.engine.queue(Priority::Fetch).allocate_zeroed(len) {
                 Ok(piece) => self.promises.ballast.push(piece),
                 Err(error) => {
                     let missing = human(missing);
@@ -355,13 +356,5 @@ impl Upkeep {
             }
             outcome => outcome,
         }
-    }
-
-    fn ballast_piece(&self, bytes: u64) -> hostpin_hal::Result<DeviceBuffer> {
-        let mut piece =
-            Transfer::new(DeviceBuffer::allocate(&self.engine.backend, bytes as usize)?);
-        // Under WDDM nothing is taken until it is written.
-        self.engine.queue(Priority::Fetch).zero(&mut piece)?;
-        piece.finish()
     }
 }
