@@ -68,13 +68,13 @@ impl Resolver {
     }
 
     pub fn pinned_bytes(&self) -> usize {
-        self.way.lock().on_device().map_or(0, |on_device| on_device.table().pinned_bytes())
+        self.way.lock().on_device().map_or(0, |on_device| on_device.table.pinned_bytes())
     }
 
     /// Tells the kernel of the experts that are pinned in place.
     pub fn set_in_place(&self, engine: &Engine, images: &[(usize, Arc<Scattered>)]) -> Result<()> {
         if let Some(on_device) = self.way.lock().on_device() {
-            on_device.table().set_scattered(engine.queue(Priority::Background), images)?;
+            on_device.table.set_scattered(engine.queue(Priority::Background), images)?;
         }
         Ok(())
     }
@@ -111,7 +111,7 @@ impl Resolver {
         timeline: &Arc<dyn Timeline>,
     ) -> Result<()> {
         match &mut *self.way.lock() {
-            Way::OnDevice(on_device) => Ok(on_device.table().resolve(layer, routing, timeline)?),
+            Way::OnDevice(on_device) => Ok(on_device.table.resolve(layer, routing, timeline)?),
             Way::ByHost(by_host) => by_host.resolve(cache, layer, routing, timeline),
         }
     }
@@ -122,7 +122,7 @@ impl Resolver {
         let write_backs = match &mut *way {
             Way::OnDevice(on_device) => {
                 let closed = on_device.close(cache);
-                self.has_unfinished_step.store(on_device.table().timeline().is_some(), Relaxed);
+                self.has_unfinished_step.store(on_device.table.timeline().is_some(), Relaxed);
                 closed.map(|()| WriteBacks::DuringNextStep)?
             }
             Way::ByHost(by_host) => by_host.close(cache).map(|()| WriteBacks::Now)?,
@@ -143,9 +143,9 @@ impl Resolver {
         let unfinished = way.on_device().filter(|_| self.has_unfinished_step.load(Relaxed));
         let Some(on_device) = unfinished else { return };
         // The destructor of an engine's timeline must not run under the lock.
-        let _timeline = on_device.table().timeline().cloned();
+        let _timeline = on_device.table.timeline().cloned();
         let _ = on_device.close(cache);
-        self.has_unfinished_step.store(on_device.table().timeline().is_some(), Relaxed);
+        self.has_unfinished_step.store(on_device.table.timeline().is_some(), Relaxed);
         drop(way);
     }
 }

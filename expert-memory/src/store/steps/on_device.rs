@@ -39,7 +39,8 @@ pub(super) struct OnDevice {
     write_back_worker: Worker,
     /// Tells when the write-backs of the present step are enqueued.
     write_backs: Option<Receiver<Result<()>>>,
-    table: resolve::Table,
+    /// Only [`open`](Self::open) and [`close`](Self::close) may open and close it.
+    pub table: resolve::Table,
     /// How many slots the ring had at the start of the present step, leased ones included.
     ring_slots: usize,
 }
@@ -58,11 +59,6 @@ impl OnDevice {
 
     pub fn miss_handler(&self) -> &MissHandler {
         &self.miss_handler
-    }
-
-    /// For all but opening and closing a step.
-    pub fn table(&mut self) -> &mut resolve::Table {
-        &mut self.table
     }
 
     /// After an error no step is under way.
