@@ -164,7 +164,7 @@ impl Cache {
         self.upkeep_between_steps()?.swapper.settle()
     }
 
-    /// Gives the placement back to the host.
+    /// Gives the slots back to the host.
     pub fn end_step(&self, mut state: MutexGuard<State>) {
         state.end_step();
         self.changed.notify_all();

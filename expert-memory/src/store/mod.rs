@@ -12,7 +12,7 @@
 //! | `steps`, `layers` | serve `resolve`, and whole layers |
 //! | `cache` | serves `lease`, `fetch` and `prefetch` |
 //! | `upkeep` | swaps, loans, resizing and the VRAM of ranges |
-//! | `transfer` | makes the copies and waits for their fences; all above share its `Engine` |
+//! | `transfer` | enqueues the experts' copies and tracks the fences; all above share its `Engine` |
 //! | `state` | the placement and its buffers, under one lock |
 //! | `memory` | takes slots and cells from the driver |
 //! | `placement` | decides where every expert is; a pure state machine |

@@ -31,7 +31,7 @@ pub(super) struct State {
     pub inventory: Arc<Inventory>,
     pub classes: Arc<Classes>,
     stats: Stats,
-    /// True during a step, when only the kernel may change the placement.
+    /// True during a step, when only `resolve` may change the slots. The host still changes cells.
     is_in_step: bool,
     /// RAM is the file's own pages, so the store has no cells to write.
     is_in_place: bool,

@@ -1,6 +1,6 @@
 //! Serving a decode step whose routing stays on the device.
 //!
-//! Between steps the host owns the placement, and during a step the device does. So nothing is moved
+//! During a step the device owns the slots, and the host changes only cells. So no slot is moved
 //! under a kernel, and the host knows when to listen for the doorbell.
 
 mod by_host;

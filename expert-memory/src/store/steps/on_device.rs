@@ -1,4 +1,4 @@
-//! Handing the placement to the kernel for a step, and taking it back.
+//! Handing the slots to the kernel for a step, and taking them back.
 //!
 //! The table has each expert's slot, score and pinned address, and then the ring and the standby
 //! list. SPIR-V has no clock, so on every backend the kernel measures its wait for the host by
