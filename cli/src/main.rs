@@ -63,6 +63,8 @@ struct Cli {
 enum Command {
     /// Run one of llama.cpp's programs with the plug-in, and with the best flags for this card
     Run(run::Args),
+    #[command(hide = true)]
+    WatchLoad(run::watcher::Args),
     /// Load, verify and replay a small model here, then show how much is pinned on users' PCs
     ///
     /// The first half writes a model of 18 MiB to the temporary folder, caches a quarter of it, and
@@ -98,8 +100,8 @@ enum Command {
     /// A GGUF model is planned for `hostpin run`. The other weights are those that llama.cpp puts
     /// on the GPU, and embedding tables count as RAM. The context is what llama-server 1.0.0
     /// allocates by default: keys and values at 16 bits, windows, indexers and recurrent state, for
-    /// four slots. Of the flags of load, only the budgets and --vram-reserve reach the plug-in. The
-    /// others change the plan, but not `hostpin run`.
+    /// four slots. --cache-type makes it smaller. Of the flags of load, only the budgets and
+    /// --vram-reserve reach the plug-in. The others change the plan, but not `hostpin run`.
     ///
     /// A safetensors model is planned for transformers. Among the other weights, FP8 counts twice
     /// and packed weights count four times, because transformers unpacks them. The context is keys
@@ -176,10 +178,11 @@ enum Command {
 }
 
 impl Cli {
-    fn run(self) -> Result<ExitCode> {
+    fn run(self) -> Result<()> {
         let json = self.json;
-        let printed = match self.command {
-            Command::Run(args) => return run::run(&args),
+        match self.command {
+            Command::Run(args) => run::run(&args),
+            Command::WatchLoad(args) => run::watcher::run(&args),
             Command::Demo(args) => terminal::print(&demo::run(&args)?, json),
             Command::Devices(args) => terminal::print(&devices::run(&args)?, json),
             Command::Probe(args) => terminal::print(&probe::run(&args)?, json),
@@ -191,8 +194,7 @@ impl Cli {
             Command::Synthesize(args) => terminal::print(&synthesize::run(&args)?, json),
             Command::Plugin => terminal::print(&plugin::run()?, json),
             Command::Completions(args) => terminal::print(&completions::run(&args)?, json),
-        };
-        printed.map(|()| ExitCode::SUCCESS)
+        }
     }
 }
 
@@ -200,7 +202,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     terminal::start_logging(cli.verbose);
     match cli.run() {
-        Ok(status) => status,
+        Ok(()) => ExitCode::SUCCESS,
         Err(_) if interrupt::is_requested() => {
             terminal::error("interrupted; everything is released");
             ExitCode::from(interrupt::STATUS)

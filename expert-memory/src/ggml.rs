@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, num::NonZeroUsize, sync::Arc};
 
 use hostpin_hal::{Backend, DeviceKind, Route};
 
-use crate::{BankLayout, Catalog, Config, Pins, Result};
+use crate::{BankLayout, Catalog, Config, Pins, Result, Warning, WarningKind};
 
 /// The ring has room for the misses of up to so many tokens, as of parallel slots or a draft.
 const RING_TOKENS: usize = 4;
@@ -53,4 +53,17 @@ pub fn mirrors(
     // Drivers that allocate their pins limit them, and those are better spent on the experts that
     // are not cached.
     Ok(ample >= expert_bytes && backend.policy().route == Route::Register)
+}
+
+/// The remedy that a user of llama.cpp can apply, or `None` if the warning is not for that user.
+pub fn remedy(warning: &Warning) -> Option<&str> {
+    match warning.kind {
+        WarningKind::RouteChanged => Some("Only loading is slower."),
+        WarningKind::OnFile => {
+            Some("Free some RAM, raise HOSTPIN_RAM_BUDGET, or keep more experts in VRAM.")
+        }
+        // The plug-in chooses the ring and the layout, and has no settings for them.
+        WarningKind::VramShort if warning.message.starts_with("The cache holds") => None,
+        _ => Some(&warning.remedy),
+    }
 }

@@ -110,7 +110,7 @@ pub use config::{BankLayout, Config, SwapPolicy};
 pub use error::{Busy, Error, Result};
 pub use hostpin_hal as hal;
 pub use hostpin_hal::resolve::{IdWidth, Routing};
-pub use model::{Format, Location, Model, OtherTensor, Reason};
+pub use model::{CacheType, ContextSettings, Format, Location, Model, OtherTensor, Reason};
 pub use outline::Outline;
 pub use pins::{Block, Pins};
 pub use profile::Profile;

@@ -3,13 +3,10 @@
 use std::{io::Read, path::Path, sync::Arc};
 
 use crate::{
-    Catalog, ExpertSource, Format, Model, OtherTensor, Result, Warning,
+    Catalog, ContextSettings, ExpertSource, Format, Model, OtherTensor, Result, Warning,
     files::At,
     model::{self, Shortfall},
 };
-
-/// llama.cpp's `--ubatch-size`.
-const DEFAULT_BATCH: u64 = 512;
 
 /// The sizes of a model, from as little as the start of its download. It gives no bytes.
 ///
@@ -86,6 +83,11 @@ impl Outline {
         self.model.experts_per_token
     }
 
+    /// The longest context that a GGUF model was trained for, which llama.cpp takes for `-c 0`.
+    pub fn trained_context(&self) -> Option<u32> {
+        self.model.trained_context
+    }
+
     /// What an engine keeps of a context of so many tokens, with keys and values at 16 bits. `None`
     /// if the model does not describe its attention, or has a kind that is not known here.
     ///
@@ -93,13 +95,12 @@ impl Outline {
     /// recurrent state of four slots. For safetensors it is the keys and values alone, and a sliding
     /// window counts in full unless the model says which layers have one.
     pub fn context_bytes(&self, tokens: u64) -> Option<u64> {
-        self.context_bytes_with_batch(tokens, DEFAULT_BATCH)
+        self.context_bytes_with(tokens, &ContextSettings::default())
     }
 
-    /// As [`context_bytes`](Self::context_bytes), with llama.cpp's `--ubatch-size`. Each sliding
-    /// window has room for one such batch more.
-    pub fn context_bytes_with_batch(&self, tokens: u64, batch: u64) -> Option<u64> {
-        self.model.attention.bytes(tokens, batch)
+    /// As [`context_bytes`](Self::context_bytes), with other `settings` than llama.cpp's defaults.
+    pub fn context_bytes_with(&self, tokens: u64, settings: &ContextSettings) -> Option<u64> {
+        self.model.attention.bytes(tokens, settings)
     }
 
     /// Only for a rehearsal, which reads nothing.

@@ -6,7 +6,7 @@ mod files;
 mod remote;
 
 use std::{
-    env,
+    env, fs,
     path::{Path, PathBuf},
 };
 
@@ -21,13 +21,44 @@ const FILE_ENDINGS: [&str; 3] = [".gguf", ".safetensors", ".json"];
 pub fn outline(model: &Path) -> Result<(Outline, Option<Remote>)> {
     let here = resolve(model).and_then(|path| Ok(Outline::open(path)?));
     let name = model.to_str().filter(|_| here.is_err() && !is_offline()).unwrap_or_default();
-    let (repository, tag) = name.split_once(':').map_or((name, None), |it| (it.0, Some(it.1)));
+    let (repository, tag) = split_tag(name);
     // A mistyped file in a folder that is here is not for the hub to see.
     if !is_hub_name(repository) || model.parent().is_some_and(Path::is_dir) {
         return Ok((here?, None));
     }
     let fetched = Remote::fetch(repository, tag).with_context(|| name.to_owned())?;
     Ok((fetched.0, Some(fetched.1)))
+}
+
+/// The first file of the model that llama.cpp's `-hf name` and `-hff file` mean, once it has been
+/// downloaded.
+pub fn in_llama_cache(name: &str, file: Option<&str>) -> Option<PathBuf> {
+    let (repository, tag) = split_tag(name);
+    let own = env::var_os("LLAMA_CACHE").filter(|it| !it.is_empty());
+    let folder = own.map_or_else(cache, PathBuf::from).join(folder_name(repository));
+    let commit = fs::read_to_string(folder.join("refs/main")).ok()?;
+    let snapshot = folder.join("snapshots").join(commit.trim());
+    if let Some(file) = file {
+        return Some(snapshot.join(file));
+    }
+    let names_in = |folder: &Path| {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()))
+    };
+    // The shards of a quantisation have a folder of their own.
+    let mut paths = names_in(&snapshot);
+    for folder in paths.clone() {
+        paths.extend(names_in(&snapshot.join(&folder)).iter().map(|it| format!("{folder}/{it}")));
+    }
+    Some(snapshot.join(files::gguf(&paths, tag).ok()?.0.first()?))
+}
+
+fn split_tag(name: &str) -> (&str, Option<&str>) {
+    name.split_once(':').map_or((name, None), |(repository, tag)| (repository, Some(tag)))
+}
+
+fn folder_name(repository: &str) -> String {
+    format!("models--{}", repository.replace('/', "--"))
 }
 
 fn is_offline() -> bool {
@@ -46,7 +77,7 @@ pub fn resolve(model: &Path) -> Result<PathBuf> {
     }
     let Some(name) = name.filter(|name| is_hub_name(name)) else { return Ok(model.into()) };
     let cache = cache();
-    let folder = cache.join(format!("models--{}", name.replace('/', "--")));
+    let folder = cache.join(folder_name(name));
     if !folder.is_dir() {
         bail!(
             "{name}: there is no such file or folder, and no such model in the Hugging Face cache \

@@ -103,10 +103,30 @@ fn the_verdict_and_the_flags_follow_the_memory() {
     assert_has(&budgets, &["Yes, in VRAM and RAM", "HOSTPIN_RAM_BUDGET", "HOSTPIN_VRAM_BUDGET"]);
     assert_has(&text("--vram 1350MiB"), &["only pins", "512 experts", "no cache"]);
     assert_has(&text("--vram 2GiB --ram 1GiB"), &["Only with the disk", "--disk"]);
-    assert_has(&text("--vram 2GiB --vram-reserve 1GiB"), &["leaves only 1.00 GiB"]);
+    assert_has(&text("--vram 2GiB --vram-reserve 1GiB"), &["leaves only 384.0 MiB for that work"]);
+    let quantised = text("--vram 2GiB -c 32k --cache-type Q4_0");
+    assert_has(&quantised, &["Yes, in", "288.0 MiB for a context", "-ctk q4_0 -ctv q4_0\n"]);
     assert_has(&text("--vram 3GiB,1GiB"), &["Device 1", "-ts "]);
     assert_has(&text("--backend host"), &["no GPU", "-c 4096\n"]);
     assert_has(&text("--machine windows-single-gpu"), &["12.00 GiB of VRAM", "7.50 GiB available"]);
+}
+
+#[test]
+fn a_small_reserve_gives_the_cache_nothing_of_llama_s_own_vram() {
+    let args = "plan it's.gguf.part --ram 8GiB --vram 2GiB --context 16k --vram-reserve 100MiB";
+    let plan = downloading().json(args);
+    assert_eq!(plan["vram"]["reserve_bytes"], DENSE_BYTES + 512 * MIB);
+    assert!(number(&plan["empty_context_cache_bytes"]) <= 2048 * MIB - DENSE_BYTES);
+}
+
+#[test]
+fn a_plan_for_llama_gives_only_remedies_that_llama_s_users_have() {
+    let folder = downloading();
+    let warnings = |flags| stderr(&folder.run(&format!("plan it's.gguf.part {flags}")).success());
+    assert_eq!(warnings("--vram 2GiB --ram 8GiB --context 32k"), "");
+    assert_eq!(warnings("--vram 2GiB --ram 8GiB --context 16k"), "");
+    let short = warnings("--vram 2GiB --ram 1GiB");
+    assert!(short.contains("HOSTPIN_RAM_BUDGET") && !short.contains("lendable"), "{short}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! `hostpin run` as a parent process. Its flags are tested with llama.cpp, beside the plug-in.
+//! `hostpin run` in a program's place on Unix. Its flags are tested with llama.cpp, beside the plug-in.
 
 use std::{
     io::{BufRead, BufReader, Read},
@@ -63,7 +63,7 @@ fn a_setting_in_config_ini_is_the_users_own() {
     for (config, expected) in [
         ("; ngl = 9\n[a-model]\nngl = 9\n", "ffn_.*exps=CPU"),
         ("ngl = 99\n[*]\nngl = 9\n", "ffn_.*exps=CPU"),
-        ("[*]\r\nn-gpu-layers=9 # for now\r\n", ""),
+        ("[*]\r\nn-gpu-layers=9 # for now\r\n", "^$=CPU"),
         ("[default]\not = exps=CPU", ""),
         ("LLAMA_ARG_N_CPU_MOE = 30\n", "^$=CPU"),
     ] {
@@ -92,8 +92,35 @@ fn signals_reach_the_program_and_its_death_by_one_is_ours() {
     assert_eq!(script(&folder, "kill -TERM $$").output().unwrap().status.signal(), Some(15));
 }
 
+/// llama.cpp ends at once at a second signal, so no other process may pass on one that the group got.
 #[test]
-#[cfg(target_os = "linux")]
+fn the_program_is_the_process_that_was_started() {
+    let folder = Folder::new();
+    let mut command = script(&folder, r#"touch "$HOSTPIN_RECEIPT"; printf $$"#);
+    let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let id = child.id().to_string();
+    assert_eq!(child.wait_with_output().unwrap().stdout, id.as_bytes());
+}
+
+#[test]
+fn a_program_that_only_prints_its_version_draws_no_warning() {
+    let folder = Folder::new();
+    script(&folder, "true").args(["sh", "--version"]).assert().success().stderr("");
+}
+
+#[test]
+fn a_program_that_cannot_start_draws_only_that_error() {
+    let folder = Folder::new();
+    folder.write("broken", "#!/no/such/interpreter\n");
+    let executable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+    fs::set_permissions(folder.path().join("broken"), executable).unwrap();
+    let mut command = folder.command("run -- ./broken");
+    let run = command.env("GGML_BACKEND_PATH", "libggml_hostpin.so").assert().code(1);
+    assert!(stderr(&run).starts_with("error: running"), "{}", stderr(&run));
+    assert_eq!(folder.files(), 3);
+}
+
+#[test]
 fn the_program_does_not_outlive_a_command_that_is_killed() {
     let folder = Folder::new();
     let (mut child, mut output) = waiting(&folder, "");
@@ -106,7 +133,10 @@ fn the_program_does_not_outlive_a_command_that_is_killed() {
 #[test]
 fn a_missing_program_and_another_plugin_are_errors() {
     let folder = Folder::new();
-    assert_has(&folder.fails("run -- no-such-llama -m x", 1), &["running no-such-llama"]);
+    assert_has(
+        &folder.fails("run -- no-such-llama -m x", 1),
+        &["running no-such-llama", "./llama"],
+    );
     let run = script(&folder, "true").env("GGML_BACKEND_PATH", "libggml-other.so").assert().code(1);
     assert_has(&stderr(&run), &["libggml-other.so", "loads only one"]);
 }

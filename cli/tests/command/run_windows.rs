@@ -38,7 +38,7 @@ fn a_setting_in_config_ini_is_the_users_own() {
         stdout(&command.assert().success())
     };
     assert_eq!(overrides_with("[*]\r\nseed = 1\r\n"), "[ffn_.*exps=CPU]\r\n");
-    assert_eq!(overrides_with("[*]\r\nngl = 9\r\n"), "[]\r\n");
+    assert_eq!(overrides_with("[*]\r\not = exps=CPU\r\n"), "[]\r\n");
 }
 
 #[test]

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use hostpin_hal::{Backend, HostPinAllocator};
+use hostpin_llama_settings::Choice;
 
 use crate::{
-    choice::Choice,
     ggml::Ggml,
     host_buffers::{HostBuffers, Reserve},
 };

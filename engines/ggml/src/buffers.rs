@@ -7,11 +7,11 @@ use std::{collections::BTreeMap, ptr::NonNull};
 
 use expert_memory::{Block, Config, Pins, Tier};
 use hostpin_hal::HostBuffer;
+use hostpin_llama_settings::{Choice, CommandLine};
 
 use crate::{
     allocator::Allocator,
     catch_panic,
-    choice::Choice,
     ggml::{Ggml, sys::ggml_tensor},
     host_buffers::Reserve,
     loading::{self, Home},
@@ -125,9 +125,7 @@ impl Buffers {
         let Some(allocator) = self.allocator.clone() else { return };
         if let Some(pins) = self.unmapped_load.take().and_then(|unmapped_load| unmapped_load.pins) {
             if store::can_run() {
-                say::only_pins(
-                    &"the store needs a mapped model. Leave `-lm none` or --no-mmap out",
-                );
+                say::only_pins(&CommandLine::NEEDS_MAPPING);
             }
             say::report(&pins.finish(), PinMethod::Allocated, allocator.device_name());
         }

@@ -11,12 +11,12 @@ use std::{
     sync::OnceLock,
 };
 
+use hostpin_llama_settings::{Choice, CommandLine, Mode, choose};
 use parking_lot::Mutex;
 
 use crate::{
     buffers::{Buffers, Key},
     catch_panic,
-    choice::{self, Choice, CommandLine, Mode},
     ggml::{Ggml, MAX_WORDS, sys::*},
     loading,
     mapped::Tensor,
@@ -57,7 +57,7 @@ fn plugin() -> &'static Plugin {
 
 fn with_buffers<T>(work: impl FnOnce(&mut Buffers) -> T) -> Option<T> {
     let begin = || {
-        let choice = choice::choose(&CommandLine::of_process(), &plugin().ggml.gpus());
+        let choice = choose(&CommandLine::of_process(), &plugin().ggml.gpus());
         let choice = choice.inspect_err(|reason| say::aside(reason)).ok();
         if let Some(reason) = choice.as_ref().and(plugin().objection_to_store.get()) {
             say::only_pins(reason);

@@ -9,7 +9,6 @@
 //! |---|---|
 //! | `ggml` | ggml's structs, and its functions as found in the process |
 //! | `device` | the callbacks of our own device |
-//! | `choice` | whether pins or the store help this llama.cpp, and on which GPU |
 //! | `loading` | what a model's load shows: which GPU has which layer |
 //! | `buffers` | the weights that we hold, from their load to their release |
 //! | `store` | serving them inside ggml's graphs |
@@ -19,12 +18,14 @@
 //! | `remap` | a mapping of its own for each of those tensors |
 //! | `say` | what the user is told |
 //!
+//! The crate `hostpin-llama-settings` decides whether pins or the store help this llama.cpp, and on
+//! which GPU.
+//!
 //! A failure during a load costs only speed, and one during a graph is that graph's error status. No
 //! panic reaches llama.cpp.
 
 mod allocator;
 mod buffers;
-mod choice;
 mod device;
 mod ggml;
 mod host_buffers;
@@ -43,14 +44,16 @@ use std::{
     sync::LazyLock,
 };
 
+use hostpin_llama_settings::CommandLine;
+
 /// What ggml calls after loading the library, perhaps more than once. Null declines.
 #[unsafe(no_mangle)]
 extern "C" fn ggml_backend_init() -> *mut c_void {
     static REGISTRY: LazyLock<Option<usize>> = LazyLock::new(|| {
         // `hostpin run` warns if this file does not appear.
         let _ = env::var_os("HOSTPIN_RECEIPT").map(File::create_new);
-        if choice::CommandLine::of_process().splits_tensors() {
-            say::aside(&"--split-mode tensor needs every device to compute");
+        if let Some(reason) = CommandLine::of_process().objection_to_plugin() {
+            say::aside(&reason);
             return None;
         }
         let ggml = ggml::Ggml::find().inspect_err(|reason| say::aside(reason)).ok()?;

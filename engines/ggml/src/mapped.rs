@@ -8,10 +8,10 @@ use std::{io, ptr::NonNull, slice, sync::Arc};
 use anyhow::Result;
 use expert_memory::{Block, Config, Pins, Report, Stop, Tier, WarningKind};
 use hostpin_hal::{Access, HostPinAllocator, Region, Route, os, threads};
+use hostpin_llama_settings::CommandLine;
 
 use crate::{
     allocator::Allocator,
-    choice::CommandLine,
     ggml::sys::{ggml_backend_buffer_t, ggml_tensor},
     remap::Remapped,
     say::{self, PinMethod},

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::anyhow;
 use bytesize::ByteSize;
-use expert_memory::{Report, Store, Waits, Warning, WarningKind};
+use expert_memory::{Report, Store, Waits, Warning, ggml};
 
 use crate::catch_panic;
 
@@ -109,16 +109,9 @@ pub fn summary(store: &Store, paging: Option<Paging>) {
 }
 
 pub fn downgrade(it: &Warning) {
-    let remedy = match it.kind {
-        WarningKind::RouteChanged => "Only loading is slower.",
-        WarningKind::OnFile => {
-            "Free some RAM, raise HOSTPIN_RAM_BUDGET, or keep more experts in VRAM."
-        }
-        // The plug-in chooses the ring and the layout, and has no settings for them.
-        WarningKind::VramShort if it.message.starts_with("The cache holds") => return,
-        _ => &it.remedy,
-    };
-    warning(format_args!("{} {remedy}", it.message));
+    if let Some(remedy) = ggml::remedy(it) {
+        warning(format_args!("{} {remedy}", it.message));
+    }
 }
 
 pub fn size(bytes: u64) -> String {

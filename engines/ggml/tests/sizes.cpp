@@ -2,7 +2,7 @@
 // the experts in RAM: a line with the bytes of the weights and of the context.
 // The GPU is the CPU's device under another name. With "keys", llama.cpp makes up the tensors.
 //
-//   sizes files|keys CONTEXT UBATCH MODEL.gguf...
+//   [CACHE_TYPE=GGML_NUMBER] sizes files|keys CONTEXT UBATCH MODEL.gguf...
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -59,6 +59,7 @@ int main(int count, char **arguments) {
     params.n_seq_max = params.n_outputs_max = 4;
     params.kv_unified = true;
     params.swa_full = false;
+    if (const char *type = getenv("CACHE_TYPE")) params.type_k = params.type_v = (ggml_type)atoi(type);
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_AUTO;
 
     for (int argument = 4; argument < count; argument++) {

@@ -60,9 +60,9 @@ def program(tmp_path_factory):
     return compiled(folder, "sizes.cpp", f"-L{libraries}", f"-Wl,-rpath,{libraries}", *flags)
 
 
-def in_llama(program, form, context, batch, models):
+def in_llama(program, form, context, batch, models, **variables):
     """The bytes of the weights and of the context, for each model."""
-    output, _ = run([program, form, str(context), str(batch), *models])
+    output, _ = run([program, form, str(context), str(batch), *models], **variables)
     return [tuple(map(int, line.split())) for line in output.splitlines()]
 
 
@@ -72,8 +72,8 @@ def allocated(program):
     return {it: dict(zip(MODELS, sizes[it], strict=True)) for it in CONTEXTS}
 
 
-def planned(model, context, vram):
-    flags = f"--context {context} --vram {vram} --ram 64GiB --json".split()
+def planned(model, context, vram, more=""):
+    flags = f"--context {context} --vram {vram} --ram 64GiB --json {more}".split()
     output = subprocess.check_output([BUILT / "hostpin", "plan", model, *flags], text=True)
     return json.loads(output)["room"]
 
@@ -92,6 +92,15 @@ def test_the_weights_and_the_context_are_those_of_llama(allocated, name):
         expected = None if name in UNKNOWN else pytest.approx(kept, rel=0.01, abs=slack)
         assert room["context_bytes"] == expected
         assert room["other_weights_bytes"] == pytest.approx(weights, rel=0.1)
+
+
+def test_a_cache_of_another_type_is_that_of_llama(program):
+    known = {name: path for name, path in MODELS.items() if name not in UNKNOWN}
+    f32 = gguf.GGMLQuantizationType.F32.value
+    sizes = in_llama(program, "files", 100_000, 512, known.values(), CACHE_TYPE=f32)
+    for (name, path), (_, kept) in zip(known.items(), sizes, strict=True):
+        room = planned(path, 100_000, "700MiB", "--cache-type f32")
+        assert room["context_bytes"] == pytest.approx(kept, rel=0.01), name
 
 
 def header(path, architecture, own):
@@ -125,3 +134,14 @@ def test_the_context_is_that_of_llama_with_the_planned_batch_too(program, tmp_pa
     for batch, extra in [(512, 0), (room["batch"], room["batch_bytes"])]:
         [(_, kept)] = in_llama(program, "keys", 1 << 16, batch, [model])
         assert room["context_bytes"] + extra == pytest.approx(kept, rel=0.01)
+
+
+@pytest.mark.parametrize("cache_type", ["Q8_0", "Q4_0"])
+@pytest.mark.parametrize("name", ["gemma4", "granitehybrid"])
+def test_a_quantised_context_is_that_of_llama(program, tmp_path, name, cache_type):
+    model = header(tmp_path / "model.gguf", name, BY_KEYS[name])
+    number = gguf.GGMLQuantizationType[cache_type].value
+    [(_, kept)] = in_llama(program, "keys", 1 << 16, 512, [model], CACHE_TYPE=number)
+    room = planned(model, 1 << 16, "8GiB", f"--cache-type {cache_type}")
+    # The plan leaves out the matrices with which llama.cpp rotates what it quantises.
+    assert room["context_bytes"] == pytest.approx(kept, abs=12 << 20)

@@ -52,7 +52,13 @@ def supplied(tmp_path, flags, vram_mib, library="libggml-cuda.so", **variables):
         ("-c 1024 -ub 64", 1500, [IN_RAM]),
         ("-c 1024 --n_cpu_moe 9", 1500, ["OVERRIDE_TENSOR=^$=CPU", "UBATCH=2048"]),
         ("-c 1024 -ot up_exps=CPU", 1500, ["UBATCH=2048"]),
-        ("-c 1024 -ngl 12", 1500, ["UBATCH=2048"]),
+        ("-c 1024 -ngl 12", 1500, ["OVERRIDE_TENSOR=^$=CPU", "UBATCH=2048"]),
+        ("-c 1024 -ngl 24", 1500, [IN_RAM, "UBATCH=2048"]),
+        ("-c 1024 -ncmoe 0", 1500, [IN_RAM, "UBATCH=2048"]),
+        ("-c 1024 --fit 1", 1500, ["UBATCH=2048"]),
+        ("-c 1024 -b 1500", 1500, [IN_RAM, "UBATCH=1024"]),
+        ("-c 32768 -ctk q4_0 -ctv q4_0", 1500, [IN_RAM]),
+        ("-c 1024 --cpu-moe --no-mmap", 1500, ["OVERRIDE_TENSOR=^$=CPU"]),
         ("-c 1024 --cpu-moe", 8000, ["OVERRIDE_TENSOR=^$=CPU"]),
     ],
 )
@@ -65,6 +71,33 @@ def test_a_model_that_is_not_here_yet_gets_the_flags_for_any_card(tmp_path):
     assert supplied(tmp_path, "", 1500, LLAMA_ARG_UBATCH=8)[0] == [IN_RAM, "UBATCH=8"]
 
 
+def test_a_model_that_llama_has_downloaded_is_sized(tmp_path):
+    repository = tmp_path / "cache/models--some--model"
+    for folder in ["refs", "snapshots/abc/Q4_K_M"]:
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text("abc")
+    (repository / "snapshots/abc/Q4_K_M/model-Q4_K_M.gguf").symlink_to(MODEL)
+    (repository / "snapshots/abc/model-Q2_K.gguf").write_text("<html>")
+
+    def said(flags):
+        return supplied(tmp_path, f"{flags} -c 1024", 8000, LLAMA_CACHE=tmp_path / "cache")[1]
+
+    assert "the whole model fits" in said("-hf some/model")
+    assert "model-Q2_K.gguf" in said("-hf some/model:q2_k")
+    assert "model-Q2_K.gguf" in said("-hf some/model -hff model-Q2_K.gguf")
+    assert "adding -ot" in said("-hf some/model:Q8_0")
+
+
+def test_variables_count_as_the_plugin_and_llama_read_them(tmp_path):
+    def given(**variables):
+        return supplied(tmp_path, f"-m {MODEL} -c 1024", 1500, **variables)
+
+    assert given(HOSTPIN_MODE="pins") == ([], "")
+    assert given(LLAMA_ARG_CPU_MOE=0)[0] == ["CPU_MOE=0", IN_RAM, "UBATCH=2048"]
+    variables, said = given(HOSTPIN_MODE="pin")
+    assert (variables, "HOSTPIN_MODE is wrong" in said) == ([], True)
+
+
 def test_a_build_for_another_backend_keeps_its_own_placement(tmp_path):
     assert supplied(tmp_path, f"-m {MODEL} -c 1024", 1500, "libggml-vulkan.so") == ([], "")
 
@@ -74,8 +107,16 @@ def test_a_build_for_another_backend_keeps_its_own_placement(tmp_path):
     [
         (f"-m {MODEL} -c 1024", 8000, "the whole model fits"),
         (f"-m {MODEL} -c 65536", 1500, "do not fit the card"),
+        (f"-m {MODEL} -c 32768 -ctk q4_0", 1500, "do not fit the card"),
+        (f"-m {MODEL} -c 0", 1500, "do not fit the card"),
+        (f"-m {MODEL} --no-host", 1500, "--no-host asks"),
+        (f"-m {MODEL} -sm tensor", 1500, "every device"),
+        (f"-m {MODEL} --no-op-offload", 1500, "for the CPU to multiply"),
+        (f"-m {MODEL} --no-mmap", 1500, "a mapped model"),
+        (f"-m {MODEL} -lm dio", 1500, "a mapped model"),
+        (f"-m {MODEL} -nkvo", 1500, "at each layer"),
         (f"-m {MODEL} -dev none", 1500, "no GPU"),
-        (f"-m {__file__}", 1500, "not a Mixture-of-Experts model"),
+        (f"-m {__file__}", 1500, f"cannot serve {__file__}: "),
     ],
 )
 def test_where_llama_does_best_alone_nothing_is_added(tmp_path, flags, vram_mib, reason):

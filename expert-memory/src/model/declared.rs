@@ -73,6 +73,8 @@ pub(crate) struct Declared {
     /// Whether this is a draft or an adapter for another model.
     pub is_companion: bool,
     pub experts_per_token: Option<u32>,
+    /// Only GGUF gives it.
+    pub trained_context: Option<u32>,
     pub attention: Attention,
 }
 
@@ -132,6 +134,7 @@ impl Declared {
             has_scales: quantiser.is_some_and(|it| SCALED.contains(&it)),
             is_companion: false,
             experts_per_token: numbers(&ROUTE_COUNTS).pop(),
+            trained_context: None,
             attention: Attention::of_config(layers.first().copied().unwrap_or(0), model),
         }
     }

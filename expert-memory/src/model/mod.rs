@@ -35,7 +35,6 @@ use std::{collections::BTreeSet, fmt, io, ops::Range, path::Path};
 
 use hostpin_hal::os::{DirectFile, MappedFile};
 
-pub use self::checkpoint::{Format, Reason};
 use self::{
     attention::Attention,
     checkpoint::{Checkpoint, Role},
@@ -43,6 +42,10 @@ use self::{
     extent::Extent,
     file::open_file,
     shard::Shard,
+};
+pub use self::{
+    attention::{CacheType, ContextSettings},
+    checkpoint::{Format, Reason},
 };
 pub(crate) use self::{file::is_safetensors, streamed::read_header, unfinished::Shortfall};
 use crate::{
@@ -115,6 +118,7 @@ pub struct Model {
     /// Why no byte may be read.
     missing_content: Option<String>,
     pub(crate) experts_per_token: Option<u32>,
+    pub(crate) trained_context: Option<u32>,
     pub(crate) attention: Attention,
 }
 
@@ -226,6 +230,7 @@ impl Model {
             direct_reads: true,
             missing_content: None,
             experts_per_token: checkpoint.declared.experts_per_token,
+            trained_context: checkpoint.declared.trained_context,
             attention: checkpoint.declared.attention,
         }
     }

@@ -7,7 +7,7 @@ use expert_memory::{Config, Outline, ggml};
 use hostpin_hal::{Backend, DeviceKind};
 
 use super::{room::Room, weights::Weights};
-use crate::commands::run::settings::{self, Card, DEFAULT_BATCH, Flag};
+use crate::commands::run::settings::{self, Card, Context, Flag};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Launch {
@@ -38,8 +38,9 @@ impl Launch {
             card.free_bytes += device.free_vram()?.usable_bytes();
             card.is_elastic &= ggml::is_elastic(&**device);
         }
-        let tokens = u64::from(room.context);
-        let flags = match settings::best(card, Some(outline), Some(tokens)) {
+        let context =
+            Context { tokens: Some(room.context.into()), kept: room.kept(), largest_batch: None };
+        let flags = match settings::best(card, Some(outline), &context) {
             Ok(flags) => flags,
             Err(settings::FITS_WHOLE) => {
                 let moved = Weights::of(outline).overridden_bytes;
@@ -53,9 +54,9 @@ impl Launch {
             Flag::MicroBatch(tokens) => Some(*tokens),
             _ => None,
         });
-        let batch = batch.unwrap_or(DEFAULT_BATCH);
-        let compute = settings::compute_bytes(outline, tokens, batch);
-        let buffers = compute.saturating_add(settings::window_bytes(outline, tokens, batch));
+        let batch = batch.unwrap_or(context.kept.batch);
+        let compute = context.compute_bytes(outline, batch);
+        let buffers = compute.saturating_add(context.window_bytes(outline, batch));
         // An elastic compute buffer takes its VRAM from the cache, and only during a prompt.
         let lent = if card.is_elastic { compute } else { 0 };
         (room.batch, room.batch_bytes) = (Some(batch), buffers - lent);

@@ -235,9 +235,14 @@ impl Plan {
         }
         let working = working_bytes * self.devices.len().max(1) as u64;
         field(f, "", format!("{} for the engine's work", size(working)))?;
-        let (left, needed) = (vram.reserve_bytes, self.room.layer_bytes().saturating_add(working));
-        if left < needed {
-            field(f, "", format!("--vram-reserve leaves only {} for all that", size(left)))?;
+        let left = vram.reserve_bytes.saturating_sub(self.room.layer_bytes());
+        if left < working {
+            let left = size(left);
+            field(
+                f,
+                "",
+                format!("--vram-reserve is for all of these, and leaves only {left} for that work"),
+            )?;
         }
         Ok(())
     }

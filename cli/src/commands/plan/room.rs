@@ -1,7 +1,7 @@
 //! The VRAM that the engine needs beside the experts.
 
 use anyhow::Result;
-use expert_memory::{Config, Member, Outline};
+use expert_memory::{CacheType, Config, ContextSettings, Member, Outline};
 use serde::Serialize;
 
 use super::weights::Weights;
@@ -15,6 +15,8 @@ pub struct Room {
     #[serde(skip)]
     pub on_demand_bytes: u64,
     pub context: u32,
+    #[serde(skip)]
+    pub cache_type: Option<CacheType>,
     /// Missing if the model's kind of attention is not known.
     pub context_bytes: Option<u64>,
     /// The `-ub` that `hostpin run` supplies, and the VRAM that the cache loses to it.
@@ -25,18 +27,29 @@ pub struct Room {
 }
 
 impl Room {
-    pub fn new(outline: &Outline, context: u32) -> Self {
+    pub fn new(outline: &Outline, context: u32, cache_type: Option<CacheType>) -> Self {
         let weights = Weights::of(outline);
-        Self {
+        let mut room = Self {
             other_weights_bytes: weights.vram_bytes,
             ram_weights_bytes: weights.ram_bytes,
             on_demand_bytes: weights.on_demand_bytes,
             context,
-            context_bytes: outline.context_bytes(context.into()),
+            cache_type,
+            context_bytes: None,
             batch: None,
             batch_bytes: 0,
             working_bytes: Config::default().vram_reserve,
+        };
+        room.context_bytes = outline.context_bytes_with(context.into(), &room.kept());
+        room
+    }
+
+    pub fn kept(&self) -> ContextSettings {
+        let mut kept = ContextSettings::default();
+        if let Some(cache_type) = self.cache_type {
+            (kept.keys, kept.values) = (cache_type, cache_type);
         }
+        kept
     }
 
     /// What goes with the layers, and so is divided among the devices.

@@ -1,70 +1,92 @@
-//! What the user has told llama.cpp, by flags, by their variables or in `config.ini`.
+//! What the user has told llama.cpp of the model, the context and the placement.
 
-use std::{env, ffi::OsString, path::PathBuf};
+use std::path::PathBuf;
 
-use super::{config_ini, settings::Flag};
+use expert_memory::{ContextSettings, Outline};
+use hostpin_llama_settings::CommandLine;
 
-/// From this number on, `-ngl` is a way to say all layers.
+use super::settings::{Context, Flag};
+use crate::hub;
+
+/// Where the model is not known, `-ngl` means all layers from this number on.
 const ALL_LAYERS: u32 = 99;
 
-pub struct Arguments<'a> {
-    words: &'a [OsString],
-    config: Vec<(String, String)>,
-}
+pub struct Arguments(pub CommandLine);
 
-impl<'a> Arguments<'a> {
-    pub fn new(words: &'a [OsString]) -> Self {
-        Self { words, config: config_ini::read() }
-    }
-
-    /// Missing also if it is no file here, as when llama-bench is given several.
+impl Arguments {
+    /// Missing also if it is no file here, as before a download or when llama-bench is given several.
     pub fn model(&self) -> Option<PathBuf> {
-        self.value(&["-m", "--model"], "LLAMA_ARG_MODEL")
-            .map(PathBuf::from)
-            .filter(|it| it.is_file())
+        let path = match self.0.text(&["-hf", "-hfr", "--hf-repo"], "LLAMA_ARG_HF_REPO") {
+            Some(name) => {
+                hub::in_llama_cache(name, self.0.text(&["-hff", "--hf-file"], "LLAMA_ARG_HF_FILE"))
+            }
+            None => self.0.value(&["-m", "--model"], "LLAMA_ARG_MODEL").map(PathBuf::from),
+        };
+        path.filter(|it| it.is_file())
     }
 
-    pub fn context(&self) -> Option<u64> {
-        let tokens = self.value(&["-c", "--ctx-size"], "LLAMA_ARG_CTX_SIZE")?;
-        tokens.to_str()?.parse().ok().filter(|&tokens| tokens > 0)
+    pub fn context(&self, model: Option<&Outline>) -> Context {
+        let tokens = match self.number(&["-c", "--ctx-size"], "LLAMA_ARG_CTX_SIZE") {
+            Some(0) => model.and_then(Outline::trained_context).map(u64::from),
+            tokens => tokens,
+        };
+        let mut kept = ContextSettings::default();
+        // llama.cpp reports a type that it does not know.
+        let type_of = |flags, variable| self.0.text(flags, variable)?.parse().ok();
+        kept.keys =
+            type_of(&["-ctk", "--cache-type-k"], "LLAMA_ARG_CACHE_TYPE_K").unwrap_or(kept.keys);
+        kept.values =
+            type_of(&["-ctv", "--cache-type-v"], "LLAMA_ARG_CACHE_TYPE_V").unwrap_or(kept.values);
+        kept.full_windows = self.0.is_on(&["--swa-full"], "LLAMA_ARG_SWA_FULL");
+        let batch = Flag::Batch(0);
+        Context { tokens, kept, largest_batch: self.number(&batch.names(), batch.variable()) }
+    }
+
+    /// Whether the program only prints something, and ends.
+    pub fn runs_no_model(&self) -> bool {
+        let flags = ["-h", "--help", "--usage", "--version", "--list-devices", "--completion-bash"];
+        self.0.value(&flags, "").is_some()
     }
 
     pub fn uses_no_gpu(&self) -> bool {
-        self.value(&["-dev", "--device"], "LLAMA_ARG_DEVICE").is_some_and(|it| it == "none")
+        self.0.text(&["-dev", "--device"], "LLAMA_ARG_DEVICE") == Some("none")
     }
 
-    pub fn keeps_experts_in_ram(&self) -> bool {
-        self.value(&["-cmoe", "--cpu-moe"], "LLAMA_ARG_CPU_MOE").is_some()
-            || self.value(&["-ncmoe", "--n-cpu-moe"], "LLAMA_ARG_N_CPU_MOE").is_some()
+    /// The attention of each layer then runs on the CPU.
+    pub fn keeps_context_in_ram(&self) -> bool {
+        self.0.is_on(&["-nkvo", "--no-kv-offload"], "LLAMA_ARG_NO_KV_OFFLOAD")
+            || self.0.is_off(&["-kvo", "--kv-offload"], "LLAMA_ARG_KV_OFFLOAD")
     }
 
-    /// Whether the user says in another way what goes to the GPU, or asks llama.cpp to choose.
+    /// Whether the user keeps experts or layers from the GPU by a flag that `--fit` yields to.
+    pub fn keeps_weights_in_ram(&self, model: Option<&Outline>) -> bool {
+        let layers = ["-ngl", "--gpu-layers", "--n-gpu-layers"];
+        let on_gpu = self.number(&layers, "LLAMA_ARG_N_GPU_LAYERS");
+        let all = model.and_then(layer_count).unwrap_or(ALL_LAYERS);
+        on_gpu.is_some_and(|on_gpu| on_gpu < all.into())
+            || self.0.is_on(&["-cmoe", "--cpu-moe"], "LLAMA_ARG_CPU_MOE")
+            || self.0.is_on(&["-ncmoe", "--n-cpu-moe"], "LLAMA_ARG_N_CPU_MOE")
+    }
+
+    /// Whether the user gives overrides, or asks llama.cpp to choose what goes to the GPU.
     pub fn places_tensors(&self) -> bool {
-        let layers =
-            self.value(&["-ngl", "--gpu-layers", "--n-gpu-layers"], "LLAMA_ARG_N_GPU_LAYERS");
-        let layers = layers.and_then(|it| it.to_str()?.parse::<u32>().ok());
-        self.overrules(&Flag::Override(""))
-            || layers.is_some_and(|layers| layers < ALL_LAYERS)
-            || self.value(&["-fit", "--fit"], "LLAMA_ARG_FIT").is_some_and(|it| it == "on")
+        self.overrules(&Flag::Override("")) || self.0.is_on(&["-fit", "--fit"], "LLAMA_ARG_FIT")
     }
 
     /// A `-b` of ours is only for our own `-ub`.
     pub fn overrules(&self, flag: &Flag) -> bool {
-        self.value(&flag.names(), flag.variable()).is_some()
+        self.0.value(&flag.names(), flag.variable()).is_some()
             || matches!(flag, Flag::Batch(_)) && self.overrules(&Flag::MicroBatch(0))
     }
 
-    /// The word after the last use of a flag, which is empty at the end of the line, or else the
-    /// variable that stands for the flag, or else its setting in `config.ini`.
-    fn value(&self, names: &[&str], variable: &str) -> Option<OsString> {
-        let is_flag =
-            |word: &OsString| names.contains(&word.to_string_lossy().replace('_', "-").as_str());
-        if let Some(at) = self.words.iter().rposition(is_flag) {
-            return Some(self.words.get(at + 1).cloned().unwrap_or_default());
-        }
-        let is_key =
-            |key: &str| key == variable || names.iter().any(|it| it.trim_start_matches('-') == key);
-        let configured = || self.config.iter().rfind(|it| is_key(&it.0)).map(|it| (&it.1).into());
-        env::var_os(variable).filter(|value| !value.is_empty()).or_else(configured)
+    fn number(&self, flags: &[&str], variable: &str) -> Option<u64> {
+        self.0.text(flags, variable)?.parse().ok()
     }
+}
+
+/// The layers up to the last one with experts, draft layers aside.
+fn layer_count(model: &Outline) -> Option<u32> {
+    let catalog = model.catalog();
+    let layers = catalog.layers().map(|experts| experts[0].id.layer);
+    layers.filter(|&layer| !catalog.is_draft(layer)).max()?.checked_add(1)
 }

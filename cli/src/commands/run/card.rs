@@ -1,31 +1,34 @@
 //! The GPUs on which a build of llama.cpp can run the store.
 
-use std::{env, fs, path::Path};
+use std::{fs, path::Path};
 
-use hostpin_backends::{BackendKind, DeviceSelector, devices, machine::Machine, open};
+use hostpin_backends::{BackendKind, devices};
 use hostpin_hal::DeviceKind;
+use hostpin_llama_settings::{CommandLine, Gpu, Target, pinning_backend};
 
 use super::settings::Card;
 
-/// The backends that run the store, and ggml's library for each.
-const LIBRARIES: [(BackendKind, &str); 2] =
-    [(BackendKind::Cuda, "ggml-cuda"), (BackendKind::Hip, "ggml-hip")];
+/// The backends that run the store, with ggml's library and ggml's name for each.
+const BACKENDS: [(BackendKind, &str, &str); 2] =
+    [(BackendKind::Cuda, "ggml-cuda", "CUDA"), (BackendKind::Hip, "ggml-hip", "ROCm")];
 
-/// The VRAM of the first vendor that both this computer and the `program` have.
-pub fn for_store(program: &Path) -> Option<Card> {
+/// The GPUs of the vendors that both this computer and the `program` have, as ggml will name them.
+pub fn gpus(program: &Path) -> Vec<Gpu> {
     let libraries = ggml_libraries(program);
-    let is_built =
-        |library: &str| libraries.is_empty() || libraries.iter().any(|it| it.contains(library));
-    LIBRARIES
-        .into_iter()
-        .filter(|(_, library)| is_built(library))
-        .find_map(|(kind, _)| cards_of(kind))
-}
-
-/// Whether the plug-in is to run the store over the CPU, for a test.
-pub fn is_the_cpu() -> bool {
-    env::var("HOSTPIN_BACKEND")
-        .is_ok_and(|name| name.trim().parse().ok() == Some(BackendKind::Host))
+    let mut gpus = Vec::new();
+    for (kind, library, backend) in BACKENDS {
+        if !libraries.is_empty() && !libraries.iter().any(|it| it.contains(library)) {
+            continue;
+        }
+        for device in devices(kind).unwrap_or_default() {
+            gpus.push(Gpu {
+                name: format!("{backend}{}", device.index),
+                backend: backend.into(),
+                integrated: device.kind != DeviceKind::Discrete,
+            });
+        }
+    }
+    gpus
 }
 
 /// The names of ggml's libraries where a release or a package puts them. There are none beside a
@@ -38,15 +41,16 @@ fn ggml_libraries(program: &Path) -> Vec<String> {
     names.filter(|name| name.contains("ggml-")).collect()
 }
 
-/// Each card is measured with a context on it, as llama.cpp will have, and then let go.
-fn cards_of(kind: BackendKind) -> Option<Card> {
-    // The plug-in reports a wrong name.
-    let machine = env::var("HOSTPIN_MACHINE").ok().and_then(|name| Machine::open(name.trim()).ok());
+/// The VRAM of those `gpus` that llama.cpp uses and that are of `target`'s vendor. Each is measured
+/// with a context on it, as llama.cpp will have, and then let go.
+pub fn measure(command_line: &CommandLine, gpus: &[Gpu], target: &Target) -> Option<Card> {
     let mut all = None;
-    for device in devices(kind).ok()?.iter().filter(|it| it.kind == DeviceKind::Discrete) {
-        let Ok(backend) = open(kind, &DeviceSelector::Index(device.index)) else { continue };
-        let backend = machine.iter().fold(backend, |backend, machine| machine.lay_over(backend));
-        let card = all.get_or_insert(Card { free_bytes: 0, is_elastic: true });
+    for gpu in command_line.selected(gpus) {
+        let mut target = target.clone();
+        target.device = gpu.selector();
+        let is_of_vendor = pinning_backend(gpu) == Ok(target.kind);
+        let Some(Ok(backend)) = is_of_vendor.then(|| target.open()) else { continue };
+        let card = all.get_or_insert(Card { free_bytes: 0, is_elastic: target.is_elastic });
         card.free_bytes += backend.free_vram().map_or(0, |free| free.usable_bytes());
         card.is_elastic &= backend.device_page_size().is_ok();
     }

@@ -3,26 +3,25 @@
 mod arguments;
 mod card;
 mod child;
-mod config_ini;
 pub mod settings;
+pub mod watcher;
 
 use std::{
     env,
     ffi::OsString,
     path::{Path, PathBuf},
-    process::{Command, ExitCode},
-    time::Duration,
+    process::{self, Command},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use expert_memory::Outline;
+use hostpin_backends::BackendKind;
+use hostpin_llama_settings::{Choice, CommandLine, Mode, choose};
 
-use self::{arguments::Arguments, settings::Flag};
+use self::{arguments::Arguments, settings::Flag, watcher::Watcher};
 use super::plugin;
 use crate::terminal::{self, plain};
 
-/// llama.cpp loads its backends before it reads a model, so by now it has done that or never will.
-const PATIENCE: Duration = Duration::from_secs(15);
 /// A pattern that no tensor's name matches. Any override makes llama.cpp load plug-ins.
 const NO_TENSOR: &str = "^$=CPU";
 
@@ -34,63 +33,85 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn run(args: &Args) -> Result<ExitCode> {
+/// Returns only if the program does not start.
+pub fn run(args: &Args) -> Result<()> {
     let (name, words) = args.command.split_first().context("there is no program to run")?;
-    let program = which::which(name).with_context(|| format!("running {}", name.display()))?;
-    let folder = tempfile::tempdir().context("making a temporary folder")?;
-    let receipt = folder.path().join("loaded");
+    let program = which::which(name).map_err(|_| {
+        anyhow!(
+            "running {}: there is no such program, or it is not executable. For one that is not on \
+             PATH, give its path, as in ./llama-server",
+            name.display()
+        )
+    })?;
     let mut command = Command::new(&program);
-    command.args(words).env("GGML_BACKEND_PATH", plugin_path()?).env("HOSTPIN_RECEIPT", &receipt);
+    command.args(words).env("GGML_BACKEND_PATH", plugin_path()?);
 
-    let (flags, mut expects_plugin) = match flags_for(&program, &Arguments::new(words)) {
-        Ok(flags) => (flags, true),
-        Err(NothingToDo(reason)) => {
+    let (given, mut watcher) = (Arguments(CommandLine::of_program(words)), None);
+    match (!given.runs_no_model()).then(|| flags_for(&program, &given)) {
+        Some(Ok(flags)) => {
+            supply(&mut command, &program, &flags);
+            let started = Watcher::start(&program).context("starting a second hostpin")?;
+            command.env("HOSTPIN_RECEIPT", &watcher.insert(started).receipt);
+        }
+        Some(Err(reason)) => {
             terminal::to_stderr(&format!("hostpin: adding no flags, because {}.", plain(reason)));
-            (Vec::new(), false)
         }
-    };
-    supply(&mut command, &program, &flags);
-    let mut check = || {
-        if std::mem::take(&mut expects_plugin) && !receipt.exists() {
-            warn_not_loaded(&program);
-        }
-    };
-    let status = child::run(command, PATIENCE, &mut check)
-        .with_context(|| format!("running {}", program.display()))?;
-    check();
-    drop(folder);
-    Ok(child::end_like(status))
+        None => {}
+    }
+    let status = child::run(command);
+    if let Some(watcher) = watcher {
+        watcher.finish(status.is_ok())?;
+    }
+    // Windows has statuses of 32 bits.
+    process::exit(status.with_context(|| format!("running {}", program.display()))?)
 }
 
-/// Why the plug-in cannot help.
-struct NothingToDo(&'static str);
-
-/// The best flags that the user has not overruled.
-fn flags_for(program: &Path, given: &Arguments) -> Result<Vec<Flag>, NothingToDo> {
-    let outline = match given.model().map(Outline::open) {
-        Some(Err(error)) => {
-            tracing::debug!(%error, "the model was not opened");
-            return Err(NothingToDo(
-                "the model is not a Mixture-of-Experts model that hostpin can read",
-            ));
-        }
-        outline => outline.and_then(Result::ok),
-    };
+/// The best flags that the user has not overruled, or why llama.cpp does best with the user's alone.
+fn flags_for(program: &Path, given: &Arguments) -> Result<Vec<Flag>, String> {
+    let model = given.model().map(Outline::open).transpose();
+    let model = model.map_err(|error| format!("hostpin cannot serve {error}"))?;
     if given.uses_no_gpu() {
-        return Err(NothingToDo("llama.cpp is told to use no GPU"));
+        return Err("llama.cpp is told to use no GPU".into());
     }
-    let best = match card::for_store(program) {
-        _ if card::is_the_cpu() => Ok(vec![Flag::Override(settings::EXPERTS_IN_RAM)]),
-        Some(card) => settings::best(card, outline.as_ref(), given.context()),
-        // Pins may still help, as the plug-in will tell.
-        None => Ok(Vec::new()),
-    };
-    let is_placed = given.keeps_experts_in_ram() || given.places_tensors();
-    let mut flags = if is_placed { best.unwrap_or_default() } else { best.map_err(NothingToDo)? };
+    let best = for_store(program, given, model.as_ref());
+    let is_in_ram = given.keeps_weights_in_ram(model.as_ref());
+    let is_placed = is_in_ram || given.places_tensors();
+    // With the user's own placement, pins may still help, as the plug-in will tell.
+    let mut flags = if is_placed { best.unwrap_or_default() } else { best? };
     flags.retain(|flag| !(is_placed && matches!(flag, Flag::Override(_))));
-    flags.extend(given.keeps_experts_in_ram().then_some(Flag::Override(NO_TENSOR)));
+    flags.extend(is_in_ram.then_some(Flag::Override(NO_TENSOR)));
     flags.retain(|flag| !given.overrules(flag));
     Ok(flags)
+}
+
+/// The store's flags, of which a build without a store has none. Those flags keep all experts in RAM,
+/// so where a setting rules the store out they would be slower than llama.cpp's own placement.
+fn for_store(
+    program: &Path,
+    given: &Arguments,
+    model: Option<&Outline>,
+) -> Result<Vec<Flag>, String> {
+    let (command_line, gpus) = (&given.0, card::gpus(program));
+    let target = match choose(command_line, &gpus) {
+        Ok(Choice::Driver(target)) => target,
+        Err(reason) if gpus.iter().any(|gpu| !gpu.integrated) => return Err(reason),
+        _ => return Ok(Vec::new()),
+    };
+    if let Some(reason) = command_line.objection_to_plugin().or(command_line.objection_to_store()) {
+        return Err(reason.into());
+    } else if command_line.reads_unmapped() {
+        return Err(CommandLine::NEEDS_MAPPING.into());
+    } else if given.keeps_context_in_ram() {
+        return Err("--no-kv-offload interrupts the GPU's work at each layer".into());
+    } else if target.mode == Mode::Pins {
+        return Ok(Vec::new());
+    } else if target.kind == BackendKind::Host {
+        return Ok(vec![Flag::Override(settings::EXPERTS_IN_RAM)]);
+    }
+    match card::measure(command_line, &gpus, &target) {
+        Some(card) => Ok(settings::best(card, model, &given.context(model))?),
+        None => Ok(Vec::new()),
+    }
 }
 
 /// Variables reach the servers that a router starts, and do no harm to a program that lacks a flag.
@@ -128,18 +149,4 @@ fn plugin_path() -> Result<PathBuf> {
         ),
         given => plugin::run().map(|it| it.path).or_else(|missing| given.ok_or(missing)),
     }
-}
-
-fn warn_not_loaded(program: &Path) {
-    let name = program.file_name().unwrap_or_default().to_string_lossy();
-    let cause = if name.to_lowercase().contains("ollama") {
-        "Ollama replaces GGML_BACKEND_PATH with its own"
-    } else {
-        "it never asked ggml for plug-ins. Static builds, koboldcpp and llama-cpp-python do not, and \
-         other builds without GGML_BACKEND_DL do only with -ot"
-    };
-    terminal::warn_of(
-        &format!("{name} has not loaded the plug-in, so hostpin does nothing for it: {cause}."),
-        "Use llama.cpp's own release for CUDA or ROCm, or build it with -DGGML_BACKEND_DL=ON.",
-    );
 }

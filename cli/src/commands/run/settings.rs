@@ -1,6 +1,6 @@
 //! The flags with which llama.cpp and the plug-in do best.
 
-use expert_memory::{Config, Outline};
+use expert_memory::{Config, ContextSettings, Outline};
 
 use crate::commands::plan::weights::Weights;
 
@@ -10,8 +10,6 @@ pub const EXPERTS_IN_RAM: &str = "ffn_.*exps=CPU";
 const BATCHES: [u64; 3] = [4096, 2048, 1024];
 /// llama.cpp's default for `-b`, which bounds `-ub`. It suits any card.
 const USUAL_BATCH: u64 = 2048;
-/// llama.cpp's default for `-ub`.
-pub const DEFAULT_BATCH: u64 = 512;
 pub const FITS_WHOLE: &str = "the whole model fits the card";
 /// The context that llama.cpp's `--fit` shrinks a model's own to, at the least.
 const LEAST_CONTEXT: u64 = 4096;
@@ -29,6 +27,42 @@ pub struct Card {
     pub free_bytes: u64,
     /// Whether the cache has a large batch's VRAM between prompts.
     pub is_elastic: bool,
+}
+
+/// The context that the user asks for.
+#[derive(Clone, Copy)]
+pub struct Context {
+    /// Without it, `--fit` lengthens the context until the card is nearly full.
+    pub tokens: Option<u64>,
+    pub kept: ContextSettings,
+    /// The user's `-b`, to which llama.cpp cuts `-ub`.
+    pub largest_batch: Option<u64>,
+}
+
+impl Context {
+    fn least_tokens(&self) -> u64 {
+        self.tokens.unwrap_or(LEAST_CONTEXT)
+    }
+
+    /// Zero if the model's attention is not known.
+    fn bytes(&self, model: &Outline, batch: u64) -> u64 {
+        let mut kept = self.kept;
+        kept.batch = batch;
+        model.context_bytes_with(self.least_tokens(), &kept).unwrap_or(0)
+    }
+
+    /// The compute buffer holds each token's logits and its row of the attention mask.
+    pub fn compute_bytes(&self, model: &Outline, batch: u64) -> u64 {
+        let embedding = model.other_tensors().iter().find(|it| it.name == "token_embd.weight");
+        let words = embedding.and_then(|it| it.shape.first().copied()).unwrap_or(0);
+        let mask = self.least_tokens().saturating_mul(2);
+        words.saturating_mul(4).saturating_add(mask).saturating_mul(batch)
+    }
+
+    /// What a larger batch than llama.cpp's default adds to the KV cache of sliding windows.
+    pub fn window_bytes(&self, model: &Outline, batch: u64) -> u64 {
+        self.bytes(model, batch).saturating_sub(self.bytes(model, self.kept.batch))
+    }
 }
 
 impl Flag {
@@ -56,56 +90,45 @@ impl Flag {
     }
 }
 
-/// The flags for a `model` and a `context` that may be unknown, or why llama.cpp does best by itself.
+/// The flags for a `model` that may be unknown, or why llama.cpp does best by itself.
 pub fn best(
     card: Card,
     model: Option<&Outline>,
-    context: Option<u64>,
+    context: &Context,
 ) -> Result<Vec<Flag>, &'static str> {
-    let Some(model) = model else {
-        return Ok(vec![Flag::Override(EXPERTS_IN_RAM), Flag::MicroBatch(USUAL_BATCH)]);
+    let flags_with = |is_roomy: &dyn Fn(u64) -> bool| {
+        let is_allowed = |batch| context.largest_batch.is_none_or(|largest| batch <= largest);
+        let mut flags = vec![Flag::Override(EXPERTS_IN_RAM)];
+        if let Some(batch) = BATCHES.into_iter().find(|&it| is_allowed(it) && is_roomy(it)) {
+            flags.push(Flag::MicroBatch(batch));
+            flags.extend((batch > USUAL_BATCH).then_some(Flag::Batch(batch)));
+        }
+        flags
     };
-    let tokens = context.unwrap_or(LEAST_CONTEXT);
+    let Some(model) = model else { return Ok(flags_with(&|batch| batch <= USUAL_BATCH)) };
     let weights = Weights::of(model);
-    let taken = weights.vram_bytes.saturating_add(model.context_bytes(tokens).unwrap_or(0));
+    let taken = weights.vram_bytes.saturating_add(context.bytes(model, context.kept.batch));
     let room = card.free_bytes.checked_sub(taken.saturating_add(Config::default().vram_reserve));
-    let room = room
-        .ok_or("the context and the other weights do not fit the card, even without the experts")?;
+    let room = room.ok_or(
+        "the context and the other weights do not fit the card, even without the experts. A \
+         shorter -c, or -ctk q8_0 -ctv q8_0, takes less",
+    )?;
 
     let buffer = |batch| {
-        compute_bytes(model, tokens, batch).saturating_add(window_bytes(model, tokens, batch))
+        context.compute_bytes(model, batch).saturating_add(context.window_bytes(model, batch))
     };
     let experts = model.catalog().bytes().saturating_add(weights.overridden_bytes);
-    if experts.saturating_add(buffer(DEFAULT_BATCH)) <= room {
+    if experts.saturating_add(buffer(context.kept.batch)) <= room {
         return Err(FITS_WHOLE);
     }
     let layer_bytes =
         |layer: &[expert_memory::Expert]| layer.iter().map(|it| it.bytes() as u64).sum();
     let two_layers =
         model.catalog().layers().map(layer_bytes).max().unwrap_or(0_u64).saturating_mul(2);
-    // Without a context, `--fit` lengthens it until the card is nearly full.
-    let spare = if card.is_elastic && context.is_some() {
+    let spare = if card.is_elastic && context.tokens.is_some() {
         room.saturating_sub(two_layers)
     } else {
         room / 4
     };
-    let mut flags = vec![Flag::Override(EXPERTS_IN_RAM)];
-    if let Some(batch) = BATCHES.into_iter().find(|&batch| buffer(batch) <= spare) {
-        flags.push(Flag::MicroBatch(batch));
-        flags.extend((batch > USUAL_BATCH).then_some(Flag::Batch(batch)));
-    }
-    Ok(flags)
-}
-
-/// The compute buffer holds each token's logits and its row of the attention mask.
-pub fn compute_bytes(model: &Outline, tokens: u64, batch: u64) -> u64 {
-    let embedding = model.other_tensors().iter().find(|it| it.name == "token_embd.weight");
-    let words = embedding.and_then(|it| it.shape.first().copied()).unwrap_or(0);
-    words.saturating_mul(4).saturating_add(tokens.saturating_mul(2)).saturating_mul(batch)
-}
-
-/// What a larger batch than llama.cpp's default adds to the KV cache of sliding windows.
-pub fn window_bytes(model: &Outline, tokens: u64, batch: u64) -> u64 {
-    let with = |batch| model.context_bytes_with_batch(tokens, batch).unwrap_or(0);
-    with(batch).saturating_sub(with(DEFAULT_BATCH))
+    Ok(flags_with(&|batch| buffer(batch) <= spare))
 }

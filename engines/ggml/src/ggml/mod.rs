@@ -14,10 +14,9 @@ use std::{
 };
 
 pub use compute::{Compute, Context, GraphCompute};
+use hostpin_llama_settings::Gpu;
 use sys::*;
 pub use tensor::Ptr;
-
-use crate::choice::Gpu;
 
 /// More words than any of ggml's structs has.
 pub const MAX_WORDS: usize = 128;

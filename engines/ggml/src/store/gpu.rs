@@ -8,12 +8,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 use hostpin_backends::DeviceSelector;
+use hostpin_llama_settings::Target;
 
 use super::elastic::Originals;
-use crate::{
-    choice::Target,
-    ggml::{self, Compute, Context, Ggml, GraphCompute, sys::*},
-};
+use crate::ggml::{self, Compute, Context, Ggml, GraphCompute, sys::*};
 
 pub struct Gpu {
     pub ggml: &'static Ggml,

@@ -9,6 +9,7 @@ use std::{
 };
 
 use hostpin_backends::BackendKind;
+use hostpin_llama_settings::{Choice, CommandLine, Mode, Target, choose, pinning_backend};
 
 use super::{
     Gpu, elastic,
@@ -17,9 +18,7 @@ use super::{
     shares,
 };
 use crate::{
-    catch_panic,
-    choice::{self, Choice, CommandLine, Mode, Target},
-    device,
+    catch_panic, device,
     ggml::{self, Compute, Ggml, GraphCompute, sys::*},
     loading, say,
 };
@@ -31,7 +30,7 @@ pub(super) const HOOKED: &str =
 /// Hooks the devices that can run a store. An error is a reason for pins that the user should hear.
 pub fn install(ggml: &'static Ggml) -> Result<(), String> {
     let (command_line, gpus) = (CommandLine::of_process(), ggml.gpus());
-    let Ok(Choice::Driver(target)) = choice::choose(&command_line, &gpus) else { return Ok(()) };
+    let Ok(Choice::Driver(target)) = choose(&command_line, &gpus) else { return Ok(()) };
     let target = *target;
     let target_of = |(raw, kind): (ggml_backend_dev_t, _)| {
         if kind == GGML_BACKEND_DEVICE_TYPE_CPU {
@@ -40,9 +39,8 @@ pub fn install(ggml: &'static Ggml) -> Result<(), String> {
         }
         // SAFETY: the device is live, and its name is a C string.
         let name = unsafe { ggml::text((ggml.api.ggml_backend_dev_name)(raw)) };
-        let gpu = gpus
-            .iter()
-            .find(|it| it.name == name && choice::pinning_backend(it) == Ok(target.kind))?;
+        let gpu =
+            gpus.iter().find(|it| it.name == name && pinning_backend(it) == Ok(target.kind))?;
         let mut target = target.clone();
         target.device = gpu.selector();
         Some((raw, target))

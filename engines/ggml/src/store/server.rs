@@ -13,6 +13,7 @@ use anyhow::{Context, Result};
 use expert_memory::{Bank, Config, Error, ExpertId, LayerRequest, LayerStream, Step, Store};
 use hostpin_backends::BackendKind;
 use hostpin_hal::Backend;
+use hostpin_llama_settings::CommandLine;
 
 use super::{
     Gpu,
@@ -22,7 +23,7 @@ use super::{
     runner::{AREA_TOKENS, Area, Extras, Placed, Runner, has_gaps},
     weights::Weights,
 };
-use crate::{choice::CommandLine, ggml::sys::ggml_backend_t};
+use crate::ggml::sys::ggml_backend_t;
 
 /// For more tokens ggml chooses its kernel by the number of experts, and is slower over a bank.
 const BANK_TOKENS: usize = 24;

@@ -5,12 +5,10 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use expert_memory::{Config, ExpertSource, ggml};
 use hostpin_hal::Backend;
+use hostpin_llama_settings::{Mode, Target};
 
 use super::weights::Weights;
-use crate::{
-    choice::{Mode, Target},
-    say::size,
-};
+use crate::say::size;
 
 /// What the other stores, the pins and the context mean for one more store.
 pub struct Neighbours {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Attention, Kept, ends_group};
+use super::{Attention, Kept, Row, ends_group};
 use crate::model::limits::MAX_LAYERS;
 
 /// Keys with which a model chooses its layers' attention in a way that is not known here.
@@ -50,7 +50,8 @@ fn kept(model: &Value, layer: usize) -> Option<Option<Kept>> {
         _ => return Some(None),
     };
     if let Some(latent) = number(&["kv_lora_rank"]) {
-        return Some(Some(Kept::Tokens { row: latent + number(&["qk_rope_head_dim"])?, window }));
+        let row = Row::of_keys(latent + number(&["qk_rope_head_dim"])?);
+        return Some(Some(Kept::Tokens { row, window }));
     }
     // Gemma 4's layers of full attention have heads of their own.
     let global = |key| number(&[key]).filter(|_| kind == "full_attention");
@@ -59,6 +60,7 @@ fn kept(model: &Value, layer: usize) -> Option<Option<Kept>> {
     let keys = global("global_head_dim").or(number(&["head_dim"])).or_else(head)?;
     let kv_heads =
         global("num_global_key_value_heads").or(number(&["num_key_value_heads", "n_kv_heads"]));
-    let row = kv_heads.unwrap_or(heads) * (keys + number(&["v_head_dim"]).unwrap_or(keys));
+    let (heads, values) = (kv_heads.unwrap_or(heads), number(&["v_head_dim"]).unwrap_or(keys));
+    let row = Row { keys: heads * keys, values: heads * values };
     Some(Some(Kept::Tokens { row, window }))
 }

@@ -1,7 +1,7 @@
 //! What llama.cpp keeps for each layer, from the GGUF keys.
 
 use super::{
-    Attention, Kept, SLOTS,
+    Attention, Kept, Row, SLOTS,
     architectures::{self, Indexer, LISTED, Memory, Windows},
     ends_group,
 };
@@ -81,10 +81,18 @@ impl Layer<'_> {
         // Latent attention makes its values from the keys.
         let is_latent = self.get("attention.key_length_mla").is_some_and(|it| it > 0);
         let values = if is_latent { 0 } else { head("value")? };
-        let row = if self.shares_kv() { 0 } else { self.kv_heads()? * (head("key")? + values) };
+        let row = match self.shares_kv() {
+            true => Row::default(),
+            false => {
+                Row { keys: self.kv_heads()? * head("key")?, values: self.kv_heads()? * values }
+            }
+        };
         Some(match window {
             Some(window) => vec![Kept::Window { row, window, sequences: SLOTS }],
-            None => vec![Kept::Cells { row: row + self.indexer_row(values).unwrap_or(0) }],
+            None => {
+                let indexer = self.indexer_row(values).unwrap_or_default();
+                vec![Kept::Cells { row }, Kept::Cells { row: indexer }]
+            }
         })
     }
 
@@ -97,23 +105,24 @@ impl Layer<'_> {
     }
 
     /// `values` is the size of a head's values in the layer's own cache.
-    fn indexer_row(self, values: u128) -> Option<u128> {
+    fn indexer_row(self, values: u128) -> Option<Row> {
         let size = self.get("attention.indexer.key_length")?;
         let (is_usual, row) = match architectures::indexer(self.architecture)? {
-            Indexer::Always => return Some(size),
-            Indexer::All(vectors) => (true, vectors * size),
+            Indexer::Always => return Some(Row::of_keys(size)),
+            Indexer::All(vectors) => (true, Row::of_keys(vectors * size)),
             Indexer::Glm => {
                 let is_older = self.get("context_length")? < GLM_5_2_CONTEXT;
-                (is_older || self.index < 2 || self.index % 4 == 2, size)
+                (is_older || self.index < 2 || self.index % 4 == 2, Row::of_keys(size))
             }
             // This cache has room for values too.
             Indexer::AfterDense => {
                 let dense = self.get("leading_dense_block_count").unwrap_or(0);
-                (self.index as u128 >= dense, size + values)
+                (self.index as u128 >= dense, Row { keys: size, values })
             }
             Indexer::Qwen => {
                 let ratios = self.list("attention.compress_ratios").unwrap_or_default();
-                return Some(if ratios.iter().any(|&it| it > 0) { 2 * size } else { size });
+                let vectors = if ratios.iter().any(|&it| it > 0) { 2 } else { 1 };
+                return Some(Row::of_keys(vectors * size));
             }
         };
         self.get("attention.indexer.types").map_or(is_usual, |it| it != 0).then_some(row)
@@ -172,7 +181,7 @@ impl Layer<'_> {
     fn compressed(self, is_v41: bool) -> Option<Vec<Kept>> {
         let (keys, index) = (self.head("key")?, self.get("attention.indexer.key_length")?);
         let (row, window) = (self.kv_heads()? * keys, self.get("attention.sliding_window")?);
-        let mut kept = vec![Kept::Window { row: SLOTS * row, window, sequences: 1 }];
+        let mut kept = vec![Kept::Window { row: Row::of_keys(SLOTS * row), window, sequences: 1 }];
         let ratio = self.get("attention.compress_ratios")?;
         let (row, state_row) = match ratio {
             0 => return Some(kept),
@@ -188,7 +197,7 @@ impl Layer<'_> {
         };
         // The state has a score for each number.
         kept.extend([
-            Kept::Compressed { row, ratio },
+            Kept::Compressed { row: Row::of_keys(row), ratio },
             Kept::State { numbers: 2 * ratio * state_row },
         ]);
         Some(kept)

@@ -10,7 +10,7 @@ use std::{io, path::Path};
 pub(super) use self::routing::split;
 pub(crate) use self::{
     header::{Header, Tensor},
-    types::block_bytes,
+    types::{block_bytes, row_bytes},
 };
 use self::{routing::Routing, types::Type};
 use super::{
@@ -141,6 +141,7 @@ pub(super) fn declared(header: &Header) -> Declared {
         first_draft: layers.filter(|_| drafts > 0),
         is_companion: header.has_target,
         experts_per_token: number("expert_used_count"),
+        trained_context: number("context_length"),
         attention: Attention::of_gguf(layers.unwrap_or(0), header),
     }
 }

@@ -51,6 +51,11 @@ pub(crate) fn block_bytes(name: &str) -> Option<usize> {
     TYPES.iter().find(|entry| entry.1 == name).map(|entry| entry.3 as usize)
 }
 
+/// The bytes of so many `elements` of the type with this name, if they are whole blocks.
+pub(crate) fn row_bytes(name: &str, elements: u64) -> Option<u64> {
+    Type::of(TYPES.iter().find(|entry| entry.1 == name)?.0)?.bytes(&[elements])
+}
+
 impl Type {
     pub fn of(id: u32) -> Option<Self> {
         let index = TYPES.binary_search_by_key(&id, |entry| entry.0).ok()?;

@@ -25,6 +25,9 @@ pub fn recipe(facts: &Facts, launch: Launch) -> Recipe {
     let is_card = devices[0].device.kind == DeviceKind::Discrete;
     let launcher = if is_card { "hostpin run -- " } else { "" };
     let mut line = format!("{launcher}llama-server -m {model} -c {}", facts.room.context);
+    if let Some(cache_type) = facts.room.cache_type {
+        line += &format!(" -ctk {cache_type} -ctv {cache_type}");
+    }
     let names: Option<Vec<_>> = devices.iter().map(|it| name(&it.device)).collect();
     if let Some(names) = names.filter(|_| facts.chosen.devices) {
         line += &format!(" -dev {}", names.join(","));

@@ -1,6 +1,6 @@
 //! Whether pins or the store help this llama.cpp, and on which GPU.
 
-use std::{env, str::FromStr, sync::Arc};
+use std::{str::FromStr, sync::Arc};
 
 use hostpin_backends::{
     BackendKind, DeviceSelector,
@@ -8,6 +8,8 @@ use hostpin_backends::{
     machine::{Machine, parse_size},
 };
 use hostpin_hal::Backend;
+
+use crate::CommandLine;
 
 /// One of ggml's GPUs.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,12 +19,6 @@ pub struct Gpu {
     /// Such as `CUDA`, `ROCm` or `Vulkan`.
     pub backend: String,
     pub integrated: bool,
-}
-
-/// How the program was started. ggml tells a plug-in nothing of a model's settings.
-pub struct CommandLine {
-    arguments: Vec<String>,
-    variables: Vec<(String, String)>,
 }
 
 /// Who pins.
@@ -69,93 +65,6 @@ impl FromStr for Mode {
 }
 
 impl CommandLine {
-    pub fn of_process() -> Self {
-        let text = |it: std::ffi::OsString| it.to_string_lossy().into_owned();
-        Self {
-            arguments: env::args_os().skip(1).map(text).collect(),
-            variables: env::vars_os().map(|(name, value)| (text(name), text(value))).collect(),
-        }
-    }
-
-    /// Whether llama.cpp was asked to lock the model in RAM.
-    pub fn locks(&self) -> bool {
-        let mode = self.option(&["-lm", "--load-mode"], "LLAMA_ARG_LOAD_MODE");
-        self.is_on(&["--mlock"], "LLAMA_ARG_MLOCK") || mode.is_some_and(|it| it.contains("mlock"))
-    }
-
-    /// Whether llama.cpp was asked to split each tensor over every device that there is.
-    pub fn splits_tensors(&self) -> bool {
-        let modes = self.option(&["-sm", "--split-mode"], "LLAMA_ARG_SPLIT_MODE");
-        modes.is_some_and(|modes| modes.split(',').any(|mode| mode == "tensor"))
-    }
-
-    /// Whether an override, as in `-ot exps=HOSTPIN`, needs our buffer type by its name.
-    pub fn names_our_buffers(&self) -> bool {
-        let values = self.arguments.iter().map(String::as_str);
-        values.chain(self.variable("LLAMA_ARG_OVERRIDE_TENSOR")).any(|it| it.contains("=HOSTPIN"))
-    }
-
-    /// Why one of llama.cpp's settings is better off without pins for `gpu`.
-    fn objection(&self, gpu: &Gpu) -> Option<&'static str> {
-        if self.is_on(&["--no-host"], "LLAMA_ARG_NO_HOST") {
-            return Some("--no-host asks for the CPU's own layout of the experts");
-        }
-        if self.is_on(&["--numa"], "LLAMA_ARG_NUMA") {
-            return Some(
-                "--numa places each page where the CPU uses it, which pinning would prevent. \
-                 Set HOSTPIN_BACKEND to pin all the same",
-            );
-        }
-        match gpu.backend.as_str() {
-            "Vulkan" => None,
-            // With this setting, SYCL's host buffers are ordinary memory.
-            "SYCL" => (self.variable("GGML_SYCL_ENABLE_HOST_PINNED_MEM") == Some("0"))
-                .then_some("GGML_SYCL_ENABLE_HOST_PINNED_MEM=0 turns pinned memory off"),
-            _ => (self.is_on(&[], "GGML_CUDA_NO_PINNED"))
-                .then_some("GGML_CUDA_NO_PINNED turns pinned memory off"),
-        }
-    }
-
-    /// Why one of llama.cpp's settings rules the store out.
-    pub fn objection_to_store(&self) -> Option<&'static str> {
-        if self.is_on(&["--moe-cache-mib"], "LLAMA_ARG_MOE_CACHE_MIB") {
-            Some("--moe-cache-mib asks for llama.cpp's own cache. The plug-in's is faster")
-        } else if self.is_on(&["--no-op-offload", "-nopo"], "") {
-            Some("--no-op-offload asks for the CPU to multiply by the experts")
-        } else if self.locks() {
-            Some("mlock would keep a second copy of the experts in RAM")
-        } else {
-            // The graph would be cut between the fork of those streams and their join.
-            self.is_on(&[], "GGML_CUDA_GRAPH_OPT")
-                .then_some("GGML_CUDA_GRAPH_OPT runs several streams")
-        }
-    }
-
-    pub fn allows_graphs(&self) -> bool {
-        self.variables.iter().all(|(name, _)| name != "GGML_CUDA_DISABLE_GRAPHS")
-    }
-
-    fn variable(&self, name: &str) -> Option<&str> {
-        let (_, value) = self.variables.iter().find(|(known, _)| known == name)?;
-        Some(value.trim()).filter(|value| !value.is_empty())
-    }
-
-    /// The word after the last use of a flag, which is empty at the end of the line, or else the
-    /// variable that stands for the flag.
-    fn option(&self, flags: &[&str], variable: &str) -> Option<&str> {
-        let is_flag = |word: &String| flags.contains(&word.replace('_', "-").as_str());
-        match self.arguments.iter().rposition(is_flag) {
-            Some(at) => Some(self.arguments.get(at + 1).map_or("", String::as_str)),
-            None => self.variable(variable),
-        }
-    }
-
-    /// `llama-bench` gives its switches a value.
-    fn is_on(&self, flags: &[&str], variable: &str) -> bool {
-        let is_off = |value| matches!(value, "0" | "false" | "off" | "disabled");
-        self.option(flags, variable).is_some_and(|value| !is_off(value))
-    }
-
     /// One of our settings, unless it is missing or `auto`.
     fn setting<T, E: ToString>(
         &self,
@@ -170,8 +79,8 @@ impl CommandLine {
 
     /// The GPUs that `--device` leaves, in its order. Another program's flag of that name, whose
     /// values name none of them, leaves all.
-    fn selected<'a>(&self, gpus: &'a [Gpu]) -> Vec<&'a Gpu> {
-        let list = self.option(&["-dev", "--device"], "LLAMA_ARG_DEVICE").unwrap_or_default();
+    pub fn selected<'a>(&self, gpus: &'a [Gpu]) -> Vec<&'a Gpu> {
+        let list = self.text(&["-dev", "--device"], "LLAMA_ARG_DEVICE").unwrap_or_default();
         let named = |name: &str| gpus.iter().find(|gpu| gpu.name.eq_ignore_ascii_case(name.trim()));
         let selected: Vec<_> = list.split([',', '/']).filter_map(named).collect();
         if selected.is_empty() && list != "none" { gpus.iter().collect() } else { selected }
@@ -198,7 +107,7 @@ pub fn choose(command_line: &CommandLine, gpus: &[Gpu]) -> Result<Choice, String
             let gpu = gpu.or(gpus.iter().find(|gpu| gpu.has_host_buffers())).or(gpus.first());
             let gpu = gpu.ok_or("llama.cpp is using no GPU, so no expert crosses to one")?;
             let kind = (!gpu.has_host_buffers()).then(|| pinning_backend(gpu)).transpose()?;
-            if let Some(objection) = command_line.objection(gpu) {
+            if let Some(objection) = command_line.objection_to_pins(&gpu.backend) {
                 return Err(objection.into());
             }
             let Some(kind) = kind else {
@@ -281,10 +190,10 @@ mod tests {
         let (variables, arguments): (Vec<_>, Vec<_>) =
             line.split(' ').partition(|it| it.contains('='));
         let pair = |word: &str| word.split_once('=').map(|(a, b)| (a.into(), b.into()));
-        let command_line = CommandLine {
-            arguments: arguments.into_iter().map(Into::into).collect(),
-            variables: variables.into_iter().filter_map(pair).collect(),
-        };
+        let command_line = CommandLine::new(
+            arguments.into_iter().map(Into::into).collect(),
+            variables.into_iter().filter_map(pair).collect(),
+        );
         let gpu = |name: &&str| Gpu {
             name: name.to_string(),
             backend: name.trim_end_matches(|c: char| !c.is_alphabetic()).into(),
