@@ -63,8 +63,6 @@ struct Cli {
 enum Command {
     /// Run one of llama.cpp's programs with the plug-in, and with the best flags for this card
     Run(run::Args),
-    #[command(hide = true)]
-    WatchLoad(run::watcher::Args),
     /// Load, verify and replay a small model here, then show how much is pinned on users' PCs
     ///
     /// The first half writes a model of 18 MiB to the temporary folder, caches a quarter of it, and
@@ -182,7 +180,6 @@ impl Cli {
         let json = self.json;
         match self.command {
             Command::Run(args) => run::run(&args),
-            Command::WatchLoad(args) => run::watcher::run(&args),
             Command::Demo(args) => terminal::print(&demo::run(&args)?, json),
             Command::Devices(args) => terminal::print(&devices::run(&args)?, json),
             Command::Probe(args) => terminal::print(&probe::run(&args)?, json),
@@ -199,6 +196,9 @@ impl Cli {
 }
 
 fn main() -> ExitCode {
+    if let Some(watched) = run::watcher::run_if_asked() {
+        return watched.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let cli = Cli::parse();
     terminal::start_logging(cli.verbose);
     match cli.run() {

@@ -974,7 +974,7 @@ HostpinStatus hostpin_store_settle(const HostpinStore *store);
 // leave. Growing stops at the reserve. If live leases, a loan or a bank that is not mapped keep
 // the cache larger than `bytes`, it shrinks as far as they allow, and the answer is
 // `HOSTPIN_STATUS_BUSY`. The pages of elastic ranges count towards `bytes`, and the cache keeps
-// what it has promised them.
+// what it has promised them. A call that fails shrinks nothing later.
 HostpinStatus hostpin_store_resize(const HostpinStore *store, uint64_t bytes, uint64_t *out);
 
 // Gives the counts so far.

@@ -131,7 +131,7 @@ pub extern "C" fn hostpin_store_settle(store: Option<&HostpinStore>) -> HostpinS
 /// leave. Growing stops at the reserve. If live leases, a loan or a bank that is not mapped keep
 /// the cache larger than `bytes`, it shrinks as far as they allow, and the answer is
 /// `HOSTPIN_STATUS_BUSY`. The pages of elastic ranges count towards `bytes`, and the cache keeps
-/// what it has promised them.
+/// what it has promised them. A call that fails shrinks nothing later.
 #[unsafe(no_mangle)]
 pub extern "C" fn hostpin_store_resize(
     store: Option<&HostpinStore>,

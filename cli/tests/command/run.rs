@@ -62,6 +62,7 @@ fn a_setting_in_config_ini_is_the_users_own() {
     };
     for (config, expected) in [
         ("; ngl = 9\n[a-model]\nngl = 9\n", "ffn_.*exps=CPU"),
+        ("version = 1\n", "ffn_.*exps=CPU"),
         ("ngl = 99\n[*]\nngl = 9\n", "ffn_.*exps=CPU"),
         ("[*]\r\nn-gpu-layers=9 # for now\r\n", "^$=CPU"),
         ("[default]\not = exps=CPU", ""),
@@ -100,6 +101,21 @@ fn the_program_is_the_process_that_was_started() {
     let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let id = child.id().to_string();
     assert_eq!(child.wait_with_output().unwrap().stdout, id.as_bytes());
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_program_inherits_no_child() {
+    let list = r#"read children </proc/$$/task/$$/children; echo "[$children]""#;
+    script(&Folder::new(), list).assert().stdout("[]\n");
+}
+
+#[test]
+fn a_server_that_a_script_leaves_running_keeps_no_output_open() {
+    let folder = Folder::new();
+    let start = r#"touch "$HOSTPIN_RECEIPT"; mkfifo stop; cat stop >/dev/null 2>&1 &"#;
+    script(&folder, start).assert().success();
+    folder.write("stop", "");
 }
 
 #[test]

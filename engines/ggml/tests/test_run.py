@@ -55,6 +55,8 @@ def supplied(tmp_path, flags, vram_mib, library="libggml-cuda.so", **variables):
         ("-c 1024 -ngl 12", 1500, ["OVERRIDE_TENSOR=^$=CPU", "UBATCH=2048"]),
         ("-c 1024 -ngl 24", 1500, [IN_RAM, "UBATCH=2048"]),
         ("-c 1024 -ncmoe 0", 1500, [IN_RAM, "UBATCH=2048"]),
+        ("-c 1024 -ngl 99 --no-mmap", 1500, [IN_RAM]),
+        ("-c 1024 --fit off --mlock", 1500, [IN_RAM]),
         ("-c 1024 --fit 1", 1500, ["UBATCH=2048"]),
         ("-c 1024 -b 1500", 1500, [IN_RAM, "UBATCH=1024"]),
         ("-c 32768 -ctk q4_0 -ctv q4_0", 1500, [IN_RAM]),
@@ -93,6 +95,7 @@ def test_variables_count_as_the_plugin_and_llama_read_them(tmp_path):
         return supplied(tmp_path, f"-m {MODEL} -c 1024", 1500, **variables)
 
     assert given(HOSTPIN_MODE="pins") == ([], "")
+    assert given(HOSTPIN_MODE="pins", LLAMA_ARG_MLOCK=1) == (["MLOCK=1"], "")
     assert given(LLAMA_ARG_CPU_MOE=0)[0] == ["CPU_MOE=0", IN_RAM, "UBATCH=2048"]
     variables, said = given(HOSTPIN_MODE="pin")
     assert (variables, "HOSTPIN_MODE is wrong" in said) == ([], True)
@@ -109,6 +112,7 @@ def test_a_build_for_another_backend_keeps_its_own_placement(tmp_path):
         (f"-m {MODEL} -c 65536", 1500, "do not fit the card"),
         (f"-m {MODEL} -c 32768 -ctk q4_0", 1500, "do not fit the card"),
         (f"-m {MODEL} -c 0", 1500, "do not fit the card"),
+        (f"-m {MODEL} --fit off", 1500, "do not fit the card"),
         (f"-m {MODEL} --no-host", 1500, "--no-host asks"),
         (f"-m {MODEL} -sm tensor", 1500, "every device"),
         (f"-m {MODEL} --no-op-offload", 1500, "for the CPU to multiply"),

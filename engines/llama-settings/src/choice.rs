@@ -77,13 +77,20 @@ impl CommandLine {
             .map_err(|error| format!("{name} is wrong: {}", error.to_string()))
     }
 
-    /// The GPUs that `--device` leaves, in its order. Another program's flag of that name, whose
-    /// values name none of them, leaves all.
+    /// The GPUs that `--device` and `--split-mode none` leave, in llama.cpp's order. Another program's
+    /// `--device`, whose values name none of them, leaves all.
     pub fn selected<'a>(&self, gpus: &'a [Gpu]) -> Vec<&'a Gpu> {
         let list = self.text(&["-dev", "--device"], "LLAMA_ARG_DEVICE").unwrap_or_default();
         let named = |name: &str| gpus.iter().find(|gpu| gpu.name.eq_ignore_ascii_case(name.trim()));
         let selected: Vec<_> = list.split([',', '/']).filter_map(named).collect();
-        if selected.is_empty() && list != "none" { gpus.iter().collect() } else { selected }
+        let selected =
+            if selected.is_empty() && list != "none" { gpus.iter().collect() } else { selected };
+        if self.text(&["-sm", "--split-mode"], "LLAMA_ARG_SPLIT_MODE") != Some("none") {
+            return selected;
+        }
+        let main = self.text(&["-mg", "--main-gpu"], "LLAMA_ARG_MAIN_GPU");
+        let main = main.and_then(|number| number.parse().ok()).unwrap_or(0_usize);
+        selected.get(main).copied().into_iter().collect()
     }
 }
 
@@ -207,6 +214,7 @@ mod tests {
         for (line, gpus, expected) in [
             ("-cmoe", &["CUDA0", "CUDA1"][..], "cuda 0"),
             ("-dev cuda1,CUDA0", &["CUDA0", "CUDA1"], "cuda 1"),
+            ("-sm none -mg 1", &["CUDA0", "CUDA1"], "cuda 1"),
             ("LLAMA_ARG_DEVICE=CUDA1", &["CUDA0", "CUDA1"], "cuda 1"),
             ("-cmoe", &["ROCm0*", "Vulkan0", "ROCm1"], "hip 1"),
             ("--device cuda:0 --no-host 0", &["CUDA0"], "cuda 0"),

@@ -103,12 +103,21 @@ impl CommandLine {
         self.variables.iter().all(|(name, _)| name != "GGML_CUDA_DISABLE_GRAPHS")
     }
 
+    /// Whether one of `flags` is among the arguments.
+    pub fn has(&self, flags: &[&str]) -> bool {
+        self.position(flags).is_some()
+    }
+
+    fn position(&self, flags: &[&str]) -> Option<usize> {
+        let is_flag =
+            |word: &OsString| flags.contains(&word.to_string_lossy().replace('_', "-").as_str());
+        self.arguments.iter().rposition(is_flag)
+    }
+
     /// The word after the last use of a flag, which is empty at the end of the line, or else the
     /// variable that stands for the flag, or else its setting in `config.ini`.
     pub fn value(&self, flags: &[&str], variable: &str) -> Option<&OsStr> {
-        let is_flag =
-            |word: &OsString| flags.contains(&word.to_string_lossy().replace('_', "-").as_str());
-        if let Some(at) = self.arguments.iter().rposition(is_flag) {
+        if let Some(at) = self.position(flags) {
             return Some(self.arguments.get(at + 1).map_or(OsStr::new(""), OsString::as_os_str));
         }
         let is_key =

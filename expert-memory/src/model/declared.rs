@@ -73,7 +73,7 @@ pub(crate) struct Declared {
     /// Whether this is a draft or an adapter for another model.
     pub is_companion: bool,
     pub experts_per_token: Option<u32>,
-    /// Only GGUF gives it.
+    /// The tokens of the longest context, which only a GGUF header gives.
     pub trained_context: Option<u32>,
     pub attention: Attention,
 }

@@ -255,8 +255,8 @@ impl Store {
     /// With [`Config::follow_free_vram`], `bytes` is also the most that the cache grows back to. The
     /// pages of [ranges](Self::reserve_range) count too, and the cache keeps what it has promised them.
     ///
-    /// A call that fails leaves that limit as it was, and shrinks nothing later. But after
-    /// [`Busy::Promised`](crate::Busy::Promised), the cache grows no further than its promises.
+    /// A call that fails shrinks nothing later, and leaves that limit as it was unless the cache has
+    /// grown. After [`Busy::Promised`](crate::Busy::Promised), it grows no further than its promises.
     pub fn resize(&self, bytes: u64) -> Result<u64> {
         self.shared.checked(|cache| cache.upkeep_between_steps()?.resize(bytes))
     }

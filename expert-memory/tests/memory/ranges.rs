@@ -427,6 +427,27 @@ fn a_resize_that_cannot_pin_takes_no_effect_at_a_later_commit() {
 }
 
 #[test]
+fn a_growth_that_fails_is_not_undone_by_a_later_commit() {
+    for nth in 0.. {
+        let (sim, _, store) = half_cached(Layout::MappedBanks, |_| ());
+        let mut range = reserve(&store, 2);
+        store.resize(pages(16)).unwrap();
+        let calls = sim.calls();
+        sim.fail_nth(nth, driver_error());
+        let _ = store.resize(pages(24));
+        let has_failed = sim.calls() > calls + nth;
+        sim.heal();
+        let bytes = || store.report().vram.unwrap().cache_bytes;
+        let reached = bytes();
+        range.commit(part(0..1)).unwrap();
+        assert!(bytes() + pages(1) >= reached, "{nth}: {} of {reached}", bytes());
+        if !has_failed {
+            return assert!(nth > 4);
+        }
+    }
+}
+
+#[test]
 fn a_resize_that_a_lease_refuses_leaves_room_for_a_range() {
     let (_, _, store) = half_cached(Layout::MappedBanks, |_| ());
     let lease = store.fetch(&[id(0, 0)], &HostTimeline::shared()).unwrap();

@@ -38,8 +38,11 @@ impl Launch {
             card.free_bytes += device.free_vram()?.usable_bytes();
             card.is_elastic &= ggml::is_elastic(&**device);
         }
-        let context =
-            Context { tokens: Some(room.context.into()), kept: room.kept(), largest_batch: None };
+        let context = Context {
+            tokens: Some(room.context.into()),
+            settings: room.settings(),
+            largest_batch: None,
+        };
         let flags = match settings::best(card, Some(outline), &context) {
             Ok(flags) => flags,
             Err(settings::FITS_WHOLE) => {
@@ -54,7 +57,7 @@ impl Launch {
             Flag::MicroBatch(tokens) => Some(*tokens),
             _ => None,
         });
-        let batch = batch.unwrap_or(context.kept.batch);
+        let batch = batch.unwrap_or(context.settings.batch);
         let compute = context.compute_bytes(outline, batch);
         let buffers = compute.saturating_add(context.window_bytes(outline, batch));
         // An elastic compute buffer takes its VRAM from the cache, and only during a prompt.

@@ -40,16 +40,16 @@ impl Room {
             batch_bytes: 0,
             working_bytes: Config::default().vram_reserve,
         };
-        room.context_bytes = outline.context_bytes_with(context.into(), &room.kept());
+        room.context_bytes = outline.context_bytes_with(context.into(), &room.settings());
         room
     }
 
-    pub fn kept(&self) -> ContextSettings {
-        let mut kept = ContextSettings::default();
+    pub fn settings(&self) -> ContextSettings {
+        let mut settings = ContextSettings::default();
         if let Some(cache_type) = self.cache_type {
-            (kept.keys, kept.values) = (cache_type, cache_type);
+            (settings.keys, settings.values) = (cache_type, cache_type);
         }
-        kept
+        settings
     }
 
     /// What goes with the layers, and so is divided among the devices.

@@ -10,6 +10,8 @@ use crate::hub;
 
 /// Where the model is not known, `-ngl` means all layers from this number on.
 const ALL_LAYERS: u32 = 99;
+const GPU_LAYERS: &[&str] = &["-ngl", "--gpu-layers", "--n-gpu-layers"];
+const FIT: &[&str] = &["-fit", "--fit"];
 
 pub struct Arguments(pub CommandLine);
 
@@ -26,51 +28,69 @@ impl Arguments {
     }
 
     pub fn context(&self, model: Option<&Outline>) -> Context {
+        let trained = model.and_then(Outline::trained_context).map(u64::from);
         let tokens = match self.number(&["-c", "--ctx-size"], "LLAMA_ARG_CTX_SIZE") {
-            Some(0) => model.and_then(Outline::trained_context).map(u64::from),
+            Some(0) => trained,
+            None if self.0.is_off(FIT, "LLAMA_ARG_FIT") => trained,
             tokens => tokens,
         };
-        let mut kept = ContextSettings::default();
+        let mut settings = ContextSettings::default();
         // llama.cpp reports a type that it does not know.
         let type_of = |flags, variable| self.0.text(flags, variable)?.parse().ok();
-        kept.keys =
-            type_of(&["-ctk", "--cache-type-k"], "LLAMA_ARG_CACHE_TYPE_K").unwrap_or(kept.keys);
-        kept.values =
-            type_of(&["-ctv", "--cache-type-v"], "LLAMA_ARG_CACHE_TYPE_V").unwrap_or(kept.values);
-        kept.full_windows = self.0.is_on(&["--swa-full"], "LLAMA_ARG_SWA_FULL");
+        settings.keys =
+            type_of(&["-ctk", "--cache-type-k"], "LLAMA_ARG_CACHE_TYPE_K").unwrap_or(settings.keys);
+        settings.values = type_of(&["-ctv", "--cache-type-v"], "LLAMA_ARG_CACHE_TYPE_V")
+            .unwrap_or(settings.values);
+        settings.full_windows = self.0.is_on(&["--swa-full"], "LLAMA_ARG_SWA_FULL");
         let batch = Flag::Batch(0);
-        Context { tokens, kept, largest_batch: self.number(&batch.names(), batch.variable()) }
+        Context { tokens, settings, largest_batch: self.number(&batch.names(), batch.variable()) }
     }
 
     /// Whether the program only prints something, and ends.
     pub fn runs_no_model(&self) -> bool {
-        let flags = ["-h", "--help", "--usage", "--version", "--list-devices", "--completion-bash"];
-        self.0.value(&flags, "").is_some()
+        self.0.has(&["-h", "--help", "--usage", "--version", "--completion-bash"])
+            || self.0.has(&["--list-devices", "-cl", "--cache-list"])
     }
 
     pub fn uses_no_gpu(&self) -> bool {
         self.0.text(&["-dev", "--device"], "LLAMA_ARG_DEVICE") == Some("none")
     }
 
-    /// The attention of each layer then runs on the CPU.
-    pub fn keeps_context_in_ram(&self) -> bool {
+    /// Why a store would not run, or would not help.
+    pub fn objection_to_store(&self) -> Option<&'static str> {
+        if self.0.reads_unmapped() {
+            Some(CommandLine::NEEDS_MAPPING)
+        } else if self.keeps_context_in_ram() {
+            Some("--no-kv-offload interrupts the GPU's work at each layer")
+        } else {
+            self.0.objection_to_store()
+        }
+    }
+
+    /// Whether the KV cache is in RAM, so that the CPU runs each layer's attention.
+    fn keeps_context_in_ram(&self) -> bool {
         self.0.is_on(&["-nkvo", "--no-kv-offload"], "LLAMA_ARG_NO_KV_OFFLOAD")
             || self.0.is_off(&["-kvo", "--kv-offload"], "LLAMA_ARG_KV_OFFLOAD")
     }
 
     /// Whether the user keeps experts or layers from the GPU by a flag that `--fit` yields to.
     pub fn keeps_weights_in_ram(&self, model: Option<&Outline>) -> bool {
-        let layers = ["-ngl", "--gpu-layers", "--n-gpu-layers"];
-        let on_gpu = self.number(&layers, "LLAMA_ARG_N_GPU_LAYERS");
+        let on_gpu = self.number(GPU_LAYERS, "LLAMA_ARG_N_GPU_LAYERS");
         let all = model.and_then(layer_count).unwrap_or(ALL_LAYERS);
         on_gpu.is_some_and(|on_gpu| on_gpu < all.into())
             || self.0.is_on(&["-cmoe", "--cpu-moe"], "LLAMA_ARG_CPU_MOE")
             || self.0.is_on(&["-ncmoe", "--n-cpu-moe"], "LLAMA_ARG_N_CPU_MOE")
     }
 
+    /// Whether llama.cpp keeps in RAM what the card has no room for. Any `-ngl` but `auto` ends that.
+    pub fn lets_llama_fit(&self) -> bool {
+        let layers = self.0.text(GPU_LAYERS, "LLAMA_ARG_N_GPU_LAYERS");
+        matches!(layers, None | Some("auto" | "-1")) && !self.0.is_off(FIT, "LLAMA_ARG_FIT")
+    }
+
     /// Whether the user gives overrides, or asks llama.cpp to choose what goes to the GPU.
     pub fn places_tensors(&self) -> bool {
-        self.overrules(&Flag::Override("")) || self.0.is_on(&["-fit", "--fit"], "LLAMA_ARG_FIT")
+        self.overrules(&Flag::Override("")) || self.0.is_on(FIT, "LLAMA_ARG_FIT")
     }
 
     /// A `-b` of ours is only for our own `-ub`.

@@ -84,28 +84,30 @@ fn flags_for(program: &Path, given: &Arguments) -> Result<Vec<Flag>, String> {
     Ok(flags)
 }
 
-/// The store's flags, of which a build without a store has none. Those flags keep all experts in RAM,
-/// so where a setting rules the store out they would be slower than llama.cpp's own placement.
+/// The flags that keep all experts in RAM, for the store. A build without a store gets none. Where a
+/// setting rules the store out, llama.cpp's own placement is faster, so they are only a last resort.
 fn for_store(
     program: &Path,
     given: &Arguments,
     model: Option<&Outline>,
 ) -> Result<Vec<Flag>, String> {
     let (command_line, gpus) = (&given.0, card::gpus(program));
-    let target = match choose(command_line, &gpus) {
+    let mut target = match choose(command_line, &gpus) {
         Ok(Choice::Driver(target)) => target,
         Err(reason) if gpus.iter().any(|gpu| !gpu.integrated) => return Err(reason),
         _ => return Ok(Vec::new()),
     };
-    if let Some(reason) = command_line.objection_to_plugin().or(command_line.objection_to_store()) {
+    if let Some(reason) = command_line.objection_to_plugin() {
         return Err(reason.into());
-    } else if command_line.reads_unmapped() {
-        return Err(CommandLine::NEEDS_MAPPING.into());
-    } else if given.keeps_context_in_ram() {
-        return Err("--no-kv-offload interrupts the GPU's work at each layer".into());
-    } else if target.mode == Mode::Pins {
-        return Ok(Vec::new());
-    } else if target.kind == BackendKind::Host {
+    }
+    let objection = given.objection_to_store();
+    match (target.mode, objection) {
+        (Mode::Pins, _) if given.lets_llama_fit() => return Ok(Vec::new()),
+        (_, Some(reason)) if given.lets_llama_fit() => return Err(reason.into()),
+        (Mode::Pins, _) | (_, Some(_)) => target.is_elastic = false,
+        (_, None) => {}
+    }
+    if target.kind == BackendKind::Host {
         return Ok(vec![Flag::Override(settings::EXPERTS_IN_RAM)]);
     }
     match card::measure(command_line, &gpus, &target) {

@@ -34,7 +34,7 @@ pub struct Card {
 pub struct Context {
     /// Without it, `--fit` lengthens the context until the card is nearly full.
     pub tokens: Option<u64>,
-    pub kept: ContextSettings,
+    pub settings: ContextSettings,
     /// The user's `-b`, to which llama.cpp cuts `-ub`.
     pub largest_batch: Option<u64>,
 }
@@ -46,9 +46,9 @@ impl Context {
 
     /// Zero if the model's attention is not known.
     fn bytes(&self, model: &Outline, batch: u64) -> u64 {
-        let mut kept = self.kept;
-        kept.batch = batch;
-        model.context_bytes_with(self.least_tokens(), &kept).unwrap_or(0)
+        let mut settings = self.settings;
+        settings.batch = batch;
+        model.context_bytes_with(self.least_tokens(), &settings).unwrap_or(0)
     }
 
     /// The compute buffer holds each token's logits and its row of the attention mask.
@@ -61,7 +61,7 @@ impl Context {
 
     /// What a larger batch than llama.cpp's default adds to the KV cache of sliding windows.
     pub fn window_bytes(&self, model: &Outline, batch: u64) -> u64 {
-        self.bytes(model, batch).saturating_sub(self.bytes(model, self.kept.batch))
+        self.bytes(model, batch).saturating_sub(self.bytes(model, self.settings.batch))
     }
 }
 
@@ -107,7 +107,7 @@ pub fn best(
     };
     let Some(model) = model else { return Ok(flags_with(&|batch| batch <= USUAL_BATCH)) };
     let weights = Weights::of(model);
-    let taken = weights.vram_bytes.saturating_add(context.bytes(model, context.kept.batch));
+    let taken = weights.vram_bytes.saturating_add(context.bytes(model, context.settings.batch));
     let room = card.free_bytes.checked_sub(taken.saturating_add(Config::default().vram_reserve));
     let room = room.ok_or(
         "the context and the other weights do not fit the card, even without the experts. A \
@@ -118,7 +118,7 @@ pub fn best(
         context.compute_bytes(model, batch).saturating_add(context.window_bytes(model, batch))
     };
     let experts = model.catalog().bytes().saturating_add(weights.overridden_bytes);
-    if experts.saturating_add(buffer(context.kept.batch)) <= room {
+    if experts.saturating_add(buffer(context.settings.batch)) <= room {
         return Err(FITS_WHOLE);
     }
     let layer_bytes =

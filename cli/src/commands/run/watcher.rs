@@ -5,13 +5,13 @@
 
 use std::{
     env,
+    ffi::OsString,
     fs::{self, File},
     io,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
-    sync::mpsc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
@@ -20,14 +20,9 @@ use crate::terminal;
 
 /// llama.cpp loads its backends before it reads a model, so by now it has done that or never will.
 const PATIENCE: Duration = Duration::from_secs(15);
-const RECEIPT: &str = "loaded";
-
-#[derive(clap::Args)]
-pub struct Args {
-    program: PathBuf,
-    /// The receipt's folder, which the watcher removes when it holds nothing else.
-    folder: PathBuf,
-}
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// The watcher's first argument. As a subcommand it would show in completions.
+const WATCH: &str = "--watch-load";
 
 pub struct Watcher {
     process: Child,
@@ -38,52 +33,71 @@ impl Watcher {
     /// The watcher is in a process group of its own, so that it outlives a Ctrl-C and cleans up.
     pub fn start(program: &Path) -> Result<Self> {
         let folder = tempfile::tempdir()?;
+        let receipt = folder.path().join("loaded");
         let mut command = Command::new(env::current_exe()?);
-        command.args(["watch-load", "--"]).args([program, folder.path()]);
-        command.stdin(Stdio::piped()).stdout(Stdio::null());
-        #[cfg(unix)]
-        std::os::unix::process::CommandExt::process_group(&mut command, 0);
-        #[cfg(windows)]
-        std::os::windows::process::CommandExt::creation_flags(
-            &mut command,
-            windows_sys::Win32::System::Threading::CREATE_NEW_PROCESS_GROUP,
-        );
-        let process = command.spawn()?;
-        // The program takes over this process, and must hold the pipe open.
-        #[cfg(unix)]
-        if let Some(pipe) = &process.stdin {
-            rustix::io::fcntl_setfd(pipe, rustix::io::FdFlags::empty())?;
-        }
-        Ok(Self { process, receipt: folder.keep().join(RECEIPT) })
+        command.arg(WATCH).args([program, &receipt]).stdin(Stdio::piped()).stdout(Stdio::null());
+        let process = spawn_apart(&mut command)?;
+        drop(folder.keep());
+        Ok(Self { process, receipt })
     }
 
-    /// Waits for the watcher. It says nothing of a program that did not start.
+    /// Tells the watcher that the program has ended. Of one that did not start, it says nothing.
     pub fn finish(mut self, has_started: bool) -> io::Result<()> {
         if !has_started {
             File::create(&self.receipt)?;
         }
+        drop(self.process.stdin.take());
         self.process.wait().map(drop)
     }
 }
 
-/// The watcher's own work.
-pub fn run(Args { program, folder }: &Args) -> Result<()> {
-    let (is_running, end) = mpsc::channel::<()>();
-    thread::Builder::new().spawn(move || {
-        let _is_running = is_running;
-        io::copy(&mut io::stdin(), &mut io::sink())
-    })?;
-    let has_ended = end.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Disconnected);
-    let receipt = folder.join(RECEIPT);
-    if !receipt.exists() {
-        warn_not_loaded(program, has_ended);
+/// The program takes this process over. So it must inherit the pipe, and no child, which it would either
+/// wait for or leave a zombie.
+#[cfg(unix)]
+fn spawn_apart(command: &mut Command) -> io::Result<Child> {
+    use std::os::unix::process::CommandExt;
+
+    // SAFETY: both calls are async-signal-safe, and the process that makes them has one thread.
+    unsafe {
+        command.process_group(0).pre_exec(|| match libc::fork() {
+            0 => Ok(()),
+            -1 => Err(io::Error::last_os_error()),
+            _ => libc::_exit(0),
+        });
     }
-    // The program does not expect this child, and would leave it a zombie.
-    let _ = end.recv();
-    let _ = fs::remove_file(receipt);
-    // A cleaner of the temporary folder may have been first.
-    let _ = fs::remove_dir(folder);
-    Ok(())
+    let mut child = command.spawn()?;
+    // `wait` would close the pipe.
+    let pipe = child.stdin.take().expect("the watcher's input is piped");
+    child.wait()?;
+    rustix::io::fcntl_setfd(&pipe, rustix::io::FdFlags::empty())?;
+    child.stdin = Some(pipe);
+    Ok(child)
+}
+
+#[cfg(windows)]
+fn spawn_apart(command: &mut Command) -> io::Result<Child> {
+    use std::os::windows::process::CommandExt;
+
+    command.creation_flags(windows_sys::Win32::System::Threading::CREATE_NEW_PROCESS_GROUP).spawn()
+}
+
+/// Does the watcher's work, if this process is a watcher.
+pub fn run_if_asked() -> Option<io::Result<()>> {
+    let words: [OsString; 4] = Vec::from_iter(env::args_os()).try_into().ok()?;
+    let [_, flag, program, receipt] = words;
+    (flag == WATCH).then(|| watch(program.as_ref(), receipt.as_ref()))
+}
+
+fn watch(program: &Path, receipt: &Path) -> io::Result<()> {
+    let started = Instant::now();
+    let input = thread::Builder::new().spawn(|| io::copy(&mut io::stdin(), &mut io::sink()))?;
+    while !receipt.exists() && !input.is_finished() && started.elapsed() < PATIENCE {
+        thread::sleep(POLL_INTERVAL);
+    }
+    if fs::remove_file(receipt).is_err() {
+        warn_not_loaded(program, input.is_finished());
+    }
+    receipt.parent().map_or(Ok(()), fs::remove_dir)
 }
 
 fn warn_not_loaded(program: &Path, has_ended: bool) {

@@ -142,10 +142,11 @@ impl Cache {
     }
 
     pub fn regrow(&mut self) -> Result<()> {
-        if !std::mem::take(&mut self.is_shrunk) {
-            return Ok(());
+        if self.is_shrunk {
+            self.resize(self.max_bytes).context("growing the cache")?;
+            self.is_shrunk = false;
         }
-        self.resize(self.max_bytes).context("growing the cache")
+        Ok(())
     }
 
     fn resize(&mut self, bytes: u64) -> Result<()> {

@@ -164,10 +164,12 @@ impl Upkeep {
     /// Makes the cache as large as `bytes` and the reserve allow, and returns its size.
     pub fn resize(&mut self, bytes: u64) -> Result<u64> {
         let old_ceiling = mem::replace(&mut self.ceiling, bytes);
+        let old_bytes = self.vram.cache_bytes();
         self.resize_to_ceiling().inspect_err(|error| {
             // A ceiling below the cache's size would shrink it later, with no RAM set aside for that.
             self.ceiling = match error {
                 Error::Busy(Busy::Promised) => old_ceiling.min(self.least_ceiling()),
+                _ if self.vram.cache_bytes() > old_bytes => bytes,
                 _ => old_ceiling,
             };
         })
