@@ -51,8 +51,7 @@ impl HostBuffers {
     /// Opens the host buffer type of ggml's device `name`, or says why its buffers would not help.
     pub fn open(ggml: &'static Ggml, name: &str, is_vulkan: bool) -> Result<Self, String> {
         let api = ggml.host_buffer_api()?;
-        // SAFETY: the devices and their types are live, the properties start out zeroed as ggml wants
-        // them, and each text is a C string.
+        // SAFETY: the devices and their types are live, and each text is a C string.
         unsafe {
             let is_named =
                 |device: &_| ggml::text((ggml.api.ggml_backend_dev_name)(*device)) == name;
@@ -68,10 +67,8 @@ impl HostBuffers {
                      GGML_VK_VISIBLE_DEVICES"
                 ));
             }
-            // Newer builds may write more fields than we declare.
-            let mut properties = [ggml_backend_dev_props::default(); 8];
-            (api.ggml_backend_dev_get_props)(device, properties.as_mut_ptr());
-            let ggml_backend_dev_props { description, device_id, .. } = properties[0];
+            let ggml_backend_dev_props { description, device_id, .. } =
+                ggml::properties(api.ggml_backend_dev_get_props, device);
             let pci = (!device_id.is_null()).then(|| ggml::text(device_id).parse().ok()).flatten();
             let budget = pci.filter(|_| is_vulkan);
             Ok(Self {

@@ -1,13 +1,19 @@
 // Does with three sequences all that a server does with its KV cache, and writes every answer:
 // logits, saved states, and whether each call succeeded.
 //
-//   sequences MODEL.gguf OUTPUT [unified] [no-flash] [q8] [fill] [guest]
+//   sequences MODEL.gguf OUTPUT [unified] [no-flash] [q8] [fill] [guest] [splits] [failed-shift]
 //
 // With `fill` it fills the context to its end, and then has one short conversation. With `guest` the
-// model is not mapped, so it has no store, and one that has is unloaded halfway.
+// model is not mapped, so it has no store, and one that has is unloaded halfway. With `splits` each node is a
+// graph of its own, and the conversation after a fill is shorter still. With `failed-shift` the system
+// refuses the plug-in pages during a shift, and the batch is sent again if it fails.
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "llama.h"
 
@@ -19,6 +25,7 @@ static llama_memory_t memory;
 static struct llama_model *host;
 static FILE *output;
 static int words;
+static bool refuses_pages, has_splits;
 
 struct state {
     uint8_t *bytes;
@@ -29,6 +36,21 @@ struct state {
 static void only_errors(enum ggml_log_level level, const char *text, void *data) {
     (void)data;
     if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
+    if (strstr(text, "K-shift") && level == GGML_LOG_LEVEL_ERROR) refuses_pages = false;
+}
+
+// The plug-in makes its pages with this call.
+void *mmap(void *address, size_t len, int access, int flags, int file, off_t offset) {
+    if (refuses_pages && flags == (MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED)) {
+        errno = ENOMEM;
+        return MAP_FAILED;
+    }
+    return (void *)syscall(SYS_mmap, address, len, access, flags, file, offset);
+}
+
+static bool observe(struct ggml_tensor *node, bool is_asking, void *data) {
+    (void)node, (void)is_asking, (void)data;
+    return true;
 }
 
 // Appends so many tokens to each sequence from `first` to `last`, in one batch.
@@ -46,7 +68,10 @@ static void append(int first, int last, int tokens) {
             batch.logits[at] = token == tokens - 1;
         }
     }
-    if (llama_decode(context, batch)) exit(1);
+    bool may_fail = refuses_pages;
+    int status = llama_decode(context, batch);
+    if (status && may_fail) status = llama_decode(context, batch);
+    if (status) exit(1);
     for (int at = tokens - 1; at < batch.n_tokens; at += tokens) {
         fwrite(llama_get_logits_ith(context, at), sizeof(float), words, output);
     }
@@ -109,7 +134,16 @@ static void converse(void) {
 static void fill(void) {
     for (int sequence = 0; sequence < SEQUENCES; sequence++) append(sequence, sequence, CELLS);
     llama_memory_seq_rm(memory, -1, -1, -1);
-    decode(0, 0, 70);
+    decode(0, 0, has_splits ? 40 : 70);
+}
+
+// A shift touches the keys of all cells, and a batch only those that are in use.
+static void fail_shift(void) {
+    append(0, 0, 40);
+    decode(0, 0, 2);
+    shift(0, 10);
+    refuses_pages = true;
+    decode(0, 0, 2);
 }
 
 static struct llama_model *load(const char *path, enum llama_load_mode mode) {
@@ -139,8 +173,11 @@ int main(int count, char **arguments) {
         else if (!strcmp(arguments[at], "q8")) params.type_k = params.type_v = GGML_TYPE_Q8_0;
         else if (!strcmp(arguments[at], "fill")) script = fill;
         else if (!strcmp(arguments[at], "guest")) host = load(arguments[1], LLAMA_LOAD_MODE_MMAP);
+        else if (!strcmp(arguments[at], "splits")) has_splits = true;
+        else if (!strcmp(arguments[at], "failed-shift")) script = fail_shift;
         else return 2;
     }
+    if (has_splits) params.cb_eval = observe;
     // A store is loaded with its model's first context.
     if (host) llama_free(llama_init_from_model(host, params));
     struct llama_model *model = load(arguments[1], host ? LLAMA_LOAD_MODE_NONE : LLAMA_LOAD_MODE_MMAP);

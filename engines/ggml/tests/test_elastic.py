@@ -91,6 +91,18 @@ def test_a_context_can_be_filled_and_its_vram_returns_when_it_is_emptied(program
     assert least < compute < kv * 8 / 9 <= last
 
 
+def test_idleness_is_counted_in_tokens_however_many_graphs_a_token_is(program):
+    _, lines = converse(program, "qwen3moe", "fill unified splits", **ELASTIC)
+    (kv,), (compute,) = borrowed(lines).values()
+    assert least_and_last(lines[-1])[1] <= compute < kv / 2
+
+
+def test_a_shift_that_fails_fails_its_batch_and_gives_no_wrong_logits(program):
+    answers, lines = converse(program, "qwen3moe", "failed-shift", **ELASTIC)
+    assert (answers == converse(program, "qwen3moe", "failed-shift")[0]) is True
+    assert any("could not be shifted" in line for line in lines)
+
+
 def test_a_context_outlives_the_store_that_it_has_lent_to(program):
     answers, lines = converse(program, "qwen3moe", "guest", **ELASTIC)
     assert (answers == converse(program, "qwen3moe", "guest")[0]) is True

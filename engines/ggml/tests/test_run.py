@@ -58,6 +58,7 @@ def supplied(tmp_path, flags, vram_mib, library="libggml-cuda.so", **variables):
         ("-c 1024 -ngl 99 --no-mmap", 1500, [IN_RAM]),
         ("-c 1024 --fit off --mlock", 1500, [IN_RAM]),
         ("-c 1024 --fit 1", 1500, ["UBATCH=2048"]),
+        ("-c 1024 -fa off", 1500, [IN_RAM]),
         ("-c 1024 -b 1500", 1500, [IN_RAM, "UBATCH=1024"]),
         ("-c 32768 -ctk q4_0 -ctv q4_0", 1500, [IN_RAM]),
         ("-c 1024 --cpu-moe --no-mmap", 1500, ["OVERRIDE_TENSOR=^$=CPU"]),

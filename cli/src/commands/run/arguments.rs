@@ -43,7 +43,15 @@ impl Arguments {
             .unwrap_or(settings.values);
         settings.full_windows = self.0.is_on(&["--swa-full"], "LLAMA_ARG_SWA_FULL");
         let batch = Flag::Batch(0);
-        Context { tokens, settings, largest_batch: self.number(&batch.names(), batch.variable()) }
+        let mut largest_batch = self.number(&batch.names(), batch.variable());
+        // Without flash attention a batch's scores take gigabytes. Older builds do without it if
+        // keys and values differ in type.
+        if self.0.is_off(&["-fa", "--flash-attn"], "LLAMA_ARG_FLASH_ATTN")
+            || settings.keys != settings.values
+        {
+            largest_batch = Some(settings.batch);
+        }
+        Context { tokens, settings, largest_batch }
     }
 
     /// Whether the program only prints something, and ends.

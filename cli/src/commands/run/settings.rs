@@ -35,7 +35,7 @@ pub struct Context {
     /// Without it, `--fit` lengthens the context until the card is nearly full.
     pub tokens: Option<u64>,
     pub settings: ContextSettings,
-    /// The user's `-b`, to which llama.cpp cuts `-ub`.
+    /// A limit on `-ub`, such as the user's `-b`.
     pub largest_batch: Option<u64>,
 }
 

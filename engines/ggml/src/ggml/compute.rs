@@ -24,6 +24,7 @@ pub struct Compute {
     /// The word of a `ggml_backend_buffer` that names its `reset`.
     buffer_reset_word: Option<usize>,
     /// The numbers of operations, which have changed within an API version.
+    pub mul_mat: c_uint,
     pub mul_mat_id: c_uint,
     pub cont: c_uint,
     pub set_rows: c_uint,
@@ -65,6 +66,7 @@ impl Compute {
         Ok(Self {
             graph_compute_word,
             buffer_reset_word: buffer_reset_word(&api),
+            mul_mat: number(c"MUL_MAT")?,
             mul_mat_id: number(c"MUL_MAT_ID")?,
             cont: number(c"CONT")?,
             set_rows: number(c"SET_ROWS")?,

@@ -162,3 +162,19 @@ fn word_read_by(getter: impl FnOnce(*mut c_void) -> *mut c_void) -> usize {
     let mut words: [usize; MAX_WORDS] = array::from_fn(|number| number);
     getter(words.as_mut_ptr().cast()).addr()
 }
+
+/// The properties of `device`, by a function that fills them in.
+///
+/// # Safety
+///
+/// The device is live, and `get` is ggml's or the device's own.
+pub unsafe fn properties(
+    get: unsafe extern "C" fn(ggml_backend_dev_t, *mut ggml_backend_dev_props),
+    device: ggml_backend_dev_t,
+) -> ggml_backend_dev_props {
+    // Newer builds may write more fields than we declare.
+    let mut properties = [ggml_backend_dev_props::default(); 8];
+    // SAFETY: the caller's promise. The properties are zeroed, as ggml wants them.
+    unsafe { get(device, properties.as_mut_ptr()) };
+    properties[0]
+}

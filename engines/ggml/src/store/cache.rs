@@ -20,8 +20,6 @@ pub struct Cache {
     is_shrunk: bool,
     /// [`bytes`](Self::bytes) after the last change that the plug-in asked for.
     chosen_bytes: u64,
-    /// The most that a batch so far has taken from ggml's pool, which keeps it.
-    pool_bytes: u64,
     /// The most distinct misses of one resolve. It is zero if a step could time out on the disk.
     step_misses: usize,
     /// RAM has been too short for the experts outside the cache, and may be again when that shrinks.
@@ -46,7 +44,6 @@ impl Cache {
             reserve: config.vram_reserve,
             is_shrunk: false,
             chosen_bytes: 0,
-            pool_bytes: 0,
             step_misses: 0,
             has_used_disk: false,
             graphs_to_look: 0,
@@ -125,14 +122,6 @@ impl Cache {
     /// By how much the cache must shrink for ggml to take `bytes` and leave the reserve free.
     pub fn in_the_way_of(&self, bytes: u64) -> Result<u64> {
         Ok((bytes + self.reserve).saturating_sub(self.backend.free_vram()?.usable_bytes()))
-    }
-
-    /// What a batch that takes `bytes` from ggml's pool adds to that pool, unless the reserve covers
-    /// it. The pool grows unseen, and aborts if it cannot.
-    pub fn growth_of_pool(&mut self, bytes: u64) -> Option<u64> {
-        let growth = bytes.saturating_sub(self.pool_bytes);
-        self.pool_bytes += growth;
-        (growth > self.reserve / 2).then_some(growth)
     }
 
     /// The cache stays that much smaller until it may [`regrow`](Self::regrow).

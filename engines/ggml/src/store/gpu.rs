@@ -6,7 +6,7 @@ use std::{
     sync::OnceLock,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use hostpin_backends::DeviceSelector;
 use hostpin_llama_settings::Target;
 
@@ -52,12 +52,10 @@ impl Gpu {
     /// context on the device, so that waits until the device is in use.
     pub fn target(&self) -> Target {
         let mut target = self.target.clone();
-        // Later versions of the struct are longer.
-        let mut properties = [ggml_backend_dev_props::default(); 2];
         // SAFETY: the device is live, and its id is null or a C string.
         let id = unsafe {
-            self.original.get_props.inspect(|get| get(self.raw, properties.as_mut_ptr()));
-            Some(properties[0].device_id).filter(|id| !id.is_null()).map(|id| ggml::text(id))
+            let id = self.original.get_props.map(|get| ggml::properties(get, self.raw).device_id);
+            id.filter(|id| !id.is_null()).map(|id| ggml::text(id))
         };
         // ggml can show one card as several, and then appends to the address.
         let address = id.and_then(|id| id.split('-').next()?.parse().ok());
@@ -103,14 +101,18 @@ impl Gpu {
         }
     }
 
+    /// A buffer of the device's own type, which no hook sees.
+    pub fn allocate(&self, len: usize) -> Option<ggml_backend_buffer_t> {
+        // SAFETY: this is the type's own function.
+        let buffer = unsafe { self.allocator.alloc_buffer?(self.buffer_type, len) };
+        (!buffer.is_null()).then_some(buffer)
+    }
+
     pub fn scratch(&'static self, len: usize) -> Result<Scratch> {
         let api = &self.compute.api;
-        // SAFETY: this is the type's own function, and the buffer is used only if there is one.
+        let Some(buffer) = self.allocate(len) else { bail!("the GPU has no room for {len} bytes") };
+        // SAFETY: the buffer is new.
         unsafe {
-            let buffer =
-                self.allocator.alloc_buffer.map(|allocate| allocate(self.buffer_type, len));
-            let buffer: *mut c_void = buffer.unwrap_or_default();
-            ensure!(!buffer.is_null(), "the GPU has no room for {len} bytes");
             (api.ggml_backend_buffer_set_usage)(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
             (api.ggml_backend_buffer_clear)(buffer, 0);
             let address = (api.ggml_backend_buffer_get_base)(buffer).expose_provenance() as u64;

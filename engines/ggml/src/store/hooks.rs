@@ -15,7 +15,7 @@ use super::{
     Gpu, elastic,
     gpu::BackendCalls,
     pieces::{Graph, buffer_type, sources},
-    shares,
+    pool, shares,
 };
 use crate::{
     catch_panic, device,
@@ -210,6 +210,7 @@ unsafe extern "C" fn init_backend(
 unsafe extern "C" fn free_backend(backend: ggml_backend_t) {
     let gpu = gpu_of_backend(backend);
     catch_panic(|| elastic::forget_backend(backend));
+    catch_panic(|| pool::forget(backend));
     for share in shares::on(gpu) {
         catch_panic(|| share.with_server(|server| server.forget(backend)));
     }
@@ -229,6 +230,9 @@ unsafe extern "C" fn graph_compute(backend: ggml_backend_t, raw: *mut ggml_cgrap
     let compute = || {
         if gpu.is_elastic() {
             elastic::prepare(gpu, graph)?;
+        }
+        if let Some(bytes) = pool::growth(gpu, graph) {
+            shares::make_room(gpu, bytes);
         }
         match share {
             Some(share) => share.compute(graph).map(|()| GGML_STATUS_SUCCESS),

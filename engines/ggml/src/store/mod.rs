@@ -12,6 +12,7 @@
 //! | `self_test` | proves all of the path below on a small product |
 //! | `server` | one store, and the way by which each graph gets its experts |
 //! | `sizing`, `cache` | the store's settings, and its size from then on |
+//! | `pool` | the room that ggml's temporary buffers need |
 //! | `captures` | the captured graphs of decode steps |
 //! | `runner` | runs pieces of a graph, in order with the store's stream |
 //! | `pieces` | where a graph is cut |
@@ -25,6 +26,7 @@ mod elastic;
 mod gpu;
 mod hooks;
 mod pieces;
+mod pool;
 mod runner;
 mod self_test;
 mod server;

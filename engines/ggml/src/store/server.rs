@@ -161,12 +161,6 @@ impl Server {
     // By the host
 
     fn by_host(&mut self, graph: Graph, pieces: &[Piece]) -> Result<()> {
-        let ids = pieces.iter().flat_map(|it| &it.experts).map(Products::count).max().unwrap_or(0);
-        if let Some(growth) =
-            self.cache.growth_of_pool((ids * self.weights.pool_bytes_per_id) as u64)
-        {
-            self.make_room(growth)?;
-        }
         if let Some(prompt) = &mut self.prompt {
             prompt.is_used = false;
         }

@@ -107,17 +107,23 @@ pub(super) fn neediest(gpu: &Gpu) -> Option<Arc<Share>> {
 
 /// Runs `allocate` while the caches on `gpu` leave room for `bytes`.
 pub(super) fn with_room<T>(gpu: &Gpu, bytes: u64, allocate: impl FnOnce() -> T) -> T {
-    let on_each = |work: &dyn Fn(&mut Server) -> Result<()>| {
-        for share in on(gpu) {
-            if let Some(Err(error)) = catch_panic(|| share.with_server(work)).flatten() {
-                say::warning(format_args!("{error:#}."));
-            }
-        }
-    };
-    on_each(&|server| server.make_room(bytes));
+    make_room(gpu, bytes);
     let allocated = allocate();
-    on_each(&|server| server.cache.regrow());
+    on_each_server(gpu, |server| server.cache.regrow());
     allocated
+}
+
+/// The caches on `gpu` leave room for `bytes` until a prompt ends, or ggml next allocates.
+pub(super) fn make_room(gpu: &Gpu, bytes: u64) {
+    on_each_server(gpu, |server| server.make_room(bytes));
+}
+
+fn on_each_server(gpu: &Gpu, work: impl Fn(&mut Server) -> Result<()>) {
+    for share in on(gpu) {
+        if let Some(Err(error)) = catch_panic(|| share.with_server(&work)).flatten() {
+            say::warning(format_args!("{error:#}."));
+        }
+    }
 }
 
 /// The VRAM that the caches on `gpu` could give up.

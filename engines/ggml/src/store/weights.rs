@@ -28,8 +28,6 @@ pub struct Weights {
     /// By the address of ggml's tensor: its layer and part.
     places: HashMap<usize, (u32, usize)>,
     pub tail_padding: usize,
-    /// The most that ggml's pool takes for each id of a batch, for copies of a product's input and result.
-    pub pool_bytes_per_id: usize,
     /// The largest cache in which no array has more blocks than ggml's kernels can count.
     pub max_cache_bytes: u64,
 }
@@ -62,7 +60,6 @@ impl Weights {
         }
 
         let (mut experts, mut tail_padding, mut max_cache_bytes) = (Vec::new(), 0, u64::MAX);
-        let mut pool_bytes_per_id = 0;
         for (&layer, tensors) in &layers {
             let (count, mut of_expert) = (tensors[0].ne[2], Vec::new());
             let expert_bytes: usize = tensors.iter().map(|tensor| tensor.nb[2]).sum();
@@ -83,8 +80,6 @@ impl Weights {
                     tail_padding = tail_padding.max(padding);
                 }
                 let (columns, rows) = (tensor.dim(0), tensor.dim(1));
-                let per_id = if is_quantised { columns * 9 / 8 } else { (columns + rows) * 4 };
-                pool_bytes_per_id = pool_bytes_per_id.max(per_id);
                 // A tenth is left for the ring, and for padding.
                 let slots = i32::MAX as u64 / 10 * 9 / (tensor.nb[2] / tensor.nb[0]) as u64;
                 max_cache_bytes = max_cache_bytes.min(slots * expert_bytes as u64);
@@ -95,14 +90,7 @@ impl Weights {
             let expert = |number| Expert::new(ExpertId::new(layer, number), of_expert.clone());
             experts.extend((0..count as u32).map(expert));
         }
-        Ok(Self {
-            catalog: Catalog::new(experts)?,
-            parts,
-            places,
-            tail_padding,
-            pool_bytes_per_id,
-            max_cache_bytes,
-        })
+        Ok(Self { catalog: Catalog::new(experts)?, parts, places, tail_padding, max_cache_bytes })
     }
 
     /// The layer and the part that `tensor` is, if it is one of these.

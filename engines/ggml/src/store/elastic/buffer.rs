@@ -14,6 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use super::{
     hooks,
     pages::{Kind, Pages},
+    shifts,
     spans::{self, Span},
 };
 use crate::{
@@ -127,6 +128,7 @@ pub fn make_orphans_whole(gpu: &Gpu) {
 }
 
 pub fn forget_backend(backend: ggml_backend_t) {
+    shifts::forget(backend);
     for (_, buffer) in all() {
         buffer.with_pages(|pages| pages.forget(backend));
     }
@@ -245,10 +247,7 @@ impl Buffer {
         let (State::Watched(watched), Some(share)) = (&*state, shares::neediest(gpu)) else {
             return self.leave(state);
         };
-        // SAFETY: this is the type's own function.
-        let native =
-            gpu.allocator.alloc_buffer.map(|allocate| unsafe { allocate(gpu.buffer_type, 1) });
-        let Some(native) = native.filter(|native| !native.is_null()) else {
+        let Some(native) = gpu.allocate(1) else {
             return self.leave(state);
         };
         let page_bytes =

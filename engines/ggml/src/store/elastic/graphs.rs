@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use super::{
     buffer::{self, Buffer},
     pages::Pages,
+    shifts,
     spans::{self, Span},
 };
 use crate::{
@@ -32,6 +33,8 @@ static FOOTPRINTS: Mutex<VecDeque<(u64, Arc<Footprint>)>> = Mutex::new(VecDeque:
 struct Footprint {
     buffers: Vec<(Arc<Buffer>, Vec<Span>)>,
     row_writes: Vec<RowWrites>,
+    /// A batch adds its rows to the KV cache, and a shift adds none.
+    sets_rows: bool,
 }
 
 /// The `SET_ROWS` of one list of rows into one buffer.
@@ -46,14 +49,14 @@ struct RowWrites {
 /// Commits all that `graph` will touch, and gives up what has long been idle.
 pub fn prepare(gpu: &Gpu, graph: Graph) -> Result<()> {
     let footprint = footprint_of(gpu, graph)?;
+    if footprint.sets_rows {
+        shifts::check(graph.backend)?;
+        footprint.commit(gpu, graph)?;
+    } else {
+        footprint.commit(gpu, graph).inspect_err(|_| shifts::note_failure(graph.backend))?;
+    }
     for (buffer, spans) in &footprint.buffers {
-        buffer.touch(spans, Some(graph.backend))?;
-    }
-    for writes in &footprint.row_writes {
-        writes.buffer.touch(&writes.spans(gpu, graph), Some(graph.backend))?;
-    }
-    for (buffer, _) in &footprint.buffers {
-        if let Some(Err(error)) = buffer.with_pages(Pages::count_graph) {
+        if let Some(Err(error)) = buffer.with_pages(|pages| pages.count_graph(spans)) {
             say::warning(format_args!("A context keeps VRAM that it does not use: {error:#}."));
         }
     }
@@ -112,7 +115,18 @@ impl Footprint {
         let named = all.into_iter().zip(spans);
         let buffers =
             named.filter_map(|((_, buffer), spans)| Some((buffer, merged(spans?)))).collect();
-        Ok(Self { buffers, row_writes })
+        let sets_rows = graph.computed().any(|(_, node)| node.op == gpu.compute.set_rows);
+        Ok(Self { buffers, row_writes, sets_rows })
+    }
+
+    fn commit(&self, gpu: &Gpu, graph: Graph) -> Result<()> {
+        for (buffer, spans) in &self.buffers {
+            buffer.touch(spans, Some(graph.backend))?;
+        }
+        for writes in &self.row_writes {
+            writes.buffer.touch(&writes.spans(gpu, graph), Some(graph.backend))?;
+        }
+        Ok(())
     }
 }
 

@@ -18,12 +18,14 @@
 //! | `graphs` | the bytes that a graph will touch |
 //! | `buffer` | all buffers that are or may become elastic, and the trade |
 //! | `pages` | which pages of one range are needed |
+//! | `shifts` | the failure of a shift, which llama.cpp ignores |
 //! | `spans` | the bytes of a tensor |
 
 mod buffer;
 mod graphs;
 mod hooks;
 mod pages;
+mod shifts;
 mod spans;
 
 pub(super) use self::{

@@ -1,6 +1,6 @@
 //! Which pages of one buffer's range are needed, and when the others go back to the cache.
 
-use std::{ops::Range, sync::Weak, time::Instant};
+use std::{mem, ops::Range, sync::Weak, time::Instant};
 
 use anyhow::Result;
 use expert_memory::ElasticRange;
@@ -11,8 +11,8 @@ use crate::{
     store::Share,
 };
 
-/// A page of a KV cache goes to RAM when so many graphs have not named it. Its way there and back costs
-/// about what the cache gains from it in a few hundred tokens.
+/// A page of a KV cache goes to RAM when so many passes through the model have not named it. Its way
+/// there and back costs about what the cache gains from it in a few hundred tokens.
 const IDLE_CELLS: u32 = 64;
 /// At most so much goes to RAM before one graph.
 const OFFLOAD_BYTES: u64 = 32 << 20;
@@ -42,6 +42,8 @@ pub struct Pages {
     /// Some of those pages may not be committed yet.
     has_new_tensors: bool,
     graphs: u32,
+    /// The first address that the last graph named.
+    last_start: u64,
     /// Those whose streams may be using the pages.
     backends: Vec<Ptr<std::ffi::c_void>>,
     synchronize: unsafe extern "C" fn(ggml_backend_t),
@@ -65,6 +67,7 @@ impl Pages {
             is_placed: vec![false; count],
             has_new_tensors: false,
             graphs: 0,
+            last_start: u64::MAX,
             backends: Vec::new(),
             synchronize,
             is_whole: false,
@@ -117,7 +120,11 @@ impl Pages {
     }
 
     /// Gives up the pages that have been idle for long, once a graph has touched all that it needs.
-    pub fn count_graph(&mut self) -> Result<()> {
+    /// `named` are that graph's operands, in order.
+    pub fn count_graph(&mut self, named: &[Span]) -> Result<()> {
+        if self.kind == Kind::Cache && !self.begins_pass(named) {
+            return Ok(());
+        }
         let idle_for = |graphs: u32| {
             let is_idle = |&page: &usize| {
                 self.graphs.wrapping_sub(self.last_used[page]) >= graphs && !self.is_placed[page]
@@ -147,6 +154,13 @@ impl Pages {
             Kind::Cache => self.change(&idle, ElasticRange::offload),
             Kind::Compute => self.change(&idle, ElasticRange::release),
         }
+    }
+
+    /// A pass through the model may be many graphs, as with an adapter in RAM. Those go through the
+    /// layers of a KV cache in the order of their addresses.
+    fn begins_pass(&mut self, named: &[Span]) -> bool {
+        let Some(first) = named.first() else { return false };
+        first.start <= mem::replace(&mut self.last_start, first.start)
     }
 
     /// Makes every byte zero.
