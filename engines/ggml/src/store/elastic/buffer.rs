@@ -45,7 +45,7 @@ enum State {
     /// It has its own allocation, and holds nothing yet.
     Watched(Watched),
     /// With a tiny buffer of the GPU's own, whose context it shares.
-    Elastic(Pages, Ptr<c_void>),
+    Elastic(Box<Pages>, Ptr<c_void>),
     /// It is ggml's alone, or freed.
     Ordinary,
 }
@@ -278,7 +278,7 @@ impl Buffer {
         for (addresses, _) in BUFFERS.write().iter_mut().filter(|(_, it)| it.raw == self.raw) {
             *addresses = pages.addresses();
         }
-        *state = State::Elastic(pages, Ptr(native));
+        *state = State::Elastic(Box::new(pages), Ptr(native));
     }
 }
 
