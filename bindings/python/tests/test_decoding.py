@@ -131,6 +131,38 @@ def test_a_compiled_model_frees_its_store(device, folder):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_a_compiled_model_that_is_deleted_is_gone_before_the_next_load(device, folder):
+    model = from_pretrained(folder, device=device)
+    gc.disable()
+    try:
+        generate(model, PROMPT, 4, **static(device))
+        old, seen = weakref.ref(get_store(model)), []
+        del model
+        from_pretrained(folder, device=device, progress=lambda *_: seen.append(old() is None))
+    finally:
+        gc.enable()
+    assert set(seen) == {True}
+
+
+@pytest.mark.parametrize("call", [lambda it: generate(it, PROMPT, 2), lambda it: it(PROMPT)])
+def test_an_interrupt_whose_traceback_is_kept_holds_up_no_other_thread(call, folder, monkeypatch):
+    model = from_pretrained(folder, device="cpu", vram_budget=0)
+    manager = contextlib._GeneratorContextManager
+    leave = manager.__exit__
+
+    def interrupt_as_a_turn_ends(self, *error):
+        if self.gen.__name__ == "turn":
+            raise KeyboardInterrupt
+        return leave(self, *error)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept:
+        patch.setattr(manager, "__exit__", interrupt_as_a_turn_ends)
+        call(model)
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(server_of(model)._lock.acquire, blocking=False).result(), kept
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("ram_budget", [None, 0], ids=["pinned", "on disk"])
 @pytest.mark.filterwarnings("ignore::hostpin.DowngradeWarning")
 def test_generate_runs_ahead_only_of_a_step_that_cannot_fail(ram_budget, device, folder):

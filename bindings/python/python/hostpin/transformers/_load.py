@@ -1,6 +1,5 @@
 """Loading a model: first all but the experts onto the device, then the store into what is left."""
 
-import gc
 import os
 import tempfile
 import warnings
@@ -14,7 +13,7 @@ import torch
 
 from .. import ArgumentError, DowngradeWarning, Error, FileError, Model, Settings, Store, StoreGroup
 from .._imports import importing
-from . import _checkpoint, _devices, _hollow, _private_api, _ranks, _self_test, _serving
+from . import _checkpoint, _devices, _hollow, _private_api, _ranks, _self_test, _serving, _steps
 from ._devices import Name
 from ._experts import NAME
 from ._layer import Layer
@@ -107,9 +106,7 @@ def from_pretrained(
             raise ArgumentError("with `expert_parallel`, each rank runs on one device")
         ranks = _ranks.Ranks.join(expert_parallel, *targets)
         kept = kept and kept.with_stem(f"{kept.stem}.rank{torch.distributed.get_rank()}")
-    elif len(targets) > 1:
-        # accelerate's hooks keep an earlier model, and its cache, until a collection.
-        gc.collect()
+    _steps.free_deleted_stores()
     if kept and kept.exists():
         settings["profile"] = kept
 

@@ -1,5 +1,7 @@
 """Running each decode pass of a model as one step of each of its stores, compiled or not."""
 
+import gc
+import traceback
 import uuid
 import warnings
 import weakref
@@ -33,6 +35,14 @@ class _Current(local):
 
 
 _current = _Current()
+_stores = weakref.WeakSet[Store]()
+
+
+def free_deleted_stores() -> None:
+    """accelerate's hooks, and what compiling leaves, keep a deleted model's store until a
+    collection. That takes a third of a second, so it is spared where no store is left."""
+    if _stores:
+        gc.collect()
 
 
 @dataclass(eq=False)
@@ -74,6 +84,7 @@ class Server:
 
     def __post_init__(self) -> None:
         self._survey()
+        _stores.update(self.stores)
         weak = weakref.ref(self)
         for store in self.stores:
             store.take_turns(lambda: server.turn() if (server := weak()) else nullcontext())
@@ -94,7 +105,7 @@ class Server:
             yield
 
     def take_over(self, model: Any) -> None:
-        """Makes steps of a model's decode passes. It is held weakly, so `del` frees the store."""
+        """Makes steps of a model's decode passes. It is held weakly, so that `del` can free it."""
         weak = weakref.ref(model)
 
         def whole(*arguments: Any, **keywords: Any) -> Any:
@@ -136,7 +147,7 @@ class Server:
             self.ranks.check_same([*arguments, *keywords.values()])
         if torch.compiler.is_compiling():
             return type(model)._call_impl(model, *arguments, **keywords)
-        with self._around(arguments, keywords):
+        with _closing_on_interrupt(), self._around(arguments, keywords):
             return type(model)._call_impl(model, *arguments, **keywords)
 
     def _around(
@@ -195,7 +206,8 @@ class Server:
         self._is_surveyed = False
         before, _current.generating = _current.generating, self.key
         try:
-            yield
+            with _closing_on_interrupt():
+                yield
         finally:
             _current.generating = before
             with self._lock:
@@ -228,6 +240,17 @@ class Server:
                 del _current.places
             if overlaps:
                 self._unfinished = step.pop_all()
+
+
+@contextmanager
+def _closing_on_interrupt() -> Iterator[None]:
+    """Ctrl-C can land between a `with` and its generator, which then keeps its lock or its step for
+    as long as the traceback lives. A notebook keeps the last traceback."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        traceback.clear_frames(interrupt.__traceback__)
+        raise
 
 
 @cache
