@@ -148,15 +148,15 @@ def test_a_compiled_model_that_is_deleted_is_gone_before_the_next_load(device, f
 def test_an_interrupt_whose_traceback_is_kept_holds_up_no_other_thread(call, folder, monkeypatch):
     model = from_pretrained(folder, device="cpu", vram_budget=0)
     manager = contextlib._GeneratorContextManager
-    leave = manager.__exit__
+    leave, interrupts = manager.__exit__, [KeyboardInterrupt]
 
     def interrupt_as_a_turn_ends(self, *error):
-        if self.gen.__name__ == "turn":
-            raise KeyboardInterrupt
+        if self.gen.__name__ == "turn" and interrupts:
+            raise interrupts.pop()
         return leave(self, *error)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept:
-        patch.setattr(manager, "__exit__", interrupt_as_a_turn_ends)
+    monkeypatch.setattr(manager, "__exit__", interrupt_as_a_turn_ends)
+    with pytest.raises(KeyboardInterrupt) as kept:
         call(model)
     with ThreadPoolExecutor(1) as other:
         assert other.submit(server_of(model)._lock.acquire, blocking=False).result(), kept
