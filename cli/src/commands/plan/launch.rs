@@ -42,6 +42,7 @@ impl Launch {
             tokens: Some(room.context.into()),
             settings: room.settings(),
             largest_batch: None,
+            is_in_ram: false,
         };
         let flags = match settings::best(card, Some(outline), &context) {
             Ok(flags) => flags,

@@ -51,7 +51,7 @@ impl Arguments {
         {
             largest_batch = Some(settings.batch);
         }
-        Context { tokens, settings, largest_batch }
+        Context { tokens, settings, largest_batch, is_in_ram: self.keeps_context_in_ram() }
     }
 
     /// Whether the program only prints something, and ends.
@@ -64,18 +64,12 @@ impl Arguments {
         self.0.text(&["-dev", "--device"], "LLAMA_ARG_DEVICE") == Some("none")
     }
 
-    /// Why a store would not run, or would not help.
+    /// Why no store would run.
     pub fn objection_to_store(&self) -> Option<&'static str> {
-        if self.0.reads_unmapped() {
-            Some(CommandLine::NEEDS_MAPPING)
-        } else if self.keeps_context_in_ram() {
-            Some("--no-kv-offload interrupts the GPU's work at each layer")
-        } else {
-            self.0.objection_to_store()
-        }
+        let unmapped = self.0.reads_unmapped().then_some(CommandLine::NEEDS_MAPPING);
+        unmapped.or_else(|| self.0.objection_to_store())
     }
 
-    /// Whether the KV cache is in RAM, so that the CPU runs each layer's attention.
     fn keeps_context_in_ram(&self) -> bool {
         self.0.is_on(&["-nkvo", "--no-kv-offload"], "LLAMA_ARG_NO_KV_OFFLOAD")
             || self.0.is_off(&["-kvo", "--kv-offload"], "LLAMA_ARG_KV_OFFLOAD")

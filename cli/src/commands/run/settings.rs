@@ -37,6 +37,8 @@ pub struct Context {
     pub settings: ContextSettings,
     /// A limit on `-ub`, such as the user's `-b`.
     pub largest_batch: Option<u64>,
+    /// With `--no-kv-offload`.
+    pub is_in_ram: bool,
 }
 
 impl Context {
@@ -44,11 +46,14 @@ impl Context {
         self.tokens.unwrap_or(LEAST_CONTEXT)
     }
 
-    /// Zero if the model's attention is not known.
+    /// In VRAM. It is zero if the model's attention is not known.
     fn bytes(&self, model: &Outline, batch: u64) -> u64 {
         let mut settings = self.settings;
         settings.batch = batch;
-        model.context_bytes_with(self.least_tokens(), &settings).unwrap_or(0)
+        model
+            .context_bytes_with(self.least_tokens(), &settings)
+            .filter(|_| !self.is_in_ram)
+            .unwrap_or(0)
     }
 
     /// The compute buffer holds each token's logits and its row of the attention mask.
