@@ -7,7 +7,7 @@ use hostpin_backends::{
     host::Host,
     machine::{Machine, parse_size},
 };
-use hostpin_hal::Backend;
+use hostpin_hal::{Backend, DeviceInfo, DeviceKind};
 
 use crate::CommandLine;
 
@@ -167,6 +167,18 @@ impl Choice {
 }
 
 impl Gpu {
+    /// How ggml knows `device`, if that is one of CUDA or HIP.
+    pub fn of(device: &DeviceInfo) -> Option<Self> {
+        let backend = match device.backend {
+            "cuda" => "CUDA",
+            "hip" => "ROCm",
+            _ => return None,
+        };
+        let (name, integrated) =
+            (format!("{backend}{}", device.index), device.kind != DeviceKind::Discrete);
+        Some(Self { name, backend: backend.into(), integrated })
+    }
+
     /// Whether it gains from experts in its backend's own host buffers.
     fn has_host_buffers(&self) -> bool {
         !self.integrated && matches!(self.backend.as_str(), "Vulkan" | "SYCL")

@@ -2,30 +2,23 @@
 
 use std::{fs, path::Path};
 
+use expert_memory::ggml;
 use hostpin_backends::{BackendKind, devices};
-use hostpin_hal::DeviceKind;
 use hostpin_llama_settings::{CommandLine, Gpu, Target, pinning_backend};
 
 use super::settings::Card;
 
-/// The backends that run the store, with ggml's library and ggml's name for each.
-const BACKENDS: [(BackendKind, &str, &str); 2] =
-    [(BackendKind::Cuda, "ggml-cuda", "CUDA"), (BackendKind::Hip, "ggml-hip", "ROCm")];
+/// The backends that run the store, and ggml's library for each.
+const LIBRARIES: [(BackendKind, &str); 2] =
+    [(BackendKind::Cuda, "ggml-cuda"), (BackendKind::Hip, "ggml-hip")];
 
 /// The GPUs of the vendors that both this computer and the `program` have, as ggml will name them.
 pub fn gpus(program: &Path) -> Vec<Gpu> {
     let libraries = ggml_libraries(program);
     let mut gpus = Vec::new();
-    for (kind, library, backend) in BACKENDS {
-        if !libraries.is_empty() && !libraries.iter().any(|it| it.contains(library)) {
-            continue;
-        }
-        for device in devices(kind).unwrap_or_default() {
-            gpus.push(Gpu {
-                name: format!("{backend}{}", device.index),
-                backend: backend.into(),
-                integrated: device.kind != DeviceKind::Discrete,
-            });
+    for (kind, library) in LIBRARIES {
+        if libraries.is_empty() || libraries.iter().any(|it| it.contains(library)) {
+            gpus.extend(devices(kind).unwrap_or_default().iter().filter_map(Gpu::of));
         }
     }
     gpus
@@ -52,7 +45,7 @@ pub fn measure(command_line: &CommandLine, gpus: &[Gpu], target: &Target) -> Opt
         let Some(Ok(backend)) = is_of_vendor.then(|| target.open()) else { continue };
         let card = all.get_or_insert(Card { free_bytes: 0, is_elastic: target.is_elastic });
         card.free_bytes += backend.free_vram().map_or(0, |free| free.usable_bytes());
-        card.is_elastic &= backend.device_page_size().is_ok();
+        card.is_elastic &= ggml::is_elastic(&*backend);
     }
     all
 }

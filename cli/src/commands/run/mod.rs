@@ -33,7 +33,7 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-/// Returns only if the program does not start.
+/// Ends this process with the program's status, and so returns only an error.
 pub fn run(args: &Args) -> Result<()> {
     let (name, words) = args.command.split_first().context("there is no program to run")?;
     let program = which::which(name).map_err(|_| {

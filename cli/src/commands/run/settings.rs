@@ -32,12 +32,12 @@ pub struct Card {
 /// The context that the user asks for.
 #[derive(Clone, Copy)]
 pub struct Context {
-    /// Without it, `--fit` lengthens the context until the card is nearly full.
+    /// If the user gives no length, `--fit` lengthens the context until the card is nearly full.
     pub tokens: Option<u64>,
     pub settings: ContextSettings,
     /// A limit on `-ub`, such as the user's `-b`.
     pub largest_batch: Option<u64>,
-    /// With `--no-kv-offload`.
+    /// Whether `--no-kv-offload` keeps the KV cache in RAM.
     pub is_in_ram: bool,
 }
 
@@ -46,14 +46,14 @@ impl Context {
         self.tokens.unwrap_or(LEAST_CONTEXT)
     }
 
-    /// In VRAM. It is zero if the model's attention is not known.
+    /// The VRAM that the context takes, or zero if the model's attention is not known.
     fn bytes(&self, model: &Outline, batch: u64) -> u64 {
+        if self.is_in_ram {
+            return 0;
+        }
         let mut settings = self.settings;
         settings.batch = batch;
-        model
-            .context_bytes_with(self.least_tokens(), &settings)
-            .filter(|_| !self.is_in_ram)
-            .unwrap_or(0)
+        model.context_bytes_with(self.least_tokens(), &settings).unwrap_or(0)
     }
 
     /// The compute buffer holds each token's logits and its row of the attention mask.
@@ -101,16 +101,9 @@ pub fn best(
     model: Option<&Outline>,
     context: &Context,
 ) -> Result<Vec<Flag>, &'static str> {
-    let flags_with = |is_roomy: &dyn Fn(u64) -> bool| {
-        let is_allowed = |batch| context.largest_batch.is_none_or(|largest| batch <= largest);
-        let mut flags = vec![Flag::Override(EXPERTS_IN_RAM)];
-        if let Some(batch) = BATCHES.into_iter().find(|&it| is_allowed(it) && is_roomy(it)) {
-            flags.push(Flag::MicroBatch(batch));
-            flags.extend((batch > USUAL_BATCH).then_some(Flag::Batch(batch)));
-        }
-        flags
+    let Some(model) = model else {
+        return Ok(flags_with_largest(context, |batch| batch <= USUAL_BATCH));
     };
-    let Some(model) = model else { return Ok(flags_with(&|batch| batch <= USUAL_BATCH)) };
     let weights = Weights::of(model);
     let taken = weights.vram_bytes.saturating_add(context.bytes(model, context.settings.batch));
     let room = card.free_bytes.checked_sub(taken.saturating_add(Config::default().vram_reserve));
@@ -135,5 +128,16 @@ pub fn best(
     } else {
         room / 4
     };
-    Ok(flags_with(&|batch| buffer(batch) <= spare))
+    Ok(flags_with_largest(context, |batch| buffer(batch) <= spare))
+}
+
+/// The override, and the largest batch that the `context` allows and that `fits`.
+fn flags_with_largest(context: &Context, fits: impl Fn(u64) -> bool) -> Vec<Flag> {
+    let is_allowed = |batch| context.largest_batch.is_none_or(|largest| batch <= largest);
+    let mut flags = vec![Flag::Override(EXPERTS_IN_RAM)];
+    if let Some(batch) = BATCHES.into_iter().find(|&it| is_allowed(it) && fits(it)) {
+        flags.push(Flag::MicroBatch(batch));
+        flags.extend((batch > USUAL_BATCH).then_some(Flag::Batch(batch)));
+    }
+    flags
 }

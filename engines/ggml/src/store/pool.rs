@@ -1,6 +1,6 @@
 //! ggml's pool of temporary VRAM, in which its kernels convert their operands.
 //!
-//! Each backend has a pool. It grows past our hooks, keeps what it has taken, and aborts if the
+//! Each backend has a pool. It grows without calling our hooks, keeps what it has taken, and aborts if the
 //! driver refuses. The reserve covers a usual batch. For more, as with the attention scores of a
 //! prompt when flash attention is off, the caches must make room before the graph runs.
 
@@ -21,7 +21,7 @@ static POOLS: Mutex<Vec<(Ptr<c_void>, Pool)>> = Mutex::new(Vec::new());
 struct Pool {
     /// The size for which room was last made.
     bytes: u64,
-    /// Of the last graph. ggml reuses a graph for many tokens, and zero means nothing.
+    /// The last graph's `uid`, or zero if it had none. A graph that is reused is not sized again.
     uid: u64,
 }
 
@@ -73,7 +73,7 @@ fn temporary_bytes(gpu: &Gpu, node: &ggml_tensor) -> u64 {
             _ => converted_bytes(first, node, 2),
         };
     }
-    // Before API version 3, flash attention converts all quantised keys and values to 16 bits there.
+    // Before API version 3, flash attention converts all quantised keys and values in the pool.
     // SAFETY: the node is live, and its description is a C string.
     let name = || unsafe { CStr::from_ptr((gpu.ggml.api.ggml_op_desc)(node)) };
     if gpu.ggml.version < 3 && is_quantised(second) && name() == c"FLASH_ATTN_EXT" {

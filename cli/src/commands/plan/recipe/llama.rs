@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use expert_memory::{DeviceReport, GroupReport};
-use hostpin_hal::{DeviceInfo, DeviceKind};
+use hostpin_hal::DeviceKind;
+use hostpin_llama_settings::Gpu;
 
 use super::{Facts, Recipe};
 use crate::{commands::plan::launch::Launch, terminal::size};
@@ -28,7 +29,7 @@ pub fn recipe(facts: &Facts, launch: Launch) -> Recipe {
     if let Some(cache_type) = facts.room.cache_type {
         line += &format!(" -ctk {cache_type} -ctv {cache_type}");
     }
-    let names: Option<Vec<_>> = devices.iter().map(|it| name(&it.device)).collect();
+    let names: Option<Vec<_>> = devices.iter().map(|it| Some(Gpu::of(&it.device)?.name)).collect();
     if let Some(names) = names.filter(|_| facts.chosen.devices) {
         line += &format!(" -dev {}", names.join(","));
     }
@@ -87,14 +88,6 @@ fn model(facts: &Facts) -> Option<String> {
     let text = facts.outline.path().to_str().filter(|text| !text.contains(char::is_control))?;
     let name = Path::new(text).file_name()?.to_string_lossy().to_lowercase();
     (facts.outline.missing_bytes() == 0 || name.contains(".gguf")).then(|| quoted(text))
-}
-
-fn name(device: &DeviceInfo) -> Option<String> {
-    match device.backend {
-        "cuda" => Some(format!("CUDA{}", device.index)),
-        "hip" => Some(format!("ROCm{}", device.index)),
-        _ => None,
-    }
 }
 
 /// Each device's layers as llama.cpp counts them: with the dense ones, and the output as the last.
