@@ -12,12 +12,13 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 
 import random_model
 import traffic
 from cards import CARDS, Card, Comparison
-from runs import GIB, MIB, PINS, Llama, Run, Way, can_limit_memory, set_page_cache
+from runs import GIB, MIB, PINS, Llama, Run, Way, can_limit_memory, medians, set_page_cache
 from table import CPU_SHARES, Table
 
 RESIDENT = Way("-ub 2048")
@@ -157,17 +158,19 @@ class Bench(Table):
     def pins(self) -> None:
         """The one group that a Vulkan build can run too."""
         default = self.row("its cache, unpinned", self.unpinned, generated=64)
-        # A driver's first large allocation is its slowest, so the second round counts.
-        for turn in ("first", "second"):
-            own = self.row(f"its cache, `-lm none`, {turn} run", self.unpinned.plus("-lm none"))
-            ours = self.row(f"its cache, pinned, {turn} run", self.theirs)
+        ways = {"`-lm none`": self.unpinned.plus("-lm none"), "pinned": self.theirs}
+        runs: dict[str, list[Run]] = {name: [] for name in ways}
+        # On Vulkan the rates drift by a tenth, so each goes first equally often.
+        for name in [*ways, *reversed(ways)] * 3:
+            runs[name].append(self.row(f"its cache, {name}", ways[name]))
+        own, ours = (self.show(f"its cache, {name}, medians", medians(runs[name])) for name in ways)
         self.judge("pins: prompt, times unpinned", ours.prompt_rate / default.prompt_rate, 2.3)
         self.judge("pins: decode, times unpinned", ours.decode_rate / default.decode_rate, 3)
         self.judge("pins: prompt, share of `-lm none`", ours.prompt_rate / own.prompt_rate, 0.95)
         self.judge("pins: decode, share of `-lm none`", ours.decode_rate / own.decode_rate, 0.95)
         self.judge("pins: load, times `-lm none`", ours.load_seconds / own.load_seconds, most=1)
         self.judge("pins: RAM, times `-lm none`", ours.ram_mib / own.ram_mib, most=1)
-        self.judge_texts("with pins", own, ours)
+        self.judge_texts("with pins", *chain(*runs.values()))
 
 
 def compare(bench: Bench, card: Card) -> None:

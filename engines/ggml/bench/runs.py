@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 import os
 import random
 import re
@@ -17,6 +18,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median, median_low
 from typing import Any
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -57,6 +59,17 @@ class Run:
         return float([0, *re.findall(pattern, self.log)][-1])
 
 
+def medians(runs: list[Run]) -> Run:
+    """The median of each figure, with no text and no log."""
+    return Run(
+        load_seconds=median(run.load_seconds for run in runs),
+        prompt_rate=median(run.prompt_rate for run in runs),
+        decode_rate=median(run.decode_rate for run in runs),
+        vram_mib=median_low(run.vram_mib for run in runs),
+        ram_mib=median_low(run.ram_mib for run in runs),
+    )
+
+
 def prompt(tokens: int) -> str:
     """Each character is a token, and llama.cpp adds four."""
     return "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=tokens - 4))
@@ -78,7 +91,11 @@ def set_page_cache(model: Path, cold: bool) -> None:
 
 
 def available_ram_mib() -> int:
-    return int(re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[0]) >> 10
+    """With the free pages on the kernel's per-CPU lists. MemAvailable leaves them out, and they
+    vary by hundreds of MiB with what was freed last."""
+    kib = int(re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[0])
+    pages = sum(map(int, re.findall(r" count: +(\d+)", Path("/proc/zoneinfo").read_text())))
+    return ((kib << 10) + pages * mmap.PAGESIZE) // MIB
 
 
 def can_limit_memory() -> bool:
@@ -133,7 +150,6 @@ class Llama:
         while not self.samples.read_text():
             time.sleep(0.05)
         self.idle_mib = int(self.samples.read_text().split()[0])
-        self.idle_ram_mib = available_ram_mib()
 
     def close(self) -> None:
         self.sampler.terminate()
@@ -143,12 +159,13 @@ class Llama:
     def complete(self, model: Path, way: Way, tokens: int = 2048, generated: int = 256) -> Run:
         flags = f"-n {generated} -c {max(4096, tokens + 512)} -b 4096 {SAMPLING} -no-cnv -lv 4"
         words = ["-p", prompt(tokens), "--no-display-prompt", *flags.split()]
+        idle_ram_mib = available_ram_mib()
         with self.started("llama-completion", model, words, way) as (run, child):
             assert child.stdout
             text = ""
             while piece := child.stdout.read(64):
                 text += piece
-                run.ram_mib = max(run.ram_mib, self.idle_ram_mib - available_ram_mib())
+                run.ram_mib = max(run.ram_mib, idle_ram_mib - available_ram_mib())
             child.wait()
         run.text = digest(text)
         run.load_seconds = run.figure(r"load time = +([\d.]+) ms") / 1000
