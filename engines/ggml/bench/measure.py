@@ -160,7 +160,7 @@ class Bench(Table):
         default = self.row("its cache, unpinned", self.unpinned, generated=64)
         ways = {"`-lm none`": self.unpinned.plus("-lm none"), "pinned": self.theirs}
         runs: dict[str, list[Run]] = {name: [] for name in ways}
-        # On Vulkan the rates drift by a tenth, so each goes first equally often.
+        # On Vulkan the rates drift by a tenth, so each of the two ways goes first equally often.
         for name in [*ways, *reversed(ways)] * 3:
             runs[name].append(self.row(f"its cache, {name}", ways[name]))
         own, ours = (self.show(f"its cache, {name}, medians", medians(runs[name])) for name in ways)

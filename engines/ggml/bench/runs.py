@@ -91,7 +91,7 @@ def set_page_cache(model: Path, cold: bool) -> None:
 
 
 def available_ram_mib() -> int:
-    """With the free pages on the kernel's per-CPU lists. MemAvailable leaves them out, and they
+    """MemAvailable plus the free pages on the kernel's per-CPU lists, which it leaves out. Those
     vary by hundreds of MiB with what was freed last."""
     kib = int(re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[0])
     pages = sum(map(int, re.findall(r" count: +(\d+)", Path("/proc/zoneinfo").read_text())))

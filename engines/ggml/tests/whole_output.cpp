@@ -1,5 +1,5 @@
 // llama.cpp's programs print from a thread that they do not wait for, so on a busy machine they can exit
-// without their last tokens. Preloaded, this waits for it.
+// without their last tokens. This library, in LD_PRELOAD, waits for that thread at the exit.
 
 // From llama.cpp's common/log.h. They are weak because other programs get the preload too.
 struct common_log;
